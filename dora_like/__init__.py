@@ -1,0 +1,50 @@
+"""A Slurm-aware experiment manager. The public names, each imported on first use."""
+
+import importlib
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "argparse_main": "entry.argparse_main",
+    "hydra_main": "entry.hydra_main",
+    "typed_main": "entry.typed_main",
+    "get_xp": "registry.xp",
+    "is_xp": "registry.xp",
+    "XP": "registry.xp",
+    "Link": "registry.link",
+    "State": "registry.states",
+    "on_preemption": "distrib.stop",
+    "to_absolute_path": "registry.xp",
+    "Sheep": "shepherd.sheep",
+    "Explorer": "grid.explorer",
+    "Launcher": "grid.launcher",
+    "run_grid": "grid.run",
+    "RunGridArgs": "grid.run",
+    "results": "report.frames",
+    "histories": "report.frames",
+    "DoraConfig": "conf",
+    "ElasticConfig": "conf",
+    "ShepConfig": "conf",
+    "SlurmConfig": "conf",
+    "SubmitRules": "conf",
+    "XPError": "errors",
+}
+__all__ = ["distrib"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> "Any":
+    if name == "distrib":
+        return importlib.import_module("dora_like.distrib")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dora_like' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dora_like.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+TYPE_CHECKING = False  # A job installs its signal handlers before it pays for importing `typing`.
+if TYPE_CHECKING:
+    from typing import Any

@@ -1,0 +1,260 @@
+"""The settings of a project, of a job and of a submission."""
+
+import math
+import os
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from dora_like.errors import XPError, did_you_mean
+
+
+class Default(int):
+    """A number that the user did not set, and that may therefore shrink to fit a partition."""
+
+
+@dataclass
+class SlurmConfig:
+    """What a job asks for. docs/slurm.md describes each field."""
+
+    gpus: int = 1
+    mem_per_gpu: float | None = Default(40)
+    time: int | None = Default(1200)
+    cpus_per_gpu: int | None = Default(10)
+    cpus_per_task: int | None = None
+    partition: str | None = None
+    comment: str | None = None
+    setup: list[str] = field(default_factory=list)
+    max_num_timeout: int = 20
+    constraint: str | None = ""
+    one_task_per_node: bool = False
+    array_parallelism: int = 256
+    exclude: str | None = None
+    qos: str | None = None
+    account: str | None = None
+    dependents: int = 0
+    srun_args: list[str] = field(default_factory=list)
+    python: str | None = None
+    nodelist: list[str] | None = None
+    container_chdir: bool = False
+    force_chdir: bool = False
+    gpus_per_node: int | None = None
+    gpu_type: str | None = None
+    placement: str = "pack"
+    additional_parameters: dict[str, Any] = field(default_factory=dict)
+    signal_delay_s: int = 90
+    max_failures: int = 0
+    count_preemption_as_failure: bool = False
+    max_pending: float | None = None
+
+    def updated(self, values: Mapping[str, Any]) -> "SlurmConfig":
+        """A checked copy with these values."""
+        _refuse_unknown(self, values, "Slurm setting")
+        return replace(self, **values).checked()
+
+    def checked(self) -> "SlurmConfig":
+        """A copy that holds only plain data. Refuses a value that cannot go in a batch script."""
+        return SlurmConfig(**{key: _slurm_value(key, getattr(self, key)) for key in _SLURM})
+
+    def asked(self) -> dict[str, Any]:
+        """What the user set, as JSON. `SlurmConfig(**asked)` gives this config back."""
+        return {
+            key: value
+            for key, default in _SLURM.items()
+            if not isinstance(value := getattr(self, key), Default)
+            and (value != default or isinstance(default, Default))
+        }
+
+
+_SLURM = vars(SlurmConfig())
+_LEAST = {
+    "gpus": 0, "mem_per_gpu": 0, "time": 1, "cpus_per_gpu": 1, "cpus_per_task": 1,
+    "max_num_timeout": 0, "array_parallelism": 1, "dependents": 0, "gpus_per_node": 1,
+    "signal_delay_s": 1, "max_failures": -1, "max_pending": 0,
+}  # fmt: skip
+_FRACTIONAL = ("mem_per_gpu", "max_pending")
+
+
+def _slurm_value(key: str, value: Any) -> Any:
+    default = _SLURM[key]
+
+    def refuse(wanted: str) -> XPError:
+        return XPError(f"the Slurm setting {key}={value!r} must be {wanted}.")
+
+    def one_line(item: Any) -> str:
+        if isinstance(item, bool) or not isinstance(item, str | int | float | os.PathLike):
+            raise refuse("text")
+        if key != "setup" and not str(item).isprintable():
+            raise refuse("one line of text, with no control characters")
+        return str(item)
+
+    if value is None or value == "":
+        return None if default is None or isinstance(default, Default) else copy(default)
+    if key in _LEAST:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not is_number or not math.isfinite(value) or value < _LEAST[key]:
+            unit = " of minutes" if key in ("time", "max_pending") else ""
+            raise refuse(f"a number{unit}, at least {_LEAST[key]}")
+        if key not in _FRACTIONAL and value != int(value):
+            raise refuse("a whole number")
+        return value if key in _FRACTIONAL or isinstance(value, int) else int(value)
+    if isinstance(default, bool):
+        if not isinstance(value, bool):
+            raise refuse("true or false")
+        return value
+    if key == "additional_parameters":
+        if not isinstance(value, Mapping):
+            raise refuse("a dict of sbatch flags")
+        if not all(str(flag).replace("-", "").replace("_", "").isalnum() for flag in value):
+            raise refuse("keyed by the long names of sbatch flags")
+        return {
+            str(flag).lstrip("-").replace("_", "-"): (
+                item if item is None or isinstance(item, bool) else one_line(item)
+            )
+            for flag, item in value.items()
+        }
+    several = not isinstance(value, str | Mapping) and hasattr(value, "__iter__")
+    items = [one_line(item) for item in (value if several else [value])]
+    if key in ("setup", "srun_args", "nodelist"):
+        return items
+    if several and key not in ("partition", "exclude"):
+        raise refuse("text")
+    if key == "placement" and value not in ("pack", "spread"):
+        raise refuse("'pack' or 'spread'")
+    return ",".join(items)
+
+
+@dataclass
+class SubmitRules:
+    """Which XPs that already have a job get a new one. See docs/grids.md."""
+
+    retry: bool = False
+    update: bool = False
+    update_pending: bool = False
+    replace: bool = False
+    replace_done: bool = False
+
+
+@dataclass
+class ShepConfig:
+    """Names of folders and files in the registry. See docs/format.md."""
+
+    job_file: str = "job.pkl"
+    json_job_file: str = "job.json"
+    by_id: str = "by_id"
+    orphans: str = "orphans"
+    submitit_folder: str = "submitit"
+    latest_submitit: str = "latest"
+    arrays: str = "arrays"
+
+
+@dataclass
+class ElasticConfig:
+    """How `xp run` starts and supervises several processes. See docs/distributed.md."""
+
+    nproc_per_node: int | None = None
+    min_nodes: int | None = None
+    max_nodes: int | None = None
+    max_restarts: int = 0
+    monitor_interval: float = 0.1
+    role: str = "default"
+    start_method: str = "spawn"
+    rdzv_id: str | None = None
+    rdzv_backend: str | None = None
+    rdzv_endpoint: str | None = None
+    rdzv_conf: dict[str, Any] = field(default_factory=dict)
+    rdzv_timeout: float = 900
+    local_addr: str | None = None
+    socket_ifname: str | None = None
+
+
+@dataclass
+class DoraConfig:
+    """A project's settings. docs/api.md describes each field."""
+
+    dir: Path = Path("./outputs")
+    exclude: list[str] = field(default_factory=list)
+    git_save: bool = False
+    shared: Path | None = None
+    grid_package: str | None = None
+    post_git_save_commands: list[str] = field(default_factory=list)
+    local_code: bool = False
+    use_rendezvous: bool = False
+    rendezvous_file: str = "rendezvous.txt"
+    history: str = "history.json"
+    xps: str = "xps"
+    shep: ShepConfig = field(default_factory=ShepConfig)
+    elastic: ElasticConfig = field(default_factory=ElasticConfig)
+    max_grid_size: int = 100_000
+    max_gpu_hours: float | None = None
+    max_untracked_mb: float = 50
+    silent_minutes: float = 60
+    shutdown_timeout: float = 30
+    devices: str = "all"
+    work_in_folder: bool = False
+    annotate_metrics: bool = False
+    forward_env: list[str] = field(default_factory=list)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("dir", "shared") and value is not None:
+            value = Path(os.path.abspath(os.path.expanduser(value)))
+        super().__setattr__(name, value)
+
+    def is_excluded(self, key: str) -> bool:
+        return any(fnmatchcase(key, pattern) for pattern in self.exclude)
+
+    def update(self, values: Mapping[str, Any]) -> "DoraConfig":
+        """Set these values in place. `shep` and `elastic` may be given as dicts."""
+        _update(self, values, "dora setting")
+        if self.devices not in ("all", "own"):
+            raise XPError(f"the dora setting devices={self.devices!r} must be 'all' or 'own'.")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        """`DoraConfig().update(...)` of this gives the config back."""
+        shared = str(self.shared) if self.shared else None
+        lists = {key: list(getattr(self, key)) for key in _DORA_LISTS}
+        return {**asdict(self), **lists, "dir": str(self.dir), "shared": shared}
+
+
+_DORA_LISTS = ("exclude", "post_git_save_commands", "forward_env")
+
+
+def _update(config: Any, values: Mapping[str, Any], what: str) -> None:
+    _refuse_unknown(config, values, what)
+    kinds = {entry.name: entry.type for entry in fields(config)}
+    for key, value in values.items():
+        current = getattr(config, key)
+        if is_dataclass(current) and isinstance(value, Mapping):
+            _update(current, value, f"{key} setting")
+            continue
+        if value is None or value == "":
+            value = getattr(type(config)(), key)
+        elif key in _DORA_LISTS:
+            value = [value] if isinstance(value, str) else value
+            if not isinstance(value, list | tuple) or not all(isinstance(v, str) for v in value):
+                raise XPError(f"the {what} {key}={value!r} must be a list of strings.")
+            value = list(value)
+        elif not isinstance(value, _ACCEPTED.get(kinds[key], kinds[key])):
+            name = getattr(kinds[key], "__name__", kinds[key])
+            raise XPError(f"the {what} {key}={value!r} must be of type {name}.")
+        setattr(config, key, value)
+
+
+_ACCEPTED: dict[Any, Any] = {
+    float: int | float,
+    float | None: int | float,
+    Path: str | os.PathLike,
+    Path | None: str | os.PathLike,
+    dict[str, Any]: dict,
+}
+
+
+def _refuse_unknown(config: Any, values: Mapping[str, Any], what: str) -> None:
+    known = [entry.name for entry in fields(config)]
+    for key in values:
+        if key not in known:
+            raise XPError(f"there is no {what} {key!r}.{did_you_mean(str(key), known)}")

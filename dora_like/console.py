@@ -1,0 +1,98 @@
+"""Messages for people. They go to stderr, so that stdout holds only what was asked for."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PROGRESS_DELAY = 0.5  # Seconds. A step that is quicker than this shows nothing.
+_PIPED_PROGRESS_EVERY = 10.0
+
+verbose = False
+_silent = False
+_progress_on_screen = False
+
+
+def printable(text: object) -> str:
+    """One line in which control characters are spelt out, so that they cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], str(text))
+
+
+def is_fancy(stream: TextIO) -> bool:
+    """Whether colours and cursor movements are welcome on this stream."""
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def say(message: str, label: str = "") -> None:
+    """Print a message. Its later lines are aligned under the first."""
+    if _silent:
+        return
+    _erase_progress()
+    lines = [printable(line) for line in message.split("\n")]
+    print(label + ("\n" + " " * len(label)).join(lines), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(message, "warning: ")
+
+
+@contextmanager
+def silenced(silent: bool = True) -> Iterator[None]:
+    global _silent
+    before, _silent = _silent, silent or _silent
+    try:
+        yield
+    finally:
+        _silent = before
+
+
+class Progress:
+    """A counter for a step that may take long: `with Progress("Reading") as p: p.advance()`."""
+
+    def __init__(self, label: str, total: int | None = None) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._fancy = is_fancy(sys.stderr)
+        self._due = time.monotonic() + (_PROGRESS_DELAY if self._fancy else _PIPED_PROGRESS_EVERY)
+
+    def advance(self, count: int = 1) -> None:
+        global _progress_on_screen
+        self._done += count
+        if _silent or time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + (0.1 if self._fancy else _PIPED_PROGRESS_EVERY)
+        text = f"{self._label}: {self._done:,}" + (f" of {self._total:,}" if self._total else "")
+        if self._fancy:
+            _progress_on_screen = True
+            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
+        else:
+            say(text)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _erase_progress()
+
+
+def _erase_progress() -> None:
+    global _progress_on_screen
+    if _progress_on_screen:
+        _progress_on_screen = False
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def confirm(question: str, flag: str = "--yes") -> bool:
+    """Ask on stderr and read the answer from stdin. No answer is a no."""
+    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        say(f"\nNo answer. In a script, pass {flag}.")
+    return answer.strip().lower() in ("y", "yes")

@@ -1,0 +1,98 @@
+"""Every `XP_*` environment variable, declared once. Parsing and docs/environment.md follow this."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from dora_like.errors import XPError
+
+T = TypeVar("T")
+ALL: list["Variable[Any]"] = []
+
+
+def flag(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(text)
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise ValueError(text)
+    return float(text)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+class Variable(Generic[T]):
+    """`internal` ones are set by `xp` for its own processes. `alias` is Dora's name for it."""
+
+    def __init__(
+        self,
+        name: str,
+        parse: Callable[[str], T],
+        default: T,
+        help: str,
+        *,
+        alias: str = "",
+        internal: bool = False,
+    ) -> None:
+        self.name, self.parse, self.default, self.help = name, parse, default, help
+        self.alias, self.internal = alias, internal
+        ALL.append(self)
+
+    def get(self) -> T:
+        name = self.name if os.environ.get(self.name) else self.alias
+        text = os.environ.get(name) if name else None
+        if not text:
+            return self.default
+        try:
+            return self.parse(text)
+        except ValueError:
+            raise XPError(
+                f"{name}={text!r} is not valid (type: {self.parse.__name__}). {self.help}"
+            ) from None
+
+    def set(self, value: object) -> None:
+        os.environ[self.name] = str(value)
+
+
+PACKAGE = Variable("XP_PACKAGE", str, "", "The project's package.", alias="DORA_PACKAGE")
+MAIN_MODULE = Variable(
+    "XP_MAIN_MODULE", str, "", "The module that holds `main`.", alias="DORA_MAIN_MODULE"
+)
+BACKEND = Variable("XP_BACKEND", str, "", "`local` or `slurm`, as `--backend`.")
+CACHE_DIR = Variable(
+    "XP_CACHE_DIR", str, "", "Where to remember projects, in place of `~/.cache/dora_like`."
+)
+LOCAL_DIR = Variable(
+    "XP_LOCAL_DIR", str, "", "Where the local queue keeps its slots. It must be on a local disk."
+)
+LOCAL_CORES = Variable(
+    "XP_LOCAL_CORES", int, 0, "How many CPU processes the local queue runs at once. 0: one a core."
+)
+SLURM_PATIENCE = Variable(
+    "XP_SLURM_PATIENCE", seconds, 60.0, "How long to keep trying a controller that does not answer."
+)
+CLAIM_WAIT = Variable(
+    "XP_CLAIM_WAIT", seconds, 600.0, "How long a job waits for another attempt of its XP to end."
+)
+FORCE_DISTRIB = Variable(
+    "XP_FORCE_DISTRIB",
+    flag,
+    False,
+    "Make `distrib.init()` build a process group even for one process.",
+    alias="DORA_FORCE_DISTRIB",
+)
+
+ATTEMPT = Variable(
+    "XP_ATTEMPT", str, "", "The folder of the attempt that this process belongs to.", internal=True
+)
+ORIGINAL_DIR = Variable(
+    "XP_ORIGINAL_DIR", str, "", "Where the command was typed.", internal=True
+)
+LOCAL_JOB = Variable(
+    "XP_LOCAL_JOB", str, "", "A local job's id, array index and restart count.", internal=True
+)

@@ -1,0 +1,1 @@
+"""Grid files: finding them, listing their XPs and running them."""

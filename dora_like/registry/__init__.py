@@ -1,0 +1,1 @@
+"""The output folder. This is the only code that knows the disk format (docs/format.md)."""

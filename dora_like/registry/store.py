@@ -1,0 +1,60 @@
+"""Where things are in a registry, and how a signature finds its folder."""
+
+import os
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from dora_like.conf import DoraConfig
+from dora_like.errors import XPError, did_you_mean
+from dora_like.registry.files import list_folder
+
+_SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
+_PREFIX = re.compile(r"[0-9a-f]{1,40}")
+
+
+class Registry:
+    """Paths that are built once for each XP are strings: `Path` costs more than a local read."""
+
+    def __init__(self, dora: DoraConfig) -> None:
+        self.dora = dora
+        self.dir: Path = dora.dir
+        self.xps = os.path.join(dora.dir, dora.xps)
+        self.tickets = os.path.join(dora.dir, "tickets")
+        self.cache = os.path.join(dora.dir, "cache")
+
+    def folder(self, sig: str) -> str:
+        return f"{self.xps}/{sig}"
+
+    def own_file(self, sig: str, name: str) -> str:
+        """One of our files about an XP, apart from those that its program writes."""
+        return f"{self.xps}/{sig}/.xp/{name}"
+
+    def sigs(self) -> list[str]:
+        return sorted(name for name in list_folder(self.xps) if _SIGNATURE.fullmatch(name))
+
+    def find(self, prefix: str) -> str:
+        """The registered signature that is, or alone starts with, `prefix`."""
+        if not _PREFIX.fullmatch(prefix):
+            raise XPError(f"{prefix!r} is not a signature: those are hex digits, like 97d170e1.")
+        if _SIGNATURE.fullmatch(prefix) and os.path.isdir(self.folder(prefix)):
+            return prefix
+        known = self.sigs()
+        matches = [sig for sig in known if sig.startswith(prefix)]
+        if not matches:
+            advice = did_you_mean(prefix, known) or " `xp ls` lists them."
+            raise NoSuchXP(f"no XP in {self.dir} has the signature {prefix}.{advice}")
+        if len(matches) > 1:
+            some = ", ".join(matches[:5]) + (", ..." if len(matches) > 5 else "")
+            raise XPError(f"{prefix} starts {len(matches)} signatures ({some}). Give more digits.")
+        return matches[0]
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Held to register XPs, submit, cancel or delete. A thread may take it again."""
+        from dora_like.registry.lock import locked
+
+        return locked(self.dir)
+
+
+class NoSuchXP(XPError):
+    """A well-formed signature that this registry does not hold."""

@@ -1,0 +1,1 @@
+"""Tables, queries, diffs and plots."""

@@ -1,0 +1,1 @@
+"""Brings the jobs in line with what a grid asks for."""
