@@ -1,0 +1,82 @@
+"""The `xp` command. Each subcommand is a module with `configure(parser)` and `run(args, project)`,
+and only the one that was typed is imported."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from dora_like import __version__, console
+from dora_like.cli.parser import Parser
+from dora_like.errors import UsageError, XPError, did_you_mean
+
+COMMANDS = {
+    "init": ("init", "write a small working project"),
+    "run": ("run", "run one XP here, in the foreground"),
+    "launch": ("launch", "submit one XP"),
+    "grid": ("grid", "submit a grid and follow it"),
+    "info": ("info", "show one XP, its logs or its metrics"),
+    "export": ("export", "print XPs as a string to share"),
+    "import": ("import_", "register the XPs of such a string"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        console.say("\nInterrupted.")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        from dora_like.worker.tracebacks import show_error
+
+        show_error(error)
+        return error.exit_code if isinstance(error, XPError) else 1
+
+
+def top_parser() -> Parser:
+    listing = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = Parser(
+        prog="xp",
+        usage="xp [-P PACKAGE] [--main_module MODULE] [-v] COMMAND ...",
+        description=f"Run experiments, on Slurm or on this machine.\n\ncommands:\n{listing}",
+        epilog="`xp COMMAND --help` describes a command. Every flag takes _ or -.",
+    )
+    parser.add_argument("-P", "--package", default="", help="the project's package")
+    parser.add_argument("--main_module", default="", help="the module that holds `main`")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show more, and tracebacks")
+    parser.add_argument("--version", action="version", version=f"xp {__version__}")
+    return parser
+
+
+def command_parser(name: str) -> Parser:
+    module, summary = COMMANDS[name]
+    parser = Parser(prog=f"xp {name}", description=summary[0].upper() + summary[1:] + ".")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show more, and tracebacks")
+    import_module(f"dora_like.cli.{module}").configure(parser)
+    return parser
+
+
+def _dispatch(argv: list[str]) -> int:
+    top = top_parser()
+    top.add_argument("rest", nargs="...", help=Parser.HIDDEN)
+    before = top.parse_args(argv)
+    console.verbose = before.verbose
+    if not before.rest:
+        top.print_help(sys.stderr)
+        return UsageError.exit_code
+    name, *rest = argv[-len(before.rest) :]
+    if name not in COMMANDS:
+        advice = did_you_mean(name, COMMANDS) or " `xp --help` lists them."
+        raise UsageError(f"there is no command {name!r}.{advice}")
+    args = command_parser(name).parse_command(rest)
+    console.verbose = args.verbose = args.verbose or before.verbose
+    from dora_like.entry.project import Project
+
+    project = Project(before.package, before.main_module)
+    return import_module(f"dora_like.cli.{COMMANDS[name][0]}").run(args, project) or 0

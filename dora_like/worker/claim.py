@@ -1,0 +1,147 @@
+"""One attempt at a time.
+
+A claim never expires by time. It passes on when its attempt has an outcome, when a later restart
+of the same job asks, or when its holder is known to have ended.
+"""
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from dora_like import console, env
+from dora_like.errors import XPError
+from dora_like.registry import processes
+from dora_like.registry.attempts import Attempt, Outcome, Start, create_attempt, read_attempts
+from dora_like.registry.dora_jobs import read_dora_job
+from dora_like.registry.files import DamagedFile
+from dora_like.registry.jobs import Job, read_job
+from dora_like.registry.states import LIVE
+from dora_like.registry.store import Registry
+
+_LONGEST_PAUSE = 10  # Seconds between two looks at a claim; each may ask the controller.
+
+
+class Busy(XPError):
+    """Another attempt holds the XP."""
+
+
+def start_here(argv: list[str], excluded: dict[str, Any], **fields: Any) -> Start:
+    pid = os.getpid()
+    fields.setdefault("user", processes.username())
+    started = processes.process_started(pid)
+    return Start(processes.hostname(), pid, started, list(argv), excluded, **fields)
+
+
+def take(registry: Registry, sig: str, start: Start, wait: float = 0.0) -> Attempt:
+    deadline, pause, announced = time.monotonic() + wait, 0.2, False
+    while True:
+        attempts = read_attempts(registry, sig)
+        holder = None if start.forced else _holder(registry, sig, attempts, start)
+        if holder is None:
+            start.started = time.time()
+            number = attempts[-1].number + 1 if attempts else 1
+            if attempt := create_attempt(registry, sig, number, start):
+                env.ATTEMPT.set(attempt.folder)
+                return attempt
+        elif time.monotonic() >= deadline:
+            raise Busy(
+                f"XP {sig} is held by {holder}.\nWait for it, end it with `xp cancel {sig}` "
+                "(add --force if it is gone), or run beside it with `xp run --force`."
+            )
+        else:
+            if not announced:
+                console.say(f"xp: waiting for {holder}.")
+            announced = True
+            time.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+def _holder(registry: Registry, sig: str, attempts: list[Attempt], start: Start) -> str | None:
+    for attempt in unfinished(attempts):
+        held = attempt.start
+        if held.token and (held.token, held.job_id) == (start.token, start.job_id):
+            continue
+        alive = is_alive(registry, attempt)
+        if alive is not False:
+            who = f"job {held.job_id}" if held.token else f"process {held.pid} on {held.host}"
+            return who + ("" if alive else ", which cannot be checked from here")
+    # Dora's jobs write no attempts. A pending one counts too, since it would not look for ours.
+    dora_job = read_dora_job(registry, sig) if not attempts else None
+    if dora_job and _dora_job_is_live(registry, sig, dora_job):
+        return f"Dora's job {dora_job.job_id}"
+    return None
+
+
+def _dora_job_is_live(registry: Registry, sig: str, job: Job) -> bool:
+    from dora_like.backends import get_backend
+    from dora_like.backends.slurm.site import is_configured
+
+    if not is_configured():
+        return False
+    try:
+        return any(seen.state in LIVE for seen in get_backend("slurm", registry).queue([job])[0])
+    except XPError:
+        return read_job(registry, sig) is not None or _may_be_running(registry, job)
+
+
+def _may_be_running(registry: Registry, job: Job) -> bool:
+    from dora_like.registry import dora_jobs
+
+    return getattr(dora_jobs, "dora_end_state", lambda *_: None)(registry, job) is None
+
+
+def unfinished(attempts: list[Attempt]) -> list[Attempt]:
+    """Those that may still hold the XP. An unforced claim proves that all before it had ended."""
+    first = max((i for i, attempt in enumerate(attempts) if not attempt.start.forced), default=0)
+    return [attempt for attempt in attempts[first:] if attempt.outcome is None]
+
+
+def is_alive(registry: Registry, attempt: Attempt) -> bool | None:
+    """None if that cannot be told from here."""
+    start = attempt.start
+    if not start.token:
+        alive = processes.is_alive(start.host, start.pid, start.process_started)
+        if alive is not None or not (start.job_id and start.backend == "slurm"):
+            return alive
+    from dora_like.backends import get_backend
+
+    try:
+        return get_backend(start.backend, registry).is_running(start)
+    except XPError:
+        return None
+
+
+def wait_for(registry: Registry, sig: str, launch: str, timeout: float) -> Attempt:
+    """The attempt that rank 0 of this launch takes."""
+    deadline, pause = time.monotonic() + timeout, 0.02
+    while True:
+        for attempt in unfinished(read_attempts(registry, sig)):
+            if attempt.start.launch == launch:
+                env.ATTEMPT.set(attempt.folder)
+                return attempt
+        if time.monotonic() > deadline:
+            raise XPError(f"rank 0 did not claim XP {sig} within {timeout:g} s. See its log.")
+        time.sleep(pause)
+        pause = min(pause * 1.3, 2)
+
+
+def inherited(registry: Registry, sig: str) -> Attempt | None:
+    """The claim that an ancestor of this process holds on this XP."""
+    folder = env.ATTEMPT.get()
+    if os.path.dirname(folder) != registry.own_file(sig, "attempts"):
+        return None
+    with suppress(DamagedFile):
+        attempt = Attempt.read(folder)
+        return attempt if attempt.outcome is None else None
+    return None
+
+
+def release(registry: Registry, sig: str, attempt: Attempt, outcome: Outcome) -> None:
+    from dora_like.registry.history import History
+
+    try:
+        History(registry.dir / registry.dora.xps / sig / registry.dora.history).export()
+    except (XPError, OSError) as error:
+        console.warn(f"{registry.dora.history} was not written: {error}")
+    attempt.end(outcome)

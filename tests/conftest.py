@@ -1,0 +1,82 @@
+"""Fixtures. Each pytest process has a cluster of its own, so cluster tests run side by side."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import Cluster, Project, cluster_needs
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"shared_cluster", "new_cluster"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and item.get_closest_marker("cluster"):
+        report.outcome = "failed"
+        report.longrepr = f"CI must not skip a cluster test: {report.longrepr}"
+    return report
+
+
+def clusters():
+    """Yields a function that starts a cluster, then takes down all that it started."""
+    if needs := cluster_needs():
+        pytest.skip(needs)
+    started = []
+    with tempfile.TemporaryDirectory(prefix="minislurm-") as folder:
+
+        def start(**settings):
+            started.append(Cluster(Path(folder) / str(len(started)), **settings))
+            return started[-1].up()
+
+        yield start
+        for cluster in started:
+            cluster.down()
+
+
+@pytest.fixture
+def new_cluster():
+    """For a test that changes or breaks its cluster: `new_cluster(NO_ACCOUNTING="1")`."""
+    yield from clusters()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    for start in clusters():
+        yield start()
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.cancel_all()
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "project")
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def slurm_project(tmp_path, cluster):
+    project = Project(tmp_path / "project", cluster)
+    yield project
+    project.close()

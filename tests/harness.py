@@ -1,0 +1,239 @@
+"""Temporary projects and the test cluster, driven through the real commands."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent
+REPOSITORY = TESTS.parent
+XP = str(Path(sys.executable).parent / "xp")
+
+
+def wait_until(condition, timeout=180, what=None):
+    """Poll until `condition()` is truthy, and return that value."""
+    deadline = time.monotonic() + timeout
+    pause = 0.05
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting: {what() if what else condition}"
+        time.sleep(pause)
+        pause = min(pause * 1.5, 2)
+    return value
+
+
+def clean_environment():
+    dropped = ("XP_", "DORA_", "SLURM_", "PYTHONDONTWRITEBYTECODE", "NO_COLOR", "CUDA_VISIBLE")
+    env = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
+    return {**env, "PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "OMP_NUM_THREADS": "1"}
+
+
+def cluster_needs():
+    """What this machine lacks to run the test cluster, or None."""
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return "the cluster tests need root on Linux, and `tests/minislurm install`"
+    if not shutil.which("slurmctld"):
+        return "the cluster tests need Slurm: run `tests/minislurm install` (Debian)"
+    return None
+
+
+class Cluster:
+    """A real Slurm cluster of its own. `settings` are minislurm's: NO_ACCOUNTING, EXTRA_CONF."""
+
+    def __init__(self, folder, **settings):
+        self.folder = Path(folder)
+        self.env = {**clean_environment(), "MINISLURM_DIR": str(folder), **settings}
+
+    def minislurm(self, *args):
+        done = subprocess.run(
+            [TESTS / "minislurm", *args], env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def up(self):
+        self.minislurm("up")
+        boot = (self.folder / "pid").read_text().strip()
+        self._init = subprocess.check_output(["pgrep", "-P", boot], text=True).strip()
+        return self
+
+    def down(self):
+        self.minislurm("down")
+
+    def wrap(self, command, cwd="/", host="login"):
+        """The command line that runs `command` on one of the cluster's hosts."""
+        enter = ["nsenter", "-t", self._init, "--pid", "--mount", "--net", "--uts", "--"]
+        if host != "login":
+            enter += ["nsenter", f"--net=/run/netns/{host}", "unshare", "--uts"]
+            enter += ["sh", "-c", f'hostname {host} && exec "$@"', "sh"]
+        return [*enter, "env", "-C", str(cwd), *map(str, command)]
+
+    def run(self, *command, check=True):
+        done = subprocess.run(self.wrap(command), env=self.env, capture_output=True, text=True)
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def queue(self, fields="%i", states=None):
+        """One line for each live job, or for each job in `states`."""
+        wanted = [f"--states={states}"] if states else []
+        return self.run("squeue", "-h", "-r", "--all", "-o", fields, *wanted).splitlines()
+
+    def cancel_all(self):
+        if jobs := {job.split("_")[0] for job in self.queue()}:
+            self.run("scancel", *jobs, check=False)
+            wait_until(lambda: not self.queue(), what=lambda: self.queue("%i %T %r"))
+
+    def stop_controller(self):
+        self.run("scontrol", "shutdown", "slurmctld")
+        wait_until(lambda: not self.run("pgrep", "-x", "slurmctld", check=False))
+
+    def start_controller(self):
+        self.run("slurmctld")
+        wait_until(lambda: "UP" in self.run("scontrol", "ping", check=False))
+
+    @contextmanager
+    def outage(self):
+        self.stop_controller()
+        try:
+            yield
+        finally:
+            self.start_controller()
+
+
+class Project:
+    """A folder with a package `proj`. With a `cluster`, commands run on its login host."""
+
+    def __init__(self, root, cluster=None):
+        self.root, self.cluster = Path(root), cluster
+        self.outputs = self.root / "outputs"
+        self.scratch = self.root.with_name(self.root.name + "-scratch")
+        self.root.mkdir(parents=True, exist_ok=True)
+        (self.scratch / "bin").mkdir(parents=True, exist_ok=True)
+        self.env = {
+            **clean_environment(),
+            "XP_CACHE_DIR": str(self.scratch / "cache"),
+            "XP_LOCAL_DIR": str(self.scratch / "queue"),
+            "XP_LOCAL_CORES": "4",
+            "SCRATCH": str(self.scratch),
+        }
+        self.env["PATH"] = f"{self.scratch / 'bin'}:{self.env['PATH']}"
+        if not cluster:
+            self.env["XP_BACKEND"] = "local"
+        self._started = []
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def train(self, text=None):
+        """Write proj/train.py: by default tests/fixtures/toy.py, which needs no torch."""
+        self.write("proj/__init__.py", "")
+        self.write("proj/train.py", text or (TESTS / "fixtures/toy.py").read_text())
+        return self
+
+    def grid(self, body, name="g"):
+        """Write a grid whose `explorer(launcher)` has this body."""
+        head = "from dora_like import Explorer\n\n\n@Explorer\ndef explorer(launcher):\n"
+        body = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
+        return self.write(f"grids/{name}.py", head + body + "\n")
+
+    def wrap_command(self, name, script):
+        """Put a shell script in front of a real command, which it can call as $REAL."""
+        path = self.scratch / "bin" / name
+        real = shlex.quote(shutil.which(name))
+        path.write_text(f"#!/bin/bash\nREAL={real}\n{textwrap.dedent(script)}\n")
+        path.chmod(0o755)
+        return path
+
+    def _arguments(self, command, cwd, env, host):
+        cwd = self.root / cwd
+        command = self.cluster.wrap(command, cwd, host) if self.cluster else list(map(str, command))
+        merged = {key: value for key, value in {**self.env, **(env or {})}.items() if value}
+        return {"args": command, "cwd": cwd, "env": merged, "text": True}
+
+    def run(self, *command, code=0, cwd=".", env=None, host="login", input="", timeout=600):
+        """Run a command to its end, and check its exit code unless `code` is None."""
+        arguments = self._arguments(command, cwd, env, host)
+        done = subprocess.run(**arguments, capture_output=True, input=input, timeout=timeout)
+        assert code in (None, done.returncode), f"{done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def start(self, *command, cwd=".", env=None, host="login"):
+        """Start a command in a session of its own. It is killed at the end of the test."""
+        process = subprocess.Popen(
+            **self._arguments(command, cwd, env, host),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._started.append(process)
+        return process
+
+    def xp(self, *args, **options):
+        return self.run(XP, *args, **options)
+
+    def json(self, *args, **options):
+        return json.loads(self.xp(*args, "--json", **options).stdout)
+
+    def submit(self, *args, name="g", **options):
+        """Apply a grid once, and return its rows."""
+        return self.json("grid", name, *args, "--no_monitoring", **options)
+
+    def finish(self, *args, name="g", **options):
+        """Apply a grid, follow it to its end, and return its rows."""
+        return self.json("grid", name, *args, "-i", "0.02", **options)
+
+    def info(self, sig):
+        return self.json("info", "--sig", sig)
+
+    def wait_for(self, sig, *states, timeout=240):
+        """Wait until an XP is in one of these states, and return its `xp info`."""
+
+        def reached():
+            return info if (info := self.info(sig))["state"] in states else None
+
+        return wait_until(reached, timeout, what=lambda: (states, self.info(sig), self.logs()))
+
+    def logs(self):
+        """The end of every job's log, for a failing test's message."""
+        paths = sorted(self.outputs.glob("arrays/*/*_log.out"))[:12]
+        return "\n".join(f"== {p}\n{p.read_text(errors='replace')[-2000:]}" for p in paths)
+
+    def events(self, kind=None, sig=None):
+        """What tests/fixtures/toy.py noted, oldest first."""
+        path = self.scratch / "events.jsonl"
+        events = map(json.loads, path.read_text().splitlines()) if path.exists() else []
+        return [e for e in events if kind in (None, e["kind"]) and sig in (None, e["sig"])]
+
+    def open_gate(self, name="gate"):
+        """Let toy programs that were given `gate=name` finish."""
+        (self.scratch / name).touch()
+
+    def close(self):
+        for process in self._started:
+            if process.poll() is None:
+                os.killpg(process.pid, 9)
+            process.wait()
+        if self.cluster:
+            self.cluster.cancel_all()
+            return
+        # A local runner ends its jobs when it is told to end.
+        for path in self.root.glob("**/tickets/*/local.json"):
+            pid = json.loads(path.read_text() or "{}").get("pid")
+            try:
+                if str(path.parent).encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    os.kill(pid, 15)
+            except OSError:
+                pass
+
+
+def states(rows):
+    return [row["state"] for row in rows]
