@@ -1,0 +1,202 @@
+"""How a program records its metrics.
+
+After each call the disk holds what `Link.history` holds. Adding rows costs the same however many
+there are, and rows that the program never loaded are set aside, not overwritten.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dora_like import console, env
+from dora_like.errors import XPError
+from dora_like.registry import files, journal, ranks
+from dora_like.registry.history import History, spare_name
+from dora_like.registry.rows import Row, decode_lines, plain_row
+
+ANNOTATION = "xp"  # The key under which `annotate` adds its values.
+_SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
+
+before_push: list[Callable[[], None]] = []  # Called on every rank.
+after_push: list[Callable[[int, Row], None]] = []  # On rank 0: the row count, the newest row.
+
+
+def is_writer() -> bool:
+    """Whether this is rank 0. A process group knows better than the environment does."""
+    group = sys.modules.get("torch.distributed")
+    if group and hasattr(group, "get_rank") and group.is_initialized():
+        return bool(group.get_rank() == 0)
+    return ranks.rank() == 0
+
+
+class Link:
+    """The metrics of an XP: one row a step. Every rank may call it, and only rank 0 writes."""
+
+    def __init__(self, history_path: files.PathLike | None = None, annotate: bool = False) -> None:
+        self.history: list[Row] = []
+        self.history_file = None if history_path is None else Path(history_path).absolute()
+        self._reader = History(self.history_file) if self.history_file else None
+        self._annotate = annotate
+        self._origin: tuple[Row, float] | None = None
+        self._loaded = False  # Whether the program has seen, or written, what the disk holds.
+        self._lines: list[str] = []  # The history as it was last loaded or stored.
+        self._can_append = False
+        self._unsummarised = 0
+
+    def load(self) -> None:
+        """Fill `history` with the rows of earlier attempts, so that pushes continue them."""
+        if self._reader:
+            self.history[:] = self._read(self._reader)
+            self._loaded = True
+
+    def push_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Add one row."""
+        row = plain_row(metrics)
+        history, lines = self.history, self._lines
+        in_step = self._loaded and len(history) == len(lines)
+        if not in_step or (lines and _encode(history[-1]) != lines[-1]):
+            self._update([*history, row], pushed=True)
+            return
+        for hook in before_push:
+            hook()
+        if self._annotate:
+            row.setdefault(ANNOTATION, self._annotation())
+        self._store(len(lines), [json.dumps(row)])
+        history.append(row)
+        self._tell_hooks()
+
+    def update_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Replace all rows. `history` may be `self.history`, changed in place."""
+        if isinstance(history, str) or not isinstance(history, Sequence):
+            raise XPError(f"a history must be a list of dicts, not {type(history).__name__}.")
+        self._update(history, pushed=False)
+
+    def _update(self, history: Sequence[Mapping[str, Any]], pushed: bool) -> None:
+        rows = [plain_row(row) for row in history]
+        pushed = pushed or len(rows) > len(self._lines)
+        for hook in before_push if pushed else ():
+            hook()
+        unseen = self._reader if not self._loaded and is_writer() else None
+        if unseen:
+            self._read(unseen)
+        if self._annotate:
+            self._annotate_all(rows)
+        lines = [json.dumps(row) for row in rows]
+        kept = len(self._lines) if lines[: len(self._lines)] == self._lines else 0
+        if unseen and kept < len(self._lines):
+            self._set_aside("Call `xp.link.load()` first to continue them.")
+        self._store(kept, lines[kept:])
+        self.history[:], self._loaded = rows, True
+        if pushed:
+            self._tell_hooks()
+
+    def _read(self, reader: History) -> list[Row]:
+        added = journal.read(reader.journal, journal.Place())
+        try:
+            found = decode_lines(added.content) if added else reader.exported_rows()
+        except files.DamagedFile as error:
+            if not os.access(reader.path, os.R_OK):
+                raise
+            console.warn(f"{error} The history starts empty, and the file is kept.")
+            found = []
+        rows = [row or {} for row in found]
+        self._lines = [json.dumps(row) for row in rows]
+        self._can_append = added is not None and bool(rows) and not added.torn
+        return rows
+
+    def _set_aside(self, advice: str) -> None:
+        """Copy the stored rows to a file of their own, before the history starts again."""
+        if self.history_file and self._reader and self._lines and is_writer():
+            spare = spare_name(self._reader.journal)
+            journal.replace(spare, self._lines)
+            console.warn(
+                f"the history starts again, and its {console.plural(len(self._lines), 'row')} "
+                f"moved to {spare}.\n{advice}"
+            )
+
+    def _store(self, kept: int, new: list[str]) -> None:
+        """Make the history its first `kept` lines, followed by `new`."""
+        if self._reader and (new or kept < len(self._lines)) and is_writer():
+            # Until the write has worked, the file may end in a torn line.
+            can_append, self._can_append = self._can_append and kept == len(self._lines), False
+            if not (can_append and self._append(self._reader, new)):
+                journal.replace(self._reader.journal, self._lines[:kept] + new)
+                self._unsummarised = _SUMMARY_EVERY
+            self._can_append = bool(kept or new)
+            if self._unsummarised >= _SUMMARY_EVERY:
+                self._unsummarised = 0
+                self._reader.cache_summary()
+        self._lines[kept:] = new
+
+    def _append(self, reader: History, lines: list[str]) -> bool:
+        try:
+            self._unsummarised += journal.append(reader.journal, lines)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise files.cannot_write(reader.journal, error) from None
+        return True
+
+    def _tell_hooks(self) -> None:
+        if after_push and is_writer():
+            for hook in after_push:
+                hook(len(self.history), self.history[-1])
+
+    def _annotate_all(self, rows: list[Row]) -> None:
+        """A program that keeps its own list passes old rows again: they keep their annotation."""
+        for index, row in enumerate(rows):
+            if ANNOTATION in row:
+                continue
+            stored = json.loads(self._lines[index]) if index < len(self._lines) else {}
+            annotation = stored.pop(ANNOTATION, None)
+            if not stored or json.dumps(stored) != json.dumps(row):
+                annotation = self._annotation()
+            if annotation:
+                row[ANNOTATION] = annotation
+
+    def _annotation(self) -> Row:
+        self._origin = self._origin or (_whereabouts(), _start_of_total_time(self.history_file))
+        where, start = self._origin
+        return {**where, "pid": os.getpid(), "total_time": round(time.time() - start, 3)}
+
+
+def _encode(row: Row) -> str:
+    try:
+        return json.dumps(row)
+    except TypeError:  # The program has put a tensor, say, into a row of `history`.
+        return ""
+
+
+def _whereabouts() -> Row:
+    import socket
+
+    host, address = socket.gethostname(), ""
+    with suppress(OSError):
+        address = socket.gethostbyname(host)
+    return {"host": host, "address": address}
+
+
+def _start_of_total_time(history_file: Path | None) -> float:
+    """When the XP would have started, had its attempts run back to back."""
+    from dora_like.registry.attempts import Attempt
+
+    folder, current = os.path.split(env.ATTEMPT.get())
+    if not history_file or not current.isdecimal():
+        return time.time()
+    attempts = []
+    for number in range(int(current) + 1):
+        with suppress(files.DamagedFile):
+            attempts.append(Attempt.read(f"{folder}/{number}"))
+    if not attempts:
+        return time.time()
+    # An attempt that was killed outright has no end, but its rows say how far the total had got.
+    notes = [row.get(ANNOTATION) for row in History(history_file).rows()]
+    recorded = [note.get("total_time", 0) for note in notes if isinstance(note, dict)]
+    ended = [max(0, a.outcome.ended - a.start.started) for a in attempts[:-1] if a.outcome]
+    total: float = max([sum(ended), *recorded])
+    return attempts[-1].start.started - total
