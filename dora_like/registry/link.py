@@ -6,7 +6,7 @@ there are, and rows that the program never loaded are set aside, not overwritten
 
 import json
 import os
-import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,23 +15,17 @@ from typing import Any
 
 from dora_like import console, env
 from dora_like.errors import XPError
-from dora_like.registry import files, journal, ranks
+from dora_like.registry import files, journal
 from dora_like.registry.history import History, spare_name
+from dora_like.registry.ranks import rank
 from dora_like.registry.rows import Row, decode_lines, plain_row
 
 ANNOTATION = "xp"  # The key under which `annotate` adds its values.
 _SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
+_writing = threading.RLock()  # A preemption callback may push from its own thread.
 
 before_push: list[Callable[[], None]] = []  # Called on every rank.
 after_push: list[Callable[[int, Row], None]] = []  # On rank 0: the row count, the newest row.
-
-
-def is_writer() -> bool:
-    """Whether this is rank 0. A process group knows better than the environment does."""
-    group = sys.modules.get("torch.distributed")
-    if group and hasattr(group, "get_rank") and group.is_initialized():
-        return bool(group.get_rank() == 0)
-    return ranks.rank() == 0
 
 
 class Link:
@@ -56,7 +50,17 @@ class Link:
 
     def push_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Add one row."""
-        row = plain_row(metrics)
+        with _writing:
+            self._push(plain_row(metrics))
+
+    def update_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Replace all rows. `history` may be `self.history`, changed in place."""
+        if isinstance(history, str) or not isinstance(history, Sequence):
+            raise XPError(f"a history must be a list of dicts, not {type(history).__name__}.")
+        with _writing:
+            self._update(history, pushed=False)
+
+    def _push(self, row: Row) -> None:
         history, lines = self.history, self._lines
         in_step = self._loaded and len(history) == len(lines)
         if not in_step or (lines and _encode(history[-1]) != lines[-1]):
@@ -70,18 +74,12 @@ class Link:
         history.append(row)
         self._tell_hooks()
 
-    def update_history(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """Replace all rows. `history` may be `self.history`, changed in place."""
-        if isinstance(history, str) or not isinstance(history, Sequence):
-            raise XPError(f"a history must be a list of dicts, not {type(history).__name__}.")
-        self._update(history, pushed=False)
-
     def _update(self, history: Sequence[Mapping[str, Any]], pushed: bool) -> None:
         rows = [plain_row(row) for row in history]
         pushed = pushed or len(rows) > len(self._lines)
         for hook in before_push if pushed else ():
             hook()
-        unseen = self._reader if not self._loaded and is_writer() else None
+        unseen = self._reader if not self._loaded and rank() == 0 else None
         if unseen:
             self._read(unseen)
         if self._annotate:
@@ -89,7 +87,7 @@ class Link:
         lines = [json.dumps(row) for row in rows]
         kept = len(self._lines) if lines[: len(self._lines)] == self._lines else 0
         if unseen and kept < len(self._lines):
-            self._set_aside("Call `xp.link.load()` first to continue them.")
+            self._set_aside(unseen)
         self._store(kept, lines[kept:])
         self.history[:], self._loaded = rows, True
         if pushed:
@@ -109,19 +107,18 @@ class Link:
         self._can_append = added is not None and bool(rows) and not added.torn
         return rows
 
-    def _set_aside(self, advice: str) -> None:
-        """Copy the stored rows to a file of their own, before the history starts again."""
-        if self.history_file and self._reader and self._lines and is_writer():
-            spare = spare_name(self._reader.journal)
-            journal.replace(spare, self._lines)
-            console.warn(
-                f"the history starts again, and its {console.plural(len(self._lines), 'row')} "
-                f"moved to {spare}.\n{advice}"
-            )
+    def _set_aside(self, reader: History) -> None:
+        spare = spare_name(reader.journal)
+        journal.replace(spare, self._lines)
+        console.warn(
+            f"the history starts again, and its {console.plural(len(self._lines), 'row')} "
+            f"moved to {spare}.\nA program continues its history by calling `xp.link.load()` "
+            "first, or by resuming from `xp.checkpoints`."
+        )
 
     def _store(self, kept: int, new: list[str]) -> None:
         """Make the history its first `kept` lines, followed by `new`."""
-        if self._reader and (new or kept < len(self._lines)) and is_writer():
+        if self._reader and (new or kept < len(self._lines)) and rank() == 0:
             # Until the write has worked, the file may end in a torn line.
             can_append, self._can_append = self._can_append and kept == len(self._lines), False
             if not (can_append and self._append(self._reader, new)):
@@ -143,7 +140,7 @@ class Link:
         return True
 
     def _tell_hooks(self) -> None:
-        if after_push and is_writer():
+        if after_push and rank() == 0:
             for hook in after_push:
                 hook(len(self.history), self.history[-1])
 

@@ -1,0 +1,1 @@
+"""A small real training project."""

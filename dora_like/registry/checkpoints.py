@@ -1,0 +1,237 @@
+"""An XP's checkpoints, kept in step with its history.
+
+Resuming gives the newest checkpoint that is intact, the same on every rank, and a history that
+ends with that checkpoint's step. It never starts from nothing while a damaged checkpoint exists.
+"""
+
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dora_like import console, env
+from dora_like.errors import XPError, did_you_mean
+from dora_like.registry import checkpoint_files, files
+from dora_like.registry.checkpoint_files import Record
+from dora_like.registry.link import Link
+from dora_like.registry.ranks import rank
+from dora_like.registry.rows import Row, flatten, plain_row
+
+_DAMAGED = ".damaged"
+_CHOICE_WAIT = 1800.0  # Seconds. As long as torch.distributed waits for a rank.
+
+_saving = threading.RLock()  # A preemption callback may save from its own thread.
+_loads: Counter[str] = Counter()  # By attempt, so that the ranks can pair up their calls.
+
+
+class Checkpoints:
+    """`xp.checkpoints`. Every rank may call `save`, and only rank 0 writes."""
+
+    def __init__(self, folder: Path, link: Link) -> None:
+        self.folder, self._link = Path(folder), link
+        self._last, self._best, self._metric, self._mode = 2, 0, "", "min"
+        self._previous: Record | None = None
+        self._warned = False
+
+    def keep(self, last: int = 2, best: int = 0, metric: str = "", mode: str = "min") -> None:
+        """Keep the `last` newest checkpoints, and the `best` best by a dotted `metric`."""
+        if not (isinstance(last, int) and isinstance(best, int) and last >= 1 and best >= 0):
+            raise XPError(
+                f"cannot keep last={last!r} and best={best!r} checkpoints: "
+                "give whole numbers, with `last` at least 1 so that the XP can resume."
+            )
+        if best and not metric:
+            raise XPError("keeping the best checkpoints needs a metric, as in metric='valid.loss'.")
+        if mode not in ("min", "max"):
+            raise XPError(f"the checkpoints' mode={mode!r} must be 'min' or 'max'.")
+        self._last, self._best, self._metric, self._mode = last, best, metric, mode
+
+    def save(self, state: Any, metrics: Mapping[str, Any] | None = None) -> Path | None:
+        """Write the next checkpoint, and delete those no longer kept. Rank 0 gets its folder."""
+        row = plain_row(metrics or {})
+        with _saving:
+            return self._save(state, row) if rank() == 0 else None
+
+    def load_latest(self) -> Any:
+        """The newest intact state, or None if none was saved. Every rank must call it.
+
+        It also loads the history, up to that checkpoint. Outside a run of this XP, as when one XP
+        starts from another's weights, nothing on disk changes.
+        """
+        attempt = self._own_attempt()
+        folder = self._agree(attempt) if attempt else self._newest_intact(tidy=False)
+        state, rows = None, []
+        if folder:
+            record = self._previous = checkpoint_files.read_record(folder)
+            state = checkpoint_files.load(folder, record)
+            self._link.load()
+            rows = _rows_up_to(record, self._link.history)
+        if attempt:
+            self._link.update_history(rows)
+        else:
+            self._link.history[:] = rows
+        return state
+
+    def load_best(self) -> Any:
+        """The best intact state by the metric given to `keep`, or None. The history stays."""
+        if not self._metric:
+            raise XPError("there is no best checkpoint without a metric. Call `keep` with one.")
+        folder = self._first_intact(self._ranked(self._records()))
+        return folder and checkpoint_files.load(folder, checkpoint_files.read_record(folder))
+
+    def _save(self, state: Any, row: Row) -> Path:
+        history = self._link.history
+        record = Record(len(history), _push_follows(self._previous, history, row), row)
+        numbers = [name.removesuffix(_DAMAGED) for name in files.list_folder(self.folder)]
+        number = max((int(name) for name in numbers if name.isdecimal()), default=0) + 1
+        folder = self.folder / f"{number:06}"
+        checkpoint_files.delete_leftovers(self.folder)
+        checkpoint_files.write(folder, state, record)
+        self._previous = record
+        self._warn_of_missing_metric(row)
+        self._prune()
+        return folder
+
+    def _own_attempt(self) -> str:
+        """The folder of the attempt of this XP that this process is part of, if any."""
+        attempt = env.ATTEMPT.get()
+        ours = attempt and self.folder.parent.resolve() in Path(attempt).resolve().parents
+        return attempt if ours and not os.path.exists(f"{attempt}/outcome.json") else ""
+
+    def _agree(self, attempt: str) -> Path | None:
+        """Rank 0 chooses, since NFS may show the others an old listing, or a later one."""
+        _loads[attempt] += 1
+        path = f"{attempt}/resumed-{_loads[attempt]}.json"
+        if rank() == 0:
+            try:
+                folder = self._newest_intact(tidy=True)
+            except XPError as error:
+                files.write_record(path, {"error": str(error)})
+                raise
+            files.write_record(path, {"checkpoint": folder and folder.name})
+            return folder
+        choice = _wait_for(path)
+        if "error" in choice:
+            raise XPError(choice["error"])
+        files.list_folder(self.folder)  # Refreshes NFS's cache.
+        return self.folder / choice["checkpoint"] if choice["checkpoint"] else None
+
+    def _newest_first(self) -> list[Path]:
+        names = [name for name in files.list_folder(self.folder) if name.isdecimal()]
+        return [self.folder / name for name in sorted(names, key=int, reverse=True)]
+
+    def _newest_intact(self, tidy: bool) -> Path | None:
+        folders = self._newest_first()
+        intact = self._first_intact(folders)
+        if intact and tidy:  # Under their old names they would count among those that are kept.
+            for folder in folders[: folders.index(intact)]:
+                with suppress(OSError):
+                    folder.rename(folder.with_suffix(_DAMAGED))
+        return intact
+
+    def _first_intact(self, folders: list[Path]) -> Path | None:
+        problems: list[str] = []
+        for folder in folders:
+            try:
+                checkpoint_files.verify(folder)
+            except files.NewerFormat:
+                raise
+            except files.DamagedFile as error:
+                problems.append(str(error))
+                continue
+            if problems:
+                console.warn("\n".join([*problems, f"Falling back to {folder}."]))
+            return folder
+        if problems:
+            advice = f"Restore one from a backup, or delete {self.folder} to start again."
+            raise XPError("\n".join(["every checkpoint is damaged.", *problems, advice]))
+        return None
+
+    def _records(self) -> dict[Path, Record]:
+        """Newest first. A checkpoint whose record cannot be read is left out, and so left alone."""
+        records = {}
+        for folder in self._newest_first():
+            with suppress(files.DamagedFile):
+                records[folder] = checkpoint_files.read_record(folder)
+        return records
+
+    def _ranked(self, records: dict[Path, Record]) -> list[Path]:
+        """Best first, and the older of two equals. NaN is never among the best."""
+        sign, scores = 1 if self._mode == "min" else -1, {}
+        for folder, record in reversed(records.items()):
+            value = flatten(record.metrics).get(self._metric)
+            if isinstance(value, int | float) and value == value:
+                scores[folder] = sign * value
+        return sorted(scores, key=scores.__getitem__)
+
+    def _prune(self) -> None:
+        records = self._records()
+        kept = {*list(records)[: self._last], *self._ranked(records)[: self._best]}
+        for folder in records.keys() - kept:
+            checkpoint_files.delete(folder)
+
+    def _warn_of_missing_metric(self, row: Row) -> None:
+        if self._best and not self._warned and self._metric not in flatten(row):
+            self._warned = True
+            console.warn(
+                f"a checkpoint was saved without the metric {self._metric}, so it cannot be kept "
+                f"as one of the best.{did_you_mean(self._metric, flatten(row))}"
+            )
+
+
+def _wait_for(path: str) -> dict[str, Any]:
+    deadline, pause = time.monotonic() + _CHOICE_WAIT, 0.01
+    while time.monotonic() < deadline:
+        files.list_folder(os.path.dirname(path))  # NFS remembers that a file was missing.
+        if choice := files.read_record(path):
+            return choice
+        time.sleep(pause)
+        pause = min(pause * 1.3, 1)
+    raise XPError(
+        f"rank 0 chose no checkpoint within {_CHOICE_WAIT:g} s. "
+        "Call `xp.checkpoints.load_latest()` on every rank."
+    )
+
+
+def _same_step(row: Row, metrics: Row) -> bool:
+    """Whether one holds all the values of the other, under whatever names."""
+    ours, theirs = ({json.dumps(value) for value in flatten(r).values()} for r in (row, metrics))
+    return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+
+
+def _owns_next_row(record: Record, history: list[Row]) -> bool:
+    """Whether the first row pushed after a checkpoint describes the step that it saved."""
+    if len(history) <= record.rows:
+        return False
+    if not record.metrics:
+        return record.push_follows
+    pushed_before = record.rows and _same_step(history[record.rows - 1], record.metrics)
+    is_open = record.push_follows or not pushed_before
+    return is_open and _same_step(history[record.rows], record.metrics)
+
+
+def _push_follows(previous: Record | None, history: list[Row], metrics: Row) -> bool:
+    """Whether the row of the step that is being saved is still to come."""
+    if previous is None:
+        return not history
+    in_last_row = bool(history) and _same_step(history[-1], metrics)
+    if in_last_row and not _same_step(previous.metrics, metrics):
+        return False
+    if len(history) == previous.rows:
+        return previous.push_follows
+    if not _owns_next_row(previous, history):
+        return False
+    return len(history) == previous.rows + 1 or bool(metrics and not in_last_row)
+
+
+def _rows_up_to(record: Record, history: list[Row]) -> list[Row]:
+    if _owns_next_row(record, history):
+        return history[: record.rows + 1]
+    if record.push_follows and record.metrics and len(history) == record.rows:
+        return [*history, record.metrics]  # Killed between the save and the push.
+    return history[: record.rows]

@@ -1,0 +1,201 @@
+"""Reading metrics: only what is new, and never a stale answer."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dora_like.registry.history import History, flatten
+from dora_like.registry.link import Link
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "history.json"
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    sizes, pread = [], os.pread
+
+    def counted(*args):
+        sizes.append(len(content := pread(*args)))
+        return content
+
+    monkeypatch.setattr(os, "pread", counted)
+    return sizes
+
+
+def losses(values):
+    return [{"train": {"loss": value}} for value in values]
+
+
+def pushed(path, rows):
+    link = Link(path)
+    for row in rows:
+        link.push_metrics(row)
+    return link
+
+
+def test_a_missing_history_is_empty_and_exports_nothing(path):
+    reader = History(path)
+    reader.export()
+    assert (reader.rows(), reader.summary().rows, reader.modified()) == ([], 0, None)
+    assert reader.problem == "" and not os.listdir(path.parent)
+
+
+def test_a_summary_has_each_metrics_last_least_and_greatest_value(path):
+    first = {"test": {"sdr": 7}, "note": "a", "done": True, "a.b": 1}
+    pushed(path, [first, *losses([math.nan, 2, 1, 3, math.nan])])
+    summary = History(path).summary()
+    assert summary.rows == 6 and math.isnan(summary.last.pop("train.loss"))
+    assert summary.min == {"test.sdr": 7, "a.b": 1, "train.loss": 1}
+    assert summary.max == {"test.sdr": 7, "a.b": 1, "train.loss": 3}
+    assert flatten(first).items() <= summary.last.items()
+    assert first.items() <= summary.nested_last().items()
+
+
+def test_a_reader_reads_only_what_was_added(path, bytes_read):
+    link, reader = pushed(path, losses(range(3000))), History(path)
+    reader.rows(), reader.summary()
+    link.push_metrics({"train": {"loss": -1}})
+    bytes_read.clear()
+    assert reader.rows() == link.history
+    assert reader.summary().min == {"train.loss": -1}
+    assert 0 < sum(bytes_read) < 500
+
+
+def test_a_new_reader_sums_up_a_long_history_from_its_tail(path, bytes_read):
+    pushed(path, losses(range(5000)))
+    bytes_read.clear()
+    summary = History(path).summary()
+    assert (summary.rows, summary.min, summary.max) == (5000, {"train.loss": 0}, summary.last)
+    assert 0 < sum(bytes_read) < 9000
+
+
+@pytest.mark.parametrize("content", [None, "", '{"format": 1', '{"format": 1, "place": 3}'])
+def test_a_lost_summary_file_changes_no_answer_and_is_made_again(path, content, bytes_read):
+    Link(path).update_history(losses(range(12_000)))
+    expected = History(path).summary()
+    cache = path.with_name(".history.jsonl.summary")
+    cache.unlink() if content is None else cache.write_text(content)
+    assert History(path).summary() == expected
+    bytes_read.clear()
+    assert History(path).summary() == expected and sum(bytes_read) < 500
+
+
+def test_a_rewrite_is_noticed_even_with_the_same_inode_size_time_and_ends(path, tmp_path):
+    values = [5] * 200
+    Link(path).update_history(losses(values))
+    reader, journal = History(path), path.with_suffix(".jsonl")
+    assert reader.summary().min == {"train.loss": 5} and reader.rows()
+    values[100] = 1
+    Link(tmp_path / "other.json").update_history(losses(values))
+    before = journal.stat()
+    shutil.copyfile(tmp_path / "other.jsonl", journal)
+    os.utime(journal, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (journal.stat().st_ino, journal.stat().st_size) == (before.st_ino, before.st_size)
+    assert reader.rows() == losses(values)
+    assert reader.summary().min == History(path).summary().min == {"train.loss": 1}
+
+
+def test_an_edit_by_hand_is_noticed(path):
+    Link(path).update_history(losses(range(100, 300)))
+    journal = path.with_suffix(".jsonl")
+    journal.write_text(journal.read_text().replace("200", "999"))
+    os.utime(journal, (1, 1))
+    assert History(path).summary().max == {"train.loss": 999}
+
+
+@pytest.mark.parametrize(
+    "line", [b"\0\0\0", b'{"train": ', b"\xff\xfe", b"3", b"{}, {}", b"[" * 9999]
+)
+def test_a_damaged_line_leaves_a_gap_and_later_rows_keep_their_step(path, line):
+    path.with_suffix(".jsonl").write_bytes(b'{"a": 1}\n' + line + b'\n\n{"a": 3}\n')
+    reader = History(path)
+    assert reader.rows() == [{"a": 1}, {}, {"a": 3}]
+    assert (reader.summary().rows, reader.summary().damaged) == (3, 1)
+    assert reader.problem.endswith("history.jsonl has 1 damaged row.")
+
+
+def test_doras_history_is_read_in_place(path):
+    path.write_text(json.dumps(losses([2, 1]), indent=2))
+    reader = History(path)
+    assert reader.rows() == losses([2, 1]) and reader.summary().last == {"train.loss": 1}
+    assert reader.modified() == path.stat().st_mtime
+    reader.export()
+    assert os.listdir(path.parent) == ["history.json"]
+
+
+def test_doras_history_cut_short_is_reported_and_kept(path, capsys):
+    path.write_text('[\n  {"a"')
+    reader = History(path)
+    assert reader.rows() == [] and reader.summary().rows == 0
+    assert "history.json is damaged" in reader.problem
+    pushed(path, losses([1]))
+    reader.export()
+    assert "history.json is damaged" in capsys.readouterr().err
+    assert path.with_suffix(".old1.json").read_text() == '[\n  {"a"'
+
+
+@pytest.mark.parametrize(("ours", "copies"), [([2, 1, 0], 0), ([7], 1)])
+def test_export_sets_doras_file_aside_only_if_rows_would_be_lost(path, ours, copies):
+    path.write_text(theirs := json.dumps(losses([2, 1]), indent=2))
+    link = Link(path)
+    link.load()
+    for values in (ours, [], [5]):
+        link.update_history(losses(values))
+        History(path).export()
+        assert json.loads(path.read_text()) == losses(values)
+    assert [old.read_text() for old in path.parent.glob("history.old*")] == [theirs] * copies
+
+
+VALUES = st.integers(0, 9)
+ACTIONS = st.one_of(
+    st.tuples(st.just("push"), st.lists(VALUES, max_size=30)),
+    st.tuples(st.sampled_from(["cut", "edit"]), VALUES),
+    st.tuples(st.sampled_from(["kill", "export", "read", "clear"]), st.none()),
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(ACTIONS, max_size=20))
+def test_readers_old_and_new_always_see_what_the_program_wrote(actions):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "xp", "history.json")
+        link, follower, values = Link(path), History(path), []
+
+        def rows(values):
+            return [{"v": value, "text": "x" * 400} for value in values]
+
+        for action, argument in [*actions, ("read", None)]:
+            if action == "push":
+                values += argument
+                for row in rows(argument):
+                    link.push_metrics(row)
+            elif action in ("cut", "edit"):
+                middle = len(values) // 2
+                values[middle : middle + 1 if action == "edit" else None] = [argument]
+                link.update_history(rows(values))
+            elif action == "kill" and values:
+                with open(path.with_suffix(".jsonl"), "a") as file:
+                    file.write('{"v": -1')
+                link = Link(path)
+                link.load()
+            elif action == "clear":
+                shutil.rmtree(path.parent, ignore_errors=True)
+                link, values = Link(path), []
+            elif action == "export":
+                History(path).export()
+            for reader in [History(path), follower] if action == "read" else [History(path)]:
+                summary = reader.summary()
+                assert reader.rows() == rows(values) and summary.rows == len(values)
+                assert summary.min.get("v") == min(values, default=None)
+                assert summary.max.get("v") == max(values, default=None)
+                assert summary.last.get("v") == (values[-1] if values else None)
