@@ -1,0 +1,127 @@
+"""What a list of overrides means: its config, and Dora's delta. docs/hydra.md gives the rules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from dora_like.entry.hydra_compose import Composer, searchpath_of
+from dora_like.entry.hydra_overrides import Override, last_wins, parse
+from dora_like.entry.hydra_tree import Branch, differences, name_of, plain
+from dora_like.errors import XPError
+from dora_like.registry.meaning import Meaning
+
+Pairs = list[tuple[str, Any]]
+
+
+class Reading:
+    """The arguments, sorted by what they act on, and the config that they give."""
+
+    def __init__(self, composer: Composer, argv: Sequence[str]) -> None:
+        self._composer = composer
+        self.argv = last_wins(argv)
+        overrides = [parse(line) for line in self.argv]
+        self._searchpath = searchpath_of(overrides)
+        self._choices: list[Override] = []  # They change the defaults list.
+        self._values: list[Override] = []
+        self._plain_choices: list[Override] = []  # Dora's `group=option`, whatever follows the `=`.
+        for override in overrides:
+            is_group = composer.is_group(override.key, self._searchpath)
+            if is_group and override.line.startswith(override.key + "="):
+                self._plain_choices.append(override)
+            if is_group and not isinstance(override.value, dict):
+                self._choices.append(override)
+            elif override.key != "hydra.searchpath":
+                self._values.append(override)
+        self._chosen = composer.composed(self._lines(self._choices))
+        self.tree = self._chosen.patched(self._values) or composer.compose_anew(self.argv).tree
+
+    def _lines(self, overrides: list[Override]) -> tuple[str, ...]:
+        return (*self._searchpath, *(override.line for override in overrides))
+
+    def _baseline(self) -> tuple[list[Override], Branch]:
+        """The choices that the delta lists, and the config that they give alone."""
+        try:
+            return self._plain_choices, self._alone(self._plain_choices)
+        except XPError:  # They name a group that only another kind of choice brings in.
+            return self._choices, self._chosen.tree
+
+    def _alone(self, choices: list[Override]) -> Branch:
+        if choices == self._choices:
+            return self._chosen.tree
+        return self._composer.composed(self._lines(choices), True).tree
+
+    def changes_in(self, section: str) -> set[str]:
+        """The keys of a section that the arguments name, or change through a group or a link."""
+        before, after = (
+            found.value if (found := tree.children.get(section)) and found.target else {}
+            for tree in (self._alone([]), self.tree)
+        )
+        paths = [override.key.split(".") for override in self._values]
+        named = {path[1] for path in paths if path[0] == section and path[1:]}
+        return named | {
+            key for key in {*before, *after} if before.get(key, ...) != after.get(key, ...)
+        }
+
+    def meaning(self, is_excluded: Callable[[str], bool]) -> Meaning:
+        choices, baseline = self._baseline()
+        pairs: Pairs = [_as_pair(choice) for choice in choices]
+        pairs += differences(baseline, self.tree)
+        delta = [pair for pair in pairs if not is_excluded(pair[0].lstrip("+~"))]
+        config, resolved = map(dict, self.tree.flat)
+        dropped = set(filter(is_excluded, config))
+        for key, value in pairs:
+            # A pattern matches a pair's key, and not what is inside its value.
+            if isinstance(value, dict):
+                inside = [leaf for leaf, _ in _leaves(key, value)]
+                (dropped.update if is_excluded(key) else dropped.difference_update)(inside)
+        dropped.intersection_update(config)
+        for key in dropped:
+            del config[key], resolved[key]
+        named, arguments = self._named(config, is_excluded)
+        return Meaning(
+            argv=self.argv,
+            delta=delta,
+            config=config,
+            resolved=resolved,
+            named=named,
+            arguments=[[key, arguments[key]] for key in sorted(arguments)],
+            excluded=dict(pair for pair in pairs if is_excluded(pair[0].lstrip("+~"))),
+            computed=frozenset(key for key in self._chosen.computed - named if key in config),
+        )
+
+    def _named(
+        self, config: dict[str, Any], is_excluded: Callable[[str], bool]
+    ) -> tuple[frozenset[str], dict[str, Any]]:
+        """The keys of `config` that the arguments set, and the arguments that count."""
+        named = set()
+        arguments: dict[str, Any] = {
+            choice.prefix + choice.target: plain(choice.value)
+            for choice in self._choices
+            if not is_excluded(choice.target)
+        }
+        for override in self._values:
+            if override.prefix == "~" and not is_excluded(override.key):
+                arguments["~" + override.key] = None
+                continue
+            for key, value in _leaves(override.key, override.value):
+                leaf = key
+                while leaf and leaf not in config:  # `weights.0=1` sets a part of one leaf.
+                    leaf = leaf.rpartition(".")[0]
+                if leaf:
+                    named.add(leaf)
+                    arguments[key] = plain(value)
+        for line in self._searchpath:
+            arguments["hydra.searchpath"] = parse(line).value
+        return frozenset(named), arguments
+
+
+def _as_pair(choice: Override) -> tuple[str, Any]:
+    left, equals, option = choice.line.partition("=")
+    return left, option if equals else True
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name_of(name)}", item)
+    else:
+        yield key, value
