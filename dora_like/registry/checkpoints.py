@@ -4,7 +4,6 @@ Resuming gives the newest checkpoint that is intact, the same on every rank, and
 ends with that checkpoint's step. It never starts from nothing while a damaged checkpoint exists.
 """
 
-import json
 import os
 import threading
 import time
@@ -18,6 +17,7 @@ from dora_like import console, env
 from dora_like.errors import XPError, did_you_mean
 from dora_like.registry import checkpoint_files, files
 from dora_like.registry.checkpoint_files import Record
+from dora_like.registry.checkpoint_rows import push_follows, rows_up_to
 from dora_like.registry.link import Link
 from dora_like.registry.ranks import rank
 from dora_like.registry.rows import Row, flatten, plain_row
@@ -70,7 +70,7 @@ class Checkpoints:
             record = self._previous = checkpoint_files.read_record(folder)
             state = checkpoint_files.load(folder, record)
             self._link.load()
-            rows = _rows_up_to(record, self._link.history)
+            rows = rows_up_to(record, self._link.history)
         if attempt:
             self._link.update_history(rows)
         else:
@@ -86,7 +86,7 @@ class Checkpoints:
 
     def _save(self, state: Any, row: Row) -> Path:
         history = self._link.history
-        record = Record(len(history), _push_follows(self._previous, history, row), row)
+        record = Record(len(history), push_follows(self._previous, history, row), row)
         numbers = [name.removesuffix(_DAMAGED) for name in files.list_folder(self.folder)]
         number = max((int(name) for name in numbers if name.isdecimal()), default=0) + 1
         folder = self.folder / f"{number:06}"
@@ -196,42 +196,3 @@ def _wait_for(path: str) -> dict[str, Any]:
         f"rank 0 chose no checkpoint within {_CHOICE_WAIT:g} s. "
         "Call `xp.checkpoints.load_latest()` on every rank."
     )
-
-
-def _same_step(row: Row, metrics: Row) -> bool:
-    """Whether one holds all the values of the other, under whatever names."""
-    ours, theirs = ({json.dumps(value) for value in flatten(r).values()} for r in (row, metrics))
-    return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
-
-
-def _owns_next_row(record: Record, history: list[Row]) -> bool:
-    """Whether the first row pushed after a checkpoint describes the step that it saved."""
-    if len(history) <= record.rows:
-        return False
-    if not record.metrics:
-        return record.push_follows
-    pushed_before = record.rows and _same_step(history[record.rows - 1], record.metrics)
-    is_open = record.push_follows or not pushed_before
-    return is_open and _same_step(history[record.rows], record.metrics)
-
-
-def _push_follows(previous: Record | None, history: list[Row], metrics: Row) -> bool:
-    """Whether the row of the step that is being saved is still to come."""
-    if previous is None:
-        return not history
-    in_last_row = bool(history) and _same_step(history[-1], metrics)
-    if in_last_row and not _same_step(previous.metrics, metrics):
-        return False
-    if len(history) == previous.rows:
-        return previous.push_follows
-    if not _owns_next_row(previous, history):
-        return False
-    return len(history) == previous.rows + 1 or bool(metrics and not in_last_row)
-
-
-def _rows_up_to(record: Record, history: list[Row]) -> list[Row]:
-    if _owns_next_row(record, history):
-        return history[: record.rows + 1]
-    if record.push_follows and record.metrics and len(history) == record.rows:
-        return [*history, record.metrics]  # Killed between the save and the push.
-    return history[: record.rows]

@@ -200,6 +200,15 @@ def test_after_kills_at_any_point_each_step_shows_once(start, order, save_every,
         assert History(xp.history).rows() == rows, f"killed after {first} calls"
 
 
+def test_a_later_row_that_shares_a_value_with_the_checkpoint_is_still_dropped(start):
+    xp = start()
+    xp.link.push_metrics({"epoch": 0, "loss": 0.5})
+    xp.checkpoints.save("state", {"epochs_done": 1})
+    xp.link.push_metrics({"epoch": 1, "loss": 0.4})
+    start().checkpoints.load_latest()
+    assert History(xp.history).rows() == [{"epoch": 0, "loss": 0.5}]
+
+
 def test_a_kill_in_mid_save_leaves_the_checkpoint_before_and_needs_no_torch(start):
     xp = start()
     script = """
