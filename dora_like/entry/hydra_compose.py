@@ -97,14 +97,14 @@ class Composer(ConfigLoaderImpl):
         del content(cfg)["hydra"]
         return cfg
 
-    def _composed(self, argv: tuple[str, ...], partial: bool = False) -> Composed:
-        composed = self.compose_anew(argv, partial)
-        self.uses_resolvers |= composed.reads_anything
+    def _composed(self, argv: tuple[str, ...], partial: bool, environment: bool) -> Composed:
+        composed = self.compose_anew(argv, partial, environment)
+        self.uses_resolvers |= composed.reads_anything or environment
         return composed
 
-    def compose_anew(self, argv: Sequence[str], partial: bool = False) -> Composed:
+    def compose_anew(self, argv: Sequence[str], partial: bool, environment: bool) -> Composed:
         cfg = self.compose_job(argv, partial)
-        return Composed(cfg, computed=self._last[1])
+        return Composed(cfg, self._last[1], environment)
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: Any

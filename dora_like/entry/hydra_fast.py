@@ -23,7 +23,7 @@ from dora_like.entry.hydra_tree import (
 )
 
 _PLAIN_KEY = re.compile(r"(?!hydra\b)[a-zA-Z_][\w-]*(\.[a-zA-Z_][\w-]*)*")
-_REFERENCE = re.compile(r"\$\{([\w.-]+)\}")
+_REFERENCE = re.compile(r"\$\{(?:([\w.-]+)|oc\.env:[^${}]*)\}")
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -34,10 +34,11 @@ class _Unsure(Exception):
 class Composed:
     """The config of one set of group choices. It takes `cfg` over."""
 
-    def __init__(self, cfg: DictConfig, computed: frozenset[str]) -> None:
+    def __init__(self, cfg: DictConfig, computed: frozenset[str], environment: bool) -> None:
         self._cfg, self.computed = cfg, computed
-        self.tree = read(cfg)
+        self.tree = read(cfg, environment)
         texts = [content(node) for node in interpolations(cfg)]
+        self.names_variables = "env:" in repr(self.tree.flat[0])
         # A resolver, or a reference whose key is computed, may read anything.
         self.reads_anything = any("${" in _REFERENCE.sub("", text) for text in texts)
         self._names_read = {

@@ -8,6 +8,7 @@ from dora_like.entry.hydra_overrides import Override, last_wins, parse
 from dora_like.entry.hydra_tree import Branch, differences, name_of, plain
 from dora_like.errors import XPError
 from dora_like.registry.meaning import Meaning
+from dora_like.registry.signature import signature
 
 Pairs = list[tuple[str, Any]]
 
@@ -15,8 +16,8 @@ Pairs = list[tuple[str, Any]]
 class Reading:
     """The arguments, sorted by what they act on, and the config that they give."""
 
-    def __init__(self, composer: Composer, argv: Sequence[str]) -> None:
-        self._composer = composer
+    def __init__(self, composer: Composer, argv: Sequence[str], environment: bool = False) -> None:
+        self._composer, self._environment = composer, environment
         self.argv = last_wins(argv)
         overrides = [parse(line) for line in self.argv]
         self._searchpath = searchpath_of(overrides)
@@ -31,23 +32,34 @@ class Reading:
                 self._choices.append(override)
             elif override.key != "hydra.searchpath":
                 self._values.append(override)
-        self._chosen = composer.composed(self._lines(self._choices))
-        self.tree = self._chosen.patched(self._values) or composer.compose_anew(self.argv).tree
+        self._chosen = composer.composed(self._lines(self._choices), False, environment)
+        self.tree = (
+            self._chosen.patched(self._values)
+            or composer.compose_anew(self.argv, False, environment).tree
+        )
 
     def _lines(self, overrides: list[Override]) -> tuple[str, ...]:
         return (*self._searchpath, *(override.line for override in overrides))
 
-    def _baseline(self) -> tuple[list[Override], Branch]:
-        """The choices that the delta lists, and the config that they give alone."""
+    def _pairs(self) -> Pairs:
+        """The choices, then what differs from the config that they give alone."""
         try:
-            return self._plain_choices, self._alone(self._plain_choices)
+            choices, baseline = self._plain_choices, self._alone(self._plain_choices)
         except XPError:  # They name a group that only another kind of choice brings in.
-            return self._choices, self._chosen.tree
+            choices, baseline = self._choices, self._chosen.tree
+        return [*map(_as_pair, choices), *differences(baseline, self.tree)]
+
+    def _doras_signature(self, is_excluded: Callable[[str], bool]) -> str:
+        """Dora hashes the values of variables, which the delta that we record must not hold."""
+        if not self._chosen.names_variables and not any("env:" in line for line in self.argv):
+            return ""
+        pairs = Reading(self._composer, self.argv, environment=True)._pairs()
+        return signature(pair for pair in pairs if not is_excluded(pair[0].lstrip("+~")))
 
     def _alone(self, choices: list[Override]) -> Branch:
         if choices == self._choices:
             return self._chosen.tree
-        return self._composer.composed(self._lines(choices), True).tree
+        return self._composer.composed(self._lines(choices), True, self._environment).tree
 
     def changes_in(self, section: str) -> set[str]:
         """The keys of a section that the arguments name, or change through a group or a link."""
@@ -62,9 +74,7 @@ class Reading:
         }
 
     def meaning(self, is_excluded: Callable[[str], bool]) -> Meaning:
-        choices, baseline = self._baseline()
-        pairs: Pairs = [_as_pair(choice) for choice in choices]
-        pairs += differences(baseline, self.tree)
+        pairs = self._pairs()
         delta = [pair for pair in pairs if not is_excluded(pair[0].lstrip("+~"))]
         config, resolved = map(dict, self.tree.flat)
         dropped = set(filter(is_excluded, config))
@@ -86,6 +96,7 @@ class Reading:
             arguments=[[key, arguments[key]] for key in sorted(arguments)],
             excluded=dict(pair for pair in pairs if is_excluded(pair[0].lstrip("+~"))),
             computed=frozenset(key for key in self._chosen.computed - named if key in config),
+            sig=self._doras_signature(is_excluded),
         )
 
     def _named(

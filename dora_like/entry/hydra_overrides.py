@@ -111,7 +111,7 @@ def literal(value: Any, interpolate: bool = False) -> str:
     if OmegaConf.is_config(value):
         return literal(OmegaConf.to_container(value), interpolate=True)
     if isinstance(value, Enum):
-        value = value.name
+        value = value.value if isinstance(value, str | int) else value.name  # As JSON has them.
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):  # NumPy and torch.

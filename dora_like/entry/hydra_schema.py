@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from threading import RLock
+from types import ModuleType
 from typing import Any
 
 from omegaconf import DictConfig
@@ -112,6 +113,9 @@ class HydraSchema(Schema):
 
     def files(self) -> list[str]:
         return self._composer.repository.files()
+
+    def declares_defaults(self, module: ModuleType, source: str) -> bool:
+        return "dataclass" in source or "ConfigStore" in source
 
     def bypasses(self, argv: Sequence[str]) -> bool:
         return hydra_run.is_hydra_command(argv)

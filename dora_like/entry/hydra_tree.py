@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 from omegaconf import Container, DictConfig, ListConfig, Node, ValueNode
 
-_VOLATILE = re.compile(r"(?<!\\)((?:\\\\)*)\$(?=\{\s*(?:oc\.env|env|now|hydra)\s*:)")
+_CALL = r"(?<!\\)((?:\\\\)*)\$(?=\{\s*(?:%s)\s*:)"  # The `$` of a resolver, unless escaped.
+_VOLATILE = re.compile(_CALL % r"oc\.env|env|now|hydra")
+_VOLATILE_BUT_ENVIRONMENT = re.compile(_CALL % "now|hydra")
 _MASK = "\U0010fffd"  # A private-use character. It stands for the `$` of a volatile interpolation.
 
 
@@ -109,10 +111,14 @@ def interpolations(node: Any) -> Iterator[Node]:
         yield node
 
 
-def read(cfg: DictConfig) -> Branch:
-    """This config's tree. It leaves the volatile interpolations of `cfg` masked for good."""
+def read(cfg: DictConfig, environment: bool) -> Branch:
+    """This config's tree. It leaves the volatile interpolations of `cfg` masked for good.
+
+    With `environment`, variables are read after all. Such a tree is only for hashing.
+    """
+    volatile = _VOLATILE_BUT_ENVIRONMENT if environment else _VOLATILE
     for node in interpolations(cfg):
-        masked = _VOLATILE.sub(rf"\1{_MASK}", content(node))
+        masked = volatile.sub(rf"\1{_MASK}", content(node))
         # Not through OmegaConf, which would refuse this text in a field of type int.
         vars(node)["_val" if isinstance(node, ValueNode) else "_content"] = masked
     return _read_dict(cfg, "", ())

@@ -24,3 +24,5 @@ class Meaning:
     excluded: dict[str, Any]
     # The keys of `config` whose default comes from code, and so may differ between machines.
     computed: frozenset[str] = field(default_factory=frozenset)
+    # If set, it stands for the hash of `delta`, which leaves out values from the environment.
+    sig: str = ""
