@@ -148,6 +148,8 @@ class Composer(ConfigLoaderImpl):
             )
         if unknown := re.match(r"Could not override '(.*)'.\nTo append to your config", text):
             known = [key for key in _keys(self._last[0]) if not key.startswith("hydra.")]
+            if unknown[1] in known:
+                return XPError(f"Hydra cannot override {unknown[1]} alone. Give its whole dict.")
             groups = [group for group in self.list_groups("") if group != "hydra"]
             return XPError(
                 f"the config has no key {unknown[1]!r}.{did_you_mean(unknown[1], known + groups)}"

@@ -39,10 +39,11 @@ class HydraMain(DecoratedMain):
         # A notebook has no file, and its paths start from the current folder.
         source = getattr(inspect.unwrap(main), "__globals__", {}).get("__file__") or "notebook"
         folder, name = os.path.split(os.path.abspath(source))
-        if config_path is not None and not str(config_path).startswith("pkg://"):
-            config_path = os.path.normpath(os.path.join(os.path.realpath(folder), config_path))
-        self.config_name, self.config_path = config_name, config_path and str(config_path)
-        app = App(os.path.splitext(name)[0], config_name, self.config_path, version_base)
+        path = None if config_path is None else os.fspath(config_path)
+        if path is not None and not path.startswith("pkg://"):
+            path = os.path.normpath(os.path.join(os.path.realpath(folder), path))
+        self.config_name, self.config_path = config_name, path
+        app = App(os.path.splitext(name)[0], config_name, path, version_base)
         super().__init__(main, HydraSchema(app))
 
     @property

@@ -26,7 +26,9 @@ class Reading:
         self._plain_choices: list[Override] = []  # Dora's `group=option`, whatever follows the `=`.
         for override in overrides:
             is_group = composer.is_group(override.key, self._searchpath)
-            if is_group and override.line.startswith(override.key + "="):
+            is_plain = is_group and override.line.startswith(override.key + "=")
+            # Dora does not see a group that only `hydra.searchpath` has.
+            if is_plain and composer.repository.group_exists(override.key):
                 self._plain_choices.append(override)
             if is_group and not isinstance(override.value, dict):
                 self._choices.append(override)

@@ -165,13 +165,10 @@ def test_groups_are_found_on_the_searchpath(conf, tmp_path):
     far.write(db__a="port: 1", db__b="port: 2")
     path = f"[file://{far.folder}]"
     schema = conf.write(config=f"defaults: [{{db: a}}, _self_]\nhydra:\n  searchpath: {path}")
-    assert delta(schema, *schema.to_argv({"db": "b", "db.port": 3})) == [
-        ("db", "b"),
-        ("db.port", 3),
-    ]
+    assert delta(schema, *schema.to_argv({"db": "b"})) == [("db.port", 2)]  # As in Dora.
     assert str(far.folder / "db/b.yaml") in schema.files()
     schema = conf.write(config="defaults: [{optional db: a}, _self_]")
-    assert delta(schema, f"hydra.searchpath={path}", "db=b") == [("db", "b")]
+    assert delta(schema, f"hydra.searchpath={path}", "db=b") == [("db.port", 2)]
 
 
 @pytest.mark.parametrize(
