@@ -79,6 +79,9 @@ SLURM_PATIENCE = Variable(
 CLAIM_WAIT = Variable(
     "XP_CLAIM_WAIT", seconds, 600.0, "How long a job waits for another attempt of its XP to end."
 )
+FORWARD_ENV: Variable[list[str]] = Variable(
+    "XP_FORWARD_ENV", names, [], "More variables for `xp run` to send to other hosts, with commas."
+)
 FORCE_DISTRIB = Variable(
     "XP_FORCE_DISTRIB",
     flag,
@@ -94,5 +97,5 @@ ORIGINAL_DIR = Variable(
     "XP_ORIGINAL_DIR", str, "", "Where the command was typed.", internal=True
 )
 LOCAL_JOB = Variable(
-    "XP_LOCAL_JOB", str, "", "A local job's id, array index and restart count.", internal=True
+    "XP_LOCAL_JOB", str, "", "A local job's id, index, restarts and runner.", internal=True
 )

@@ -43,8 +43,8 @@ def own_addresses(config: ElasticConfig) -> list[str]:
                 f"It has {', '.join(sorted(set(interfaces.values())))}."
             )
         return found
-    candidates = [_resolve(socket.gethostname()), *interfaces]
-    return list(dict.fromkeys(filter(None, map(_resolve, filter(None, candidates))))) or [LOOPBACK]
+    candidates = [socket.gethostname(), *interfaces]
+    return list(dict.fromkeys(filter(None, map(_resolve, candidates)))) or [LOOPBACK]
 
 
 def address_towards(host: str, config: ElasticConfig) -> str:
@@ -73,6 +73,6 @@ def listen(local_only: bool, port: int = 0) -> socket.socket:
         return socket.create_server((LOOPBACK if local_only else "", port), backlog=4096)
     except OSError as error:
         raise XPError(
-            f"cannot listen on port {port} of {socket.gethostname()}: {os.strerror(error.errno or 0)}. "
-            "Choose another, or leave it out to get a free one."
+            f"cannot listen on port {port} of {socket.gethostname()}: "
+            f"{os.strerror(error.errno or 0)}. Choose another, or leave it out to get a free one."
         ) from None

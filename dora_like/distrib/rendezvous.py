@@ -50,7 +50,8 @@ class Host:
         self.port: int = listener.getsockname()[1]
         self.store = TCPStore(
             network.LOOPBACK, self.port, is_master=True, master_listen_fd=listener.detach(),
-            timeout=timedelta(seconds=config.rdzv_timeout), wait_for_workers=False, multi_tenant=True,
+            timeout=timedelta(seconds=config.rdzv_timeout), wait_for_workers=False,
+            multi_tenant=True,
         )  # fmt: skip
         door = self._door.getsockname()[1]
         where = {"addresses": self.addresses, "port": self.port, "door": door}
@@ -76,6 +77,12 @@ class Host:
                 refused.pop_all()
                 return rank, connection
         return None
+
+    def answer_knocks(self) -> None:
+        """For guests that may come at any time. Returns when the `with` block is left."""
+        while self._door.fileno() >= 0:
+            if guest := self.admit(_LONGEST_PAUSE):
+                guest[1].close()
 
     def gather(self, size: int, timeout: float) -> str:
         """Wait for every rank. Returns the address that worked for those on other hosts."""

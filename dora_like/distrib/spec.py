@@ -20,7 +20,7 @@ def launch_id() -> str:
     spec = get_distrib_spec()
     parts = [os.environ.get(name, "") for name in _SHARED_BY_RANKS[spec.source]]
     if spec.source == "env" and spec.num_nodes == 1:
-        # torchrun's id and port may be the same on every run. Its folder, STAMP/RESTART/RANK, is not.
+        # torchrun's id and port may repeat from run to run. Its scratch folder does not.
         parts.append(os.environ.get("TORCHELASTIC_ERROR_FILE", "").rsplit("/", 2)[0])
     return ":".join([spec.source, *parts])
 

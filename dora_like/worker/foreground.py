@@ -19,7 +19,7 @@ from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.worker import claim
 from dora_like.worker.tee import output_copied_to
-from dora_like.worker.tracebacks import one_line
+from dora_like.worker.tracebacks import one_line, show_error
 
 _CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report.
 _OF_ONE_ATTEMPT = (
@@ -230,6 +230,9 @@ def exit_status(program: Callable[[], Any], shutdown_timeout: float) -> int:
             raise
         if leaving.code:
             return leaving.code
+    except Exception as error:
+        show_error(error)
+        return 1
     if not distrib.shutdown(shutdown_timeout):
         os._exit(0)
     return 0

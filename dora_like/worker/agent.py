@@ -1,0 +1,149 @@
+"""torch's elastic agent, with the hosts made to agree on how each round ended.
+
+Left alone, each agent counts its own restarts, and none notices a host that fell silent or gave up.
+Here they keep a heartbeat in the round's store, and the first agent decides for all.
+"""
+
+import logging
+import os
+import signal
+import tempfile
+import time
+from contextlib import suppress
+
+from torch.distributed import DistError, PrefixStore
+from torch.distributed.elastic.agent.server.api import WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.rendezvous import (
+    RendezvousError,
+    RendezvousParameters,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+from dora_like import console, env
+from dora_like.distrib import network
+from dora_like.errors import XPError
+from dora_like.worker.board import FIRST_IS_LOST, Board
+from dora_like.worker.order import ENDING_SIGNALS, Order, work
+from dora_like.worker.rounds import Member, Rounds
+from dora_like.worker.tracebacks import one_line
+
+_RDZV_DEFAULTS = {"last_call_timeout": 10, "keep_alive_interval": 5, "keep_alive_max_attempt": 3}
+
+
+def run_agent(order: Order, me: Member, rounds: Rounds) -> int:
+    config = order.xp.dora.elastic
+    if not order.verbose:
+        logging.disable(logging.ERROR)  # We say what happened, once.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Else gloo reads an old round's keys.
+    # c10d obeys `join_timeout`, and the other backends `timeout`.
+    waits = dict.fromkeys(("timeout", "join_timeout"), max(round(config.rdzv_timeout), 1))
+    options = {**_RDZV_DEFAULTS, **waits, **config.rdzv_conf}
+    if me.endpoint:
+        options["is_host"] = False  # The first agent has opened the store already.
+    try:
+        handler = get_rendezvous_handler(
+            RendezvousParameters(
+                config.rdzv_backend or "c10d", me.endpoint or config.rdzv_endpoint,
+                config.rdzv_id or order.sig, config.min_nodes, config.max_nodes,
+                network.own_addresses(config)[0], **options,
+            )
+        )  # fmt: skip
+        silence = int(options["keep_alive_interval"]) * int(options["keep_alive_max_attempt"])
+    except (ValueError, TypeError, ImportError, RendezvousError) as error:
+        raise XPError(
+            f"cannot start torch's rendezvous: {one_line(error)}\n"
+            "Check --rdzv_backend, --rdzv_endpoint and --rdzv_conf."
+        ) from None
+    spec = WorkerSpec(
+        config.role, me.workers, handler, entrypoint=work, max_restarts=config.max_restarts,
+        monitor_interval=config.monitor_interval,
+    )  # fmt: skip
+    try:
+        with tempfile.TemporaryDirectory(prefix="xp-agent-") as scratch:
+            agent = Agent(spec, DefaultLogsSpecs(scratch), config.start_method)
+            return agent.run_rounds(order, me, rounds, silence)
+    except RendezvousTimeoutError:
+        raise XPError(
+            f"no group of {config.min_nodes} to {config.max_nodes} hosts with {me.host} formed in "
+            f"{config.rdzv_timeout:g} s. Start the same command on each, or raise --rdzv_timeout."
+        ) from None
+    except (RendezvousError, DistError) as error:
+        raise XPError(FIRST_IS_LOST) from error
+
+
+class Agent(LocalElasticAgent):
+    def run_rounds(self, order: Order, me: Member, rounds: Rounds, silence: float) -> int:
+        group, number = self._worker_group, 0
+        while True:
+            self._rendezvous(group)
+            # The static backend gives every round the same store.
+            static = group.spec.rdzv_handler.get_backend() == "static"
+            board = Board(PrefixStore(f"xp{number * static}", group.store), silence)
+            members = board.gather(me, group.group_rank, group.group_world_size)
+            with board.beating():
+                self._prepare(order, board, members, rounds)
+                failures = self._work(board, order.xp.dora.shutdown_timeout)
+                decision = board.conclude(failures, rounds)
+            if decision.reason and board.position == 0:
+                again = decision.status is None
+                console.say(decision.reason, "xp: restarting: " if again else "error: ")
+            if decision.status is not None:
+                return decision.status
+            number += 1
+
+    def _prepare(self, order: Order, board: Board, members: list[Member], rounds: Rounds) -> None:
+        group, config = self._worker_group, order.xp.dora.elastic
+        if board.position == 0:
+            reached = [member.first_at for member in members if member.first_at]
+            alone = len(members) == 1 and not config.local_addr
+            master = network.LOOPBACK if alone else (reached or network.own_addresses(config))[0]
+            with network.listen(False, order.master_port or 0) as probe:
+                port = probe.getsockname()[1]
+            attempt = rounds.open(members)
+            board.post("start", [attempt.folder, attempt.start.restart, master, port])
+        folder, restart, group.master_addr, group.master_port = board.read("start")
+        # torch orders hosts by address. Ours follow the plan, with rank 0 on the first.
+        group.group_rank = board.position
+        before = sum(member.workers for member in members[: board.position])
+        for worker in group.workers:
+            worker.global_rank = worker.role_rank = before + worker.local_rank
+        network.choose_interface(group.master_addr, config, len(members) > 1)
+        variables = {name: value for name, value in os.environ.items() if "SOCKET_IFNAME" in name}
+        variables |= {env.ATTEMPT.name: folder, "NODE_RANK": str(board.position)}
+        variables["TORCHELASTIC_RESTART_COUNT"] = str(restart)
+        variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        group.spec.args = (order, variables)
+
+    def _work(self, board: Board, patience: float) -> dict[int, int]:
+        """Run the workers until the round is over. Returns the statuses of those that failed."""
+        group, pids, done = self._worker_group, {}, False
+        handlers = {number: signal.getsignal(number) for number in ENDING_SIGNALS}
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
+        try:
+            pids = self._start_workers(group)
+            for number, handler in handlers.items():  # Older releases of torch set their own.
+                signal.signal(number, handler)
+            for worker in group.workers:
+                worker.id = pids[worker.local_rank]
+            while not board.is_over() and not (board.position == 0 and self._is_joined()):
+                time.sleep(group.spec.monitor_interval)
+                result = None if done else self._monitor_workers(group)
+                if result and result.state is WorkerState.SUCCEEDED:
+                    done = True
+                    board.count("done", 1)
+                elif result and result.state is not WorkerState.HEALTHY:
+                    failed = {rank: failure.exitcode for rank, failure in result.failures.items()}
+                    return failed or {group.workers[0].global_rank: 1}
+            return {}
+        finally:
+            if self._pcontext:
+                self._pcontext.close(signal.SIGTERM, min(patience, board.patience()))
+            for pid in pids.values():
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+
+    def _is_joined(self) -> bool:
+        return bool(self._worker_group.spec.rdzv_handler.num_nodes_waiting())

@@ -1,0 +1,102 @@
+"""What `xp run` hands to an agent, or to a process in a snapshot, and how a worker obeys it."""
+
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+from dora_like import console, env
+from dora_like.conf import DoraConfig
+from dora_like.distrib import devices
+from dora_like.registry.attempts import Attempt
+from dora_like.registry.jobs import Ticket
+from dora_like.registry.store import Registry
+from dora_like.registry.xp import XP
+from dora_like.worker import foreground
+from dora_like.worker.code import enter_code
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
+
+
+@dataclass
+class Order:
+    """`settings` holds the project's settings that are not at their defaults. `hosts` maps a
+    host to its position in the plan, its number of workers and its devices."""
+
+    main: str
+    sig: str
+    argv: list[str]
+    excluded: dict[str, Any]
+    settings: dict[str, Any]
+    root: str
+    typed_in: str
+    git: dict[str, Any]
+    code: str = ""
+    force: bool = False
+    verbose: bool = False
+    elastic: bool = True
+    launcher: str = ""
+    hosts: dict[str, list[Any]] = field(default_factory=dict)
+    master_addr: str | None = None
+    master_port: int | None = None
+
+    @cached_property
+    def xp(self) -> XP:
+        return XP(DoraConfig().update(self.settings), self.sig, self.argv, [], self.excluded)
+
+    def command(self) -> list[str]:
+        """JSON is one word of ASCII, which ssh, mpirun and srun all pass on unchanged."""
+        given = {key: value for key, value in vars(self).items() if key != "xp"}
+        return [sys.executable, "-m", "dora_like.worker.elastic", json.dumps(given)]
+
+    def run_program(self) -> Any:
+        """Enter the code, import the program and call it."""
+        dora = self.xp.dora
+        unsent: dict[str, Any] = dict.fromkeys(("token", "backend", "user", "host", "cluster"), "")
+        where = {"main": self.main, "root": self.root, "typed_in": self.typed_in, "code": self.code}
+        enter_code(Ticket(**unsent | where, dora=dora.to_json(), slurm={}, members=[]))
+        module, _, name = self.main.partition(":")
+        sys.argv[1:] = self.argv
+        main = getattr(import_module(module), name)
+        main.dora.elastic = dora.elastic
+        if not self.code:
+            os.chdir(self.typed_in)
+        return main.run_job(dora, self.sig, self.argv)
+
+
+def work(order: Order, variables: dict[str, str]) -> None:
+    """One worker of an agent."""
+    os.setsid()  # The agent ends the whole group, and decides what Ctrl-C means.
+    threading.Thread(target=_end_with_agent, daemon=True).start()
+    os.environ.update(variables)
+    console.verbose = order.verbose
+    # Undo what the agent and multiprocessing set, so that the program starts as it would alone.
+    for number in ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    logging.disable(logging.NOTSET)
+    multiprocessing.set_start_method(None, force=True)
+    dora, attempt, rank = order.xp.dora, Attempt.read(env.ATTEMPT.get()), int(os.environ["RANK"])
+    devices.restrict(dora.devices)
+    try:
+        status = foreground.exit_status(
+            lambda: foreground.run_rank(Registry(dora), attempt, rank, order.run_program),
+            dora.shutdown_timeout,
+        )
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT  # torch would count it as a success.
+    if status:
+        sys.exit(status)
+
+
+def _end_with_agent() -> None:
+    if agent := multiprocessing.parent_process():
+        agent.join()
+        os.killpg(0, signal.SIGKILL)
