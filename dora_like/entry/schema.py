@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from dora_like.conf import DoraConfig, SlurmConfig
@@ -44,9 +45,16 @@ class Schema(ABC):
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         """Run the program on `build(xp.argv, values)`. `xp` is entered and its folder exists."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Forget what was read from files that have changed since."""
+
     def files(self) -> list[str]:
         """Files other than Python modules that the project's settings were read from."""
         return []
+
+    def declares_defaults(self, module: ModuleType, source: str) -> bool:
+        """Whether an edit to this module of the project may change a `computed` default."""
+        return False
 
     def bypasses(self, argv: Sequence[str]) -> bool:
         """Whether these arguments ask for something that is no XP, such as `--help`."""
