@@ -13,6 +13,7 @@ _PROGRESS_DELAY = 0.5  # Seconds. A step that is quicker than this shows nothing
 _PIPED_PROGRESS_EVERY = 10.0
 
 verbose = False
+_results: TextIO | None = None
 _silent = False
 _progress_on_screen = False
 
@@ -25,6 +26,19 @@ def printable(text: object) -> str:
 def is_fancy(stream: TextIO) -> bool:
     """Whether colours and cursor movements are welcome on this stream."""
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def reserve_stdout() -> None:
+    """From now on, whatever else writes to stdout, such as the user's code, reaches stderr."""
+    global _results
+    sys.stdout.flush()
+    _results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+
+def results() -> TextIO:
+    """The real stdout."""
+    return _results or sys.stdout
 
 
 def plural(count: int, noun: str) -> str:

@@ -76,6 +76,8 @@ def _dispatch(argv: list[str]) -> int:
         raise UsageError(f"there is no command {name!r}.{advice}")
     args = command_parser(name).parse_command(rest)
     console.verbose = args.verbose = args.verbose or before.verbose
+    if getattr(args, "json", False):
+        console.reserve_stdout()
     from dora_like.entry.project import Project
 
     project = Project(before.package, before.main_module)

@@ -6,13 +6,15 @@ Creating attempt N is one rename, which only one process can win. That is the cl
 import errno
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dora_like.registry import files
 from dora_like.registry.store import Registry
 
+UNKNOWN_TOKEN = "?"  # Of an attempt whose start cannot be read.
 End = Literal[
     "completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled"
 ]  # fmt: skip
@@ -70,6 +72,7 @@ class Attempt:
     folder: str
     start: Start
     outcome: Outcome | None = None
+    damage: str = ""
 
     @property
     def number(self) -> int:
@@ -77,10 +80,50 @@ class Attempt:
 
     @classmethod
     def read(cls, folder: str) -> "Attempt":
-        start = files.read_as(Start, f"{folder}/start.json")
-        if start is None:
-            raise files.DamagedFile(f"{folder}/start.json is missing.")
-        return cls(folder, start, files.read_as(Outcome, f"{folder}/outcome.json"))
+        """A damaged file is noted in `damage`, so that it does not stop later attempts."""
+        attempt = cls(folder, Start("an unknown host", 0, "", [], {}, 0.0, token=UNKNOWN_TOKEN))
+        with attempt._noting_damage():
+            start = files.read_as(Start, f"{folder}/start.json")
+            if start is None:
+                raise files.DamagedFile(f"{folder}/start.json is missing.")
+            attempt.start = start
+        # An outcome that cannot be read still shows that the attempt ended.
+        attempt.outcome = Outcome("failed", f"{folder}/outcome.json is damaged", ended=0.0)
+        with attempt._noting_damage():
+            attempt.outcome = files.read_as(Outcome, f"{folder}/outcome.json")
+        if attempt.outcome and not attempt.outcome.ended and attempt.all_ranks_succeeded():
+            attempt.outcome = Outcome("completed", ended=attempt.reports()[0].time)
+        return attempt
+
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except files.DamagedFile as error:
+            if isinstance(error, files.NewerFormat) or not os.path.isdir(self.folder):
+                raise
+            self.damage = str(error)
+
+    def all_ranks_succeeded(self) -> bool:
+        return [report.result for report in self.reports()] == ["ok"] * self.start.world_size
+
+    def completes(self, excluded: dict[str, Any] | None) -> bool:
+        """Whether it did the work of a job with these excluded arguments (None: with any).
+        A foreground run with others, such as `show=true`, may have exited at once."""
+        same = bool(self.start.token) or excluded is None or self.start.excluded == excluded
+        return same and self.outcome is not None and self.outcome.end == "completed"
+
+    def last_sign_of_life(self, registry: Registry) -> float:
+        """When its log was last written: all that is known of an attempt with no outcome."""
+        with suppress(OSError):
+            log = registry.dir / self.start.log.replace("{rank}", "0")
+            return max(log.stat().st_mtime if self.start.log else 0, self.start.started)
+        return self.start.started
+
+    def amend(self, start: Start) -> None:
+        """For the holder alone. An elastic run learns its size only after it has the claim."""
+        files.write_record(f"{self.folder}/start.json", vars(start))
+        self.start = start
 
     def report(self, report: Report) -> None:
         files.write_record(f"{self.folder}/rank-{report.rank}.json", vars(report))

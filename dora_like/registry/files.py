@@ -18,7 +18,9 @@ from dora_like.errors import XPError
 
 FORMAT = 1
 _PROBED_ITEMS = 8
-_SLOW_WAIT = 0.0003  # Seconds off the CPU, for one item. Above it, threads gain more than they cost.
+_SLOW_WAIT = (
+    0.0003  # Seconds off the CPU, for one item. Above it, threads gain more than they cost.
+)
 _THREADS = 16
 
 T = TypeVar("T")

@@ -6,6 +6,7 @@ A ticket and its XPs' job records are written before the job is sent, and a rece
 import os
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,11 @@ TOKEN = re.compile(r"[0-9a-f]{16}")
 
 def new_token() -> str:
     return os.urandom(8).hex()
+
+
+def log_pattern(arrays: str, token: str, job_id: str) -> str:
+    """Relative to the registry."""
+    return f"{arrays}/{token}/{job_id}_{{rank}}_log.out"
 
 
 @dataclass
@@ -34,7 +40,8 @@ class Ticket:
     dora: dict[str, Any]
     slurm: dict[str, Any]
     members: list[dict[str, Any]]
-    parents: list[str] = field(default_factory=list)
+    name: str  # The job's. It ends with the token.
+    parents: dict[str, str] = field(default_factory=dict)  # Signature to the token waited for.
     code: str = ""  # The snapshot, if there is one.
     git: dict[str, Any] = field(default_factory=dict)
     created: float = field(default_factory=time.time)
@@ -50,6 +57,12 @@ class Ticket:
     @property
     def logs(self) -> str:
         return f"{self.dora['dir']}/{self.dora['shep']['arrays']}/{self.token}"
+
+    def log_pattern(self, job_id: str) -> str:
+        return log_pattern(self.dora["shep"]["arrays"], self.token, job_id)
+
+    def log(self, job_id: str, rank: int) -> str:
+        return f"{self.dora['dir']}/{self.log_pattern(job_id).replace('{rank}', str(rank))}"
 
     def write(self) -> None:
         files.write_record(self.path, vars(self))
@@ -80,21 +93,42 @@ class Job:
     cluster: str
     created: float
     slurm: dict[str, Any]
-    parents: list[str] = field(default_factory=list)
+    parents: dict[str, str] = field(default_factory=dict)
     git: dict[str, Any] = field(default_factory=dict)
     code: str = ""
-    earlier: list[list[Any]] = field(default_factory=list)  # [token, index] of jobs it supersedes.
+    attempts_before: int = 0  # The number of the XP's last attempt when this job was made.
+    earlier: list[dict[str, Any]] = field(default_factory=list)  # Superseded, and maybe live.
     cancelled: str = ""  # Why we cancelled it.
     resubmit: bool = False  # It was cancelled in order to be replaced.
     held: str = ""  # Why it was never sent.
     ids: list[str] = field(default_factory=list)  # Filled from the receipt.
     remote: str = ""
     names: list[str] = field(default_factory=list)
+    excluded: dict[str, Any] = field(default_factory=dict)
     log: str = ""  # Dora's, with `{rank}`.
 
     @property
     def job_id(self) -> str | None:
         return self.ids[0] if self.ids else None
+
+    def reference(self) -> dict[str, Any]:
+        """Enough to ask a backend about it: `Job(**reference)`."""
+        kept = (
+            "token",
+            "index",
+            "backend",
+            "user",
+            "host",
+            "cluster",
+            "created",
+            "remote",
+            "names",
+        )
+        return {**{key: getattr(self, key) for key in kept}, "ids": self.ids, "slurm": {}}
+
+    def received(self, receipt: Receipt) -> None:
+        suffix = "" if self.index is None else f"_{self.index}"
+        self.ids, self.remote = [base + suffix for base in receipt.ids], receipt.remote
 
 
 def job_of(ticket: Ticket, position: int) -> Job:
@@ -102,6 +136,7 @@ def job_of(ticket: Ticket, position: int) -> Job:
     return Job(
         ticket.token, index, ticket.backend, ticket.user, ticket.host, ticket.cluster,
         ticket.created, ticket.slurm, ticket.parents, ticket.git, ticket.code,
+        names=[ticket.name], excluded=ticket.members[position]["excluded"],
     )  # fmt: skip
 
 
@@ -127,3 +162,51 @@ def write_receipt(registry: Registry, token: str, receipt: Receipt) -> None:
 
 def tokens(registry: Registry) -> list[str]:
     return [name for name in files.list_folder(registry.tickets) if TOKEN.fullmatch(name)]
+
+
+def withdraw(ticket: Ticket) -> None:
+    """Remove a ticket that was certainly never accepted."""
+    import shutil
+
+    shutil.rmtree(ticket.folder, ignore_errors=True)
+    shutil.rmtree(ticket.logs, ignore_errors=True)
+
+
+def remove_job(registry: Registry, sig: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(registry.own_file(sig, "job.json"))
+
+
+@dataclass
+class Final:
+    """A cache of how an XP ended. It holds while `token` and `last_attempt` are current."""
+
+    token: str
+    last_attempt: int
+    state: str
+    reason: str
+    hint: str
+    job_id: str | None
+    log: str
+    rank: int
+    ran: bool
+    has_foreground: bool  # Such attempts count for some grids only, so they are read each time.
+    attempts: int
+    gpu_hours: float
+    failed_gpu_hours: float
+
+
+def read_final(registry: Registry, sig: str) -> Final | None:
+    try:
+        return files.read_as(Final, registry.own_file(sig, "final.json"))
+    except files.NewerFormat:
+        raise
+    except files.DamagedFile:
+        return None
+
+
+def write_final(registry: Registry, sig: str, final: Final) -> None:
+    """Any reader may write it, and one that cannot loses only time."""
+    if os.path.isdir(registry.folder(sig)):
+        with suppress(files.CannotWrite):
+            files.write_record(registry.own_file(sig, "final.json"), vars(final))

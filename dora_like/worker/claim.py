@@ -6,19 +6,28 @@ of the same job asks, or when its holder is known to have ended.
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from dora_like import console, env
 from dora_like.errors import XPError
 from dora_like.registry import processes
-from dora_like.registry.attempts import Attempt, Outcome, Start, create_attempt, read_attempts
-from dora_like.registry.dora_jobs import read_dora_job
+from dora_like.registry.attempts import (
+    UNKNOWN_TOKEN,
+    Attempt,
+    Outcome,
+    Start,
+    create_attempt,
+    read_attempts,
+)
+from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.files import DamagedFile
-from dora_like.registry.jobs import Job, read_job
+from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
 
+_FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 10  # Seconds between two looks at a claim; each may ask the controller.
 
 
@@ -33,28 +42,45 @@ def start_here(argv: list[str], excluded: dict[str, Any], **fields: Any) -> Star
     return Start(processes.hostname(), pid, started, list(argv), excluded, **fields)
 
 
-def take(registry: Registry, sig: str, start: Start, wait: float = 0.0) -> Attempt:
-    deadline, pause, announced = time.monotonic() + wait, 0.2, False
+def take(registry: Registry, sig: str, start: Start) -> Attempt:
+    """Raises Busy if another attempt holds the XP, unless `start.forced`."""
+    while True:
+        if attempt := _try(registry, sig, start, read_attempts(registry, sig)):
+            return attempt
+
+
+def take_when_free(
+    registry: Registry, sig: str, start: Start, still_wanted: Callable[[], bool]
+) -> Attempt | None:
+    """For a job, which waits for the holder. The holder may finish the work meanwhile."""
+    deadline, pause = time.monotonic() + env.CLAIM_WAIT.get(), _FIRST_PAUSE
     while True:
         attempts = read_attempts(registry, sig)
-        holder = None if start.forced else _holder(registry, sig, attempts, start)
-        if holder is None:
-            start.started = time.time()
-            number = attempts[-1].number + 1 if attempts else 1
-            if attempt := create_attempt(registry, sig, number, start):
-                env.ATTEMPT.set(attempt.folder)
+        if not still_wanted():
+            return None
+        try:
+            if attempt := _try(registry, sig, start, attempts):
                 return attempt
-        elif time.monotonic() >= deadline:
-            raise Busy(
-                f"XP {sig} is held by {holder}.\nWait for it, end it with `xp cancel {sig}` "
-                "(add --force if it is gone), or run beside it with `xp run --force`."
-            )
-        else:
-            if not announced:
-                console.say(f"xp: waiting for {holder}.")
-            announced = True
+        except Busy as error:
+            if time.monotonic() > deadline:
+                raise
+            if pause == _FIRST_PAUSE:
+                console.say(f"xp: waiting: {str(error).splitlines()[0]}")
             time.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) -> Attempt | None:
+    if not start.forced and (holder := _holder(registry, sig, attempts, start)):
+        raise Busy(
+            f"XP {sig} is held by {holder}.\nWait for it, end it with `xp cancel {sig}` "
+            "(add --force if it is gone), or run beside it with `xp run --force`."
+        )
+    start.started = time.time()
+    attempt = create_attempt(registry, sig, attempts[-1].number + 1 if attempts else 1, start)
+    if attempt:
+        env.ATTEMPT.set(attempt.folder)
+    return attempt
 
 
 def _holder(registry: Registry, sig: str, attempts: list[Attempt], start: Start) -> str | None:
@@ -67,13 +93,13 @@ def _holder(registry: Registry, sig: str, attempts: list[Attempt], start: Start)
             who = f"job {held.job_id}" if held.token else f"process {held.pid} on {held.host}"
             return who + ("" if alive else ", which cannot be checked from here")
     # Dora's jobs write no attempts. A pending one counts too, since it would not look for ours.
-    dora_job = read_dora_job(registry, sig) if not attempts else None
-    if dora_job and _dora_job_is_live(registry, sig, dora_job):
+    dora_job = read_dora_job(registry, sig) if all(a.start.forced for a in attempts) else None
+    if dora_job and _dora_job_is_live(registry, dora_job):
         return f"Dora's job {dora_job.job_id}"
     return None
 
 
-def _dora_job_is_live(registry: Registry, sig: str, job: Job) -> bool:
+def _dora_job_is_live(registry: Registry, job: Job) -> bool:
     from dora_like.backends import get_backend
     from dora_like.backends.slurm.site import is_configured
 
@@ -82,13 +108,7 @@ def _dora_job_is_live(registry: Registry, sig: str, job: Job) -> bool:
     try:
         return any(seen.state in LIVE for seen in get_backend("slurm", registry).queue([job])[0])
     except XPError:
-        return read_job(registry, sig) is not None or _may_be_running(registry, job)
-
-
-def _may_be_running(registry: Registry, job: Job) -> bool:
-    from dora_like.registry import dora_jobs
-
-    return getattr(dora_jobs, "dora_end_state", lambda *_: None)(registry, job) is None
+        return dora_end_state(registry, job) is None
 
 
 def unfinished(attempts: list[Attempt]) -> list[Attempt]:
@@ -100,6 +120,8 @@ def unfinished(attempts: list[Attempt]) -> list[Attempt]:
 def is_alive(registry: Registry, attempt: Attempt) -> bool | None:
     """None if that cannot be told from here."""
     start = attempt.start
+    if start.token == UNKNOWN_TOKEN:
+        return None
     if not start.token:
         alive = processes.is_alive(start.host, start.pid, start.process_started)
         if alive is not None or not (start.job_id and start.backend == "slurm"):

@@ -1,0 +1,171 @@
+"""Does for one ticket what Slurm would: queues, starts, warns, requeues and cancels its jobs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dora_like import env
+from dora_like.backends.local import REQUEUE_STATUS, slots
+from dora_like.backends.local.backend import LocalBackend, job_id
+from dora_like.backends.protocol import signal_lead
+from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.registry import files, local_jobs, processes
+from dora_like.registry.jobs import Job, Ticket
+from dora_like.registry.states import LIVE, State
+from dora_like.registry.store import Registry
+
+_TICK = 0.1
+_KILL_WAIT = 30  # Seconds from SIGTERM to SIGKILL, as in Slurm.
+
+
+@dataclass
+class Running:
+    process: "subprocess.Popen[bytes]"
+    held: dict[str, int]
+    signals: list[tuple[float, int]]  # What to send when, soonest first.
+    cancelled: bool = False
+
+
+class Runner:
+    def __init__(self, ticket: Ticket, after: list[Job]) -> None:
+        self.ticket, self.after, self.slurm = ticket, after, SlurmConfig(**ticket.slurm)
+        self.backend = LocalBackend(Registry(DoraConfig().update(ticket.dora)))
+        self.variable, gpus = slots.visible_gpus()
+        self.on_gpus = bool(gpus and self.slurm.gpus)
+        cores = [str(core) for core in range(slots.cores())]
+        self.pool = slots.Pool("gpu", gpus) if self.on_gpus else slots.Pool("core", cores)
+        self.queued = deque(range(len(ticket.members)))
+        self.running: dict[int, Running] = {}
+        self.restarts = [0] * len(ticket.members)
+        self.follow_ups = [self.slurm.dependents] * len(ticket.members)
+        self.progress = local_jobs.Progress(os.getpid(), processes.process_started(os.getpid()))
+        self.told_to_end = False
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "told_to_end", True))
+        published = None
+        while True:
+            requests = []
+            with suppress(files.DamagedFile):
+                requests = local_jobs.cancel_requests(self.ticket.folder)
+            for _, indices, only_pending in requests:
+                self.cancel(set(indices), only_pending)
+            if self.told_to_end or not os.path.isdir(self.ticket.folder):
+                self.cancel({*self.queued, *self.running}, only_pending=False)
+            self.tend()
+            self.start_next()
+            now = (list(self.running), len(self.progress.ended))
+            # A full disk must not end the jobs. The next round tries again.
+            with suppress(files.CannotWrite):
+                if now != published and os.path.isdir(self.ticket.folder):
+                    self.publish()
+                    published = now
+            for path, _, _ in requests:
+                with suppress(OSError):
+                    os.unlink(path)
+            if not self.queued and not self.running:
+                return
+            time.sleep(_TICK)
+
+    def publish(self) -> None:
+        self.progress.running = list(self.running)
+        local_jobs.write_progress(self.ticket.folder, self.progress)
+
+    def cancel(self, indices: set[int], only_pending: bool) -> None:
+        self.progress.ended.update({str(i): State.CANCELLED for i in self.queued if i in indices})
+        self.queued = deque(index for index in self.queued if index not in indices)
+        for index, job in self.running.items():
+            if index in indices and not only_pending and not job.cancelled:
+                now, job.cancelled = time.monotonic(), True
+                job.signals = [(now, signal.SIGTERM), (now + _KILL_WAIT, signal.SIGKILL)]
+
+    def tend(self) -> None:
+        for index, job in list(self.running.items()):
+            status = job.process.poll()
+            if status is None:
+                if job.signals and job.signals[0][0] <= time.monotonic():
+                    job.process.send_signal(job.signals.pop(0)[1])
+                continue
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(job.process.pid, signal.SIGKILL)
+            slots.release(self.running.pop(index).held)
+            follows = status not in (0, REQUEUE_STATUS) and self.follow_ups[index] > 0
+            if job.cancelled:
+                self.progress.ended[str(index)] = State.CANCELLED
+            elif status == REQUEUE_STATUS or follows:
+                self.follow_ups[index] -= follows
+                self.restarts[index] += 1
+                self.queued.append(index)
+            else:
+                self.progress.ended[str(index)] = State.FAILED if status else State.COMPLETED
+
+    def start_next(self) -> None:
+        if self.after:
+            parents = [
+                found[0].state if found else None for found in self.backend.queue(self.after)
+            ]
+            if any(state not in LIVE and state is not State.COMPLETED for state in parents):
+                self.cancel(set(self.queued), only_pending=True)
+            if any(state is not State.COMPLETED for state in parents):
+                return
+            self.after = []
+        while self.queued and len(self.running) < self.slurm.array_parallelism:
+            held = self.pool.take(max(self.slurm.gpus, 1))
+            if held is None:
+                return
+            index = self.queued.popleft()
+            try:
+                self.running[index] = self.start(index, held)
+            except OSError as error:
+                print(f"cannot start member {index}: {error}", file=sys.stderr)
+                slots.release(held)
+                self.progress.ended[str(index)] = State.FAILED
+        self.pool.give_up_turn()
+
+    def start(self, index: int, held: dict[str, int]) -> Running:
+        name = job_id(self.ticket.token, index if len(self.ticket.members) > 1 else None)
+        environment = {**os.environ, self.variable: ",".join(held) if self.on_gpus else ""}
+        environment[env.LOCAL_JOB.name] = f"{name},{index},{self.restarts[index]},{os.getpid()}"
+        if not self.on_gpus:
+            environment.setdefault("OMP_NUM_THREADS", "1")  # A process has one core's slot.
+        with open(self.ticket.log(name, 0), "ab") as log:
+            process = subprocess.Popen(
+                ["bash", f"{self.ticket.folder}/job.sh"],
+                stdout=log,
+                stderr=log,
+                env=environment,
+                pass_fds=list(held.values()),  # The slots stay taken even if we are killed.
+                start_new_session=True,
+            )
+        signals: list[tuple[float, int]] = []
+        if self.slurm.time:
+            limit = time.monotonic() + self.slurm.time * 60
+            warning = limit - signal_lead(self.slurm, self.slurm.time)
+            signals = [(warning, signal.SIGUSR2), (limit + _KILL_WAIT, signal.SIGKILL)]
+        return Running(process, held, signals)
+
+
+def main(ticket_path: str, after: str) -> None:
+    ticket = files.read_as(Ticket, ticket_path)
+    assert ticket
+    readable, writable = os.pipe()
+    if os.fork():
+        os.close(writable)
+        os._exit(0 if os.read(readable, 1) else 1)
+    runner = Runner(ticket, [Job(**reference) for reference in json.loads(after)])
+    runner.publish()
+    log = os.open(f"{ticket.logs}/queue.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.write(writable, b"!")
+    runner.run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""The parts of a job's script and environment that both backends share."""
+
+import os
+import shlex
+import sys
+
+from dora_like import env
+from dora_like.conf import SlurmConfig
+from dora_like.registry.jobs import Ticket
+
+# A job that fails before it may write in its XP's folder says why in its log, after these words.
+REFUSAL = "xp: the job stops here: "
+
+_OF_THE_PARENT = (
+    "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "PMI_", "PMIX_", "OMPI_COMM_", "TORCHELASTIC_",
+)  # fmt: skip
+_RANKS = {
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK",
+    "MASTER_ADDR", "MASTER_PORT",
+}  # fmt: skip
+_OF_THE_SITE = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_MPI_TYPE"}
+
+
+def job_environment() -> dict[str, str]:
+    """Ours, without what would make the job believe that it is the job we are in."""
+    dropped = _RANKS | {variable.name for variable in env.ALL if variable.internal}
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if key in _OF_THE_SITE or not (key in dropped or key.startswith(_OF_THE_PARENT))
+    }
+
+
+def setup_lines(slurm: SlurmConfig) -> list[str]:
+    """The user's lines. One that fails ends the job; a failure inside a sourced file does not."""
+    if not slurm.setup:
+        return []
+    report = f'echo "{REFUSAL}a setup line failed with status $xp_status: $BASH_COMMAND"; exit 1'
+    trap = f'xp_status=$?; if [ "${{#BASH_SOURCE[@]}}" -le 1 ]; then {report}; fi'
+    return [f"trap {shlex.quote(trap)} ERR", *slurm.setup, "trap - ERR"]
+
+
+def worker_command(step: str, ticket: Ticket, python: str | None = None) -> str:
+    """`python` is a shell command, as in submitit."""
+    interpreter = python or shlex.quote(sys.executable)
+    return f"{interpreter} -u -m dora_like.worker {step} {shlex.quote(ticket.path)}"

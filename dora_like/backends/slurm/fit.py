@@ -1,0 +1,183 @@
+"""From a number of GPUs to nodes, tasks, CPUs and memory. No I/O.
+
+A default shrinks to fit the partition. A value that the user set is never changed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dora_like.backends.protocol import DoesNotFit, Shape
+from dora_like.backends.slurm import parse
+from dora_like.conf import Default, SlurmConfig
+from dora_like.console import plural
+from dora_like.errors import XPError, did_you_mean
+
+SINFO_FORMAT = "%P|%D|%c|%m|%G|%l|%f"
+_ASSUMED_GPUS_PER_NODE = 8  # For a dry run that cannot see the partition.
+_USABLE_MEMORY = 0.95  # Sites keep some of a node's memory for the system.
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The nodes of one partition that are alike."""
+
+    partition: str
+    is_default: bool
+    count: int
+    cpus: int
+    megabytes: int
+    gpus: dict[str, int]
+    minutes: int | None
+    features: frozenset[str]
+
+    def usable_gpus(self, slurm: SlurmConfig) -> int:
+        return self.gpus.get(slurm.gpu_type, 0) if slurm.gpu_type else sum(self.gpus.values())
+
+
+def read_nodes(sinfo: str) -> list[Nodes]:
+    found = []
+    for line in sinfo.splitlines():
+        fields = line.strip().split("|")
+        numbers = [field.rstrip("+") for field in fields[1:4]]
+        if len(fields) == 7 and all(number.isdecimal() for number in numbers):
+            name, gres, limit, features = fields[0], *fields[4:]
+            count, cpus, megabytes = map(int, numbers)
+            found.append(
+                Nodes(
+                    name.rstrip("*"), name.endswith("*"), count, cpus, megabytes, parse.gpus(gres),
+                    parse.minutes(limit), frozenset(features.split(",")),
+                )
+            )  # fmt: skip
+    return found
+
+
+def fit(slurm: SlurmConfig, site: Sequence[Nodes]) -> Shape:
+    guess = guess_shape(slurm)
+    known = sorted({nodes.partition for nodes in site})
+    defaults = sorted({nodes.partition for nodes in site if nodes.is_default})
+    names = slurm.partition.split(",") if slurm.partition else defaults
+    for name in names:
+        if name not in known:
+            advice = did_you_mean(name, known) or f" It has {', '.join(known)}."
+            raise DoesNotFit(f"this cluster has no partition {name!r}.{advice}", guess)
+    if not names:
+        return guess  # The site picks the partition as the job comes in.
+    for needed in (len(names), 1):
+        for count in _node_counts(slurm):
+            usable = [kinds for name in names if (kinds := _usable(slurm, count, site, name))]
+            if len(usable) >= needed:
+                return _shape(slurm, count, [nodes for kinds in usable for nodes in kinds])
+    raise DoesNotFit(_explain(slurm, site, names), guess)
+
+
+def guess_shape(slurm: SlurmConfig) -> Shape:
+    counts = _node_counts(slurm)
+    most = slurm.gpus_per_node or _ASSUMED_GPUS_PER_NODE
+    return _shape(slurm, next(count for count in counts if slurm.gpus <= count * most), [])
+
+
+def _node_counts(slurm: SlurmConfig) -> list[int]:
+    """Those that share the GPUs evenly, best first."""
+    if slurm.gpus and slurm.gpus_per_node:
+        if slurm.gpus > slurm.gpus_per_node and slurm.gpus % slurm.gpus_per_node:
+            raise XPError(
+                f"gpus={slurm.gpus} is not a multiple of gpus_per_node={slurm.gpus_per_node}."
+            )
+        return [max(1, slurm.gpus // slurm.gpus_per_node)]
+    small = [n for n in range(1, math.isqrt(slurm.gpus) + 1) if slurm.gpus % n == 0]
+    counts = {1, *small, *(slurm.gpus // n for n in small)}
+    return sorted(counts, reverse=slurm.placement == "spread")
+
+
+def _usable(slurm: SlurmConfig, count: int, site: Sequence[Nodes], partition: str) -> list[Nodes]:
+    """The partition's nodes that can take a share, if there are enough of them."""
+    kinds = [
+        nodes
+        for nodes in site
+        if nodes.partition == partition
+        and nodes.usable_gpus(slurm) >= slurm.gpus // count
+        and _has_features(nodes, slurm.constraint)
+        and not _excess(slurm, count, nodes)
+    ]
+    return kinds if sum(nodes.count for nodes in kinds) >= count else []
+
+
+def _has_features(nodes: Nodes, constraint: str | None) -> bool:
+    if not constraint or any(sign in constraint for sign in "[(*"):
+        return True  # Slurm judges the richer forms.
+    options = constraint.replace(",", "&").split("|")
+    return any(nodes.features.issuperset(option.split("&")) for option in options)
+
+
+def _excess(slurm: SlurmConfig, count: int, nodes: Nodes) -> str:
+    """Which of the user's values is too much for these nodes, and what would fit."""
+    shape = _shape(slurm, count, [nodes])
+    shares = max(shape.gpus_per_node, 1)
+    if (shape.cpus_per_task or 1) * shape.tasks_per_node > nodes.cpus:
+        key = "cpus_per_task" if slurm.cpus_per_task else "cpus_per_gpu"
+        most = nodes.cpus // (shape.tasks_per_node if slurm.cpus_per_task else shares)
+        return f"{key}={getattr(slurm, key)} is too many: at most {most} would fit"
+    if (shape.megabytes_per_node or 0) > nodes.megabytes:
+        most = nodes.megabytes // shares // 1024
+        return f"mem_per_gpu={slurm.mem_per_gpu:g} is too much: at most {most} GB would fit"
+    # A QOS can lift the partition's time limit.
+    if nodes.minutes and (shape.minutes or 0) > nodes.minutes and not slurm.qos:
+        return f"time={slurm.time} is too long: the limit is {nodes.minutes} minutes"
+    return ""
+
+
+def _shape(slurm: SlurmConfig, count: int, kinds: Sequence[Nodes]) -> Shape:
+    per_node = slurm.gpus // count
+    shares = max(per_node, 1)  # A CPU job gets what one GPU would.
+    tasks = 1 if slurm.one_task_per_node else shares
+    cpus, minutes = slurm.cpus_per_gpu, slurm.time
+    megabytes = math.ceil((slurm.mem_per_gpu or 0) * 1024)
+    for nodes in kinds:
+        # A default takes no more than its GPU's part, or the node's other GPUs would sit idle.
+        parts = max(sum(nodes.gpus.values()), 1)
+        if cpus and isinstance(slurm.cpus_per_gpu, Default):
+            cpus = min(cpus, max(nodes.cpus // parts, 1))
+        if isinstance(slurm.mem_per_gpu, Default):
+            megabytes = min(megabytes, int(nodes.megabytes * _USABLE_MEMORY) // parts)
+        if minutes and nodes.minutes and isinstance(slurm.time, Default):
+            minutes = min(minutes, nodes.minutes)
+    cpus_per_task = slurm.cpus_per_task or (cpus * shares // tasks if cpus else None)
+    return Shape(count, per_node, tasks, cpus_per_task, megabytes * shares or None, minutes)
+
+
+def _explain(slurm: SlurmConfig, site: Sequence[Nodes], names: list[str]) -> str:
+    def describe(name: str) -> str:
+        kinds = [nodes for nodes in site if nodes.partition == name]
+        return f"{name} ({'; '.join(sorted(set(map(_describe, kinds))))})"
+
+    def fits(config: SlurmConfig, name: str) -> bool:
+        return any(_usable(config, count, site, name) for count in _node_counts(config))
+
+    asked = " and ".join(map(describe, names))
+    ours = [nodes for nodes in site if nodes.partition in names]
+    bare = replace(slurm, cpus_per_task=None, cpus_per_gpu=None, mem_per_gpu=None, time=None)
+    for count in _node_counts(slurm):
+        for nodes in (nodes for name in names for nodes in _usable(bare, count, site, name)):
+            if excess := _excess(slurm, count, nodes):
+                return f"{excess} in partition {asked}."
+    if not any(_has_features(nodes, slurm.constraint) for nodes in ours):
+        return f"no node of partition {asked} has constraint={slurm.constraint!r}."
+
+    most = sum(nodes.count * nodes.usable_gpus(slurm) for nodes in ours)
+    nearest = sorted(range(1, most + 1), key=lambda gpus: abs(gpus - slurm.gpus))[:64]
+    free = replace(bare, gpus_per_node=None)
+    sizes = [n for n in nearest if any(fits(replace(free, gpus=n), name) for name in names)]
+    *some, last = [str(size) for size in sorted(sizes[:6])] or ["none"]
+    advice = f"It can give {', '.join(some)} or {last}." if some else f"It can give {last}."
+    others = sorted({nodes.partition for nodes in site} - set(names))
+    if other := next((name for name in others if fits(slurm, name)), None):
+        advice += f" Partition {describe(other)} can give {slurm.gpus}."
+    what = plural(slurm.gpus, f"{slurm.gpu_type} GPU" if slurm.gpu_type else "GPU")
+    what += f" at {slurm.gpus_per_node} a node" if slurm.gpus_per_node else ""
+    return f"{what} {'does' if slurm.gpus == 1 else 'do'} not fit partition {asked}.\n{advice}"
+
+
+def _describe(nodes: Nodes) -> str:
+    gpus = " and ".join(f"{count} {kind or 'GPUs'}" for kind, count in nodes.gpus.items())
+    return f"{plural(nodes.count, 'node')} " + (f"of {gpus}" if gpus else "with no GPU")

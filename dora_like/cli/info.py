@@ -1,0 +1,64 @@
+"""`xp info`: one XP. With a signature or a job id, it imports no user code."""
+
+import argparse
+
+from dora_like import console
+from dora_like.cli import options
+from dora_like.entry.project import Project
+from dora_like.errors import UsageError
+from dora_like.registry.history import History
+from dora_like.registry.xp import XP
+from dora_like.report.details import describe, details
+from dora_like.report.rows import print_json
+from dora_like.shepherd.observe import Observer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("argv", nargs="*", metavar="ARG", help="Hydra overrides, or after `--` the program's flags")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("-f", "--from_sig", "--sig", metavar="SIG", help="a signature, or its start")
+    which.add_argument("-j", "--job_id", help="a job's id, such as 812_3")
+    add("-C", "--cancel", action="store_true", help="cancel its job")
+    add("-l", "--log", action="store_true", help="print its log")
+    add("-t", "--tail", action="store_true", help="follow its log")
+    add("--rank", type=int, metavar="N", help="whose log; by default the rank that failed, or 0")
+    add("-m", "--metrics", action="store_true", help="print every row of its metrics")
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace, project: Project) -> None:
+    if args.json and (args.log or args.tail):
+        raise UsageError("--json does not go with --log or --tail. Its `log` field has the path.")
+    xp = _find(args, project)
+    if args.cancel:
+        from dora_like.shepherd.shepherd import Shepherd
+
+        console.say(
+            "Cancelled." if Shepherd(project.registry).cancel([xp]) else "It has no live job."
+        )
+    [sheep] = Observer(project.registry).observe([xp])
+    if args.log or args.tail:
+        from dora_like.report import logs
+
+        (logs.tail if args.tail else logs.show)(sheep, args.rank)
+    elif args.json:
+        history = {"history": History(xp.history).rows()} if args.metrics else {}
+        print_json({**details(sheep), **history})
+    elif args.metrics:
+        for row in History(xp.history).rows():
+            print_json(row)
+    else:
+        print(describe(details(sheep)))
+
+
+def _find(args: argparse.Namespace, project: Project) -> XP:
+    sig = args.from_sig
+    if args.job_id:
+        from dora_like.registry.recovery import sig_of_job
+
+        sig = sig_of_job(project.registry, args.job_id)
+    if sig is not None and not args.argv:
+        return project.xp(sig)
+    main = project.main
+    return main.get_xp(main.schema.merge(main.get_argv_from_sig(sig) if sig else [], args.argv))

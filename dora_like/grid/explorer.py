@@ -1,0 +1,44 @@
+"""A grid's function, and how its table shows the metrics."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from dora_like.registry.rows import Summary
+from dora_like.report import table
+
+if TYPE_CHECKING:
+    from dora_like.grid.launcher import Launcher
+    from dora_like.shepherd.sheep import Sheep
+
+
+class Explorer:
+    """Decorates `explorer(launcher)`. By default, the table shows each metric's last value."""
+
+    def __init__(self, explore: Callable[["Launcher"], Any]) -> None:
+        self.explore = explore
+
+    def __call__(self, launcher: "Launcher") -> None:
+        self.explore(launcher)
+
+    def get_grid_meta(self) -> list[Any]:
+        """treetable nodes, out of `index`, `name`, `state`, `sig` and `sid`."""
+        return table.meta_columns()
+
+    def get_grid_metrics(self) -> list[Any]:
+        """treetable nodes over what `process_sheep` returns. With none, every metric is shown."""
+        return []
+
+    def get_colors(self) -> list[str]:
+        """ANSI codes that the rows take in turn. With none, a row's colour shows its state."""
+        return []
+
+    def process_history(self, history: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"epoch": len(history), **Summary().plus(history).merged}
+
+    def process_sheep(self, sheep: "Sheep", history: list[dict[str, Any]]) -> dict[str, Any]:
+        return self.process_history(history)
+
+    def reads_histories(self) -> bool:
+        """Whether a subclass needs every row. If not, a summary is read, which is far quicker."""
+        names = ("process_history", "process_sheep")
+        return any(getattr(type(self), name) is not getattr(Explorer, name) for name in names)

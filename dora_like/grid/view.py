@@ -1,0 +1,110 @@
+"""A grid's Sheep as a table or as JSON. It reads only the metrics added since it last looked."""
+
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dora_like import console
+from dora_like.errors import did_you_mean
+from dora_like.grid.explorer import Explorer
+from dora_like.grid.patterns import checked_index
+from dora_like.registry import files
+from dora_like.registry.history import History
+from dora_like.registry.names import names_of
+from dora_like.registry.rows import Summary
+from dora_like.registry.rungs import StopRule
+from dora_like.report import table
+from dora_like.report.rows import row_json, sorted_rows
+from dora_like.shepherd.sheep import Sheep
+from dora_like.worker.tracebacks import one_line, show_error
+
+
+class View:
+    def __init__(
+        self,
+        explorer: Explorer,
+        stop_rules: Mapping[str, StopRule] | None = None,
+        trim: int | None = None,
+        trim_last: bool = False,
+        sort: str | None = None,
+        reverse: bool = False,
+    ) -> None:
+        self._explorer, self._stop_rules = explorer, stop_rules or {}
+        self._trim, self._trim_last, self._sort, self._reverse = trim, trim_last, sort, reverse
+        self._readers: dict[str, History] = {}
+        self._shown_traceback = False
+
+    def _reader(self, sheep: Sheep) -> History:
+        xp = sheep.xp
+        if xp.sig not in self._readers:
+            self._readers[xp.sig] = History(
+                f"{xp.dora.dir}/{xp.dora.xps}/{xp.sig}/{xp.dora.history}"
+            )
+        return self._readers[xp.sig]
+
+    def _summaries(self, flock: Sequence[Sheep]) -> list[Summary]:
+        summaries = files.overlapped(lambda sheep: self._reader(sheep).summary(), flock)
+        if self._trim is not None:
+            rows = summaries[checked_index(self._trim, len(flock))].rows
+        elif self._trim_last:
+            rows = min((summary.rows for summary in summaries if summary.rows), default=0)
+        else:
+            return summaries
+        return [Summary().plus(self._reader(sheep).rows()[:rows]) for sheep in flock]
+
+    def _order(self, summaries: Sequence[Summary]) -> list[int]:
+        return sorted_rows([summary.last for summary in summaries], self._sort, self._reverse)
+
+    def json(self, flock: Sequence[Sheep]) -> list[dict[str, Any]]:
+        summaries = self._summaries(flock)
+        for problem in self._problems(flock, summaries):
+            console.warn(problem)
+        return [row_json(flock[row], summaries[row]) for row in self._order(summaries)]
+
+    def text(self, flock: Sequence[Sheep], fit_height: bool = False) -> str:
+        summaries, explorer = self._summaries(flock), self._explorer
+        names, base = names_of(sheep.xp.delta for sheep in flock)
+        problems = self._problems(flock, summaries)
+        rows = [
+            table.Row(
+                row, names[row], flock[row], self._metrics(flock[row], summaries[row], problems)
+            )
+            for row in self._order(summaries)
+        ]
+        size = shutil.get_terminal_size() if sys.stdout.isatty() else None
+        return table.render(
+            rows,
+            base,
+            explorer.get_grid_meta(),
+            explorer.get_grid_metrics(),
+            problems,
+            colors=explorer.get_colors() if console.is_fancy(sys.stdout) else None,
+            width=size.columns if size else None,
+            height=size.lines - 2 if size and fit_height else None,
+        )
+
+    def _metrics(self, sheep: Sheep, summary: Summary, problems: list[str]) -> dict[str, Any]:
+        if not self._explorer.reads_histories():
+            return {"epoch": summary.rows, **summary.merged} if summary.rows else {}
+        history = self._reader(sheep).rows()[: summary.rows]
+        try:
+            return dict(self._explorer.process_sheep(sheep, history))
+        except Exception as error:
+            if history:  # Many an Explorer does not expect an XP that has not started.
+                problems.append(f"the Explorer failed on {sheep.xp.sig}: {one_line(error)}")
+                if not self._shown_traceback:
+                    show_error(error)
+                self._shown_traceback = True
+            return {}
+
+    def _problems(self, flock: Sequence[Sheep], summaries: Sequence[Summary]) -> list[str]:
+        problems = [problem for sheep in flock if (problem := self._reader(sheep).problem)]
+        for sheep, summary in zip(flock, summaries, strict=True):
+            rule = self._stop_rules.get(sheep.xp.sig)
+            if rule and summary.rows >= rule.grace and rule.metric not in summary.last:
+                advice = did_you_mean(rule.metric, summary.last)
+                problems.append(
+                    f"early stopping has not seen {rule.metric}, so stops nothing.{advice}"
+                )
+        return list(dict.fromkeys(problems))

@@ -1,0 +1,66 @@
+"""Printing and following an XP's log."""
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dora_like import console
+from dora_like.errors import XPError
+from dora_like.registry.store import Registry
+from dora_like.shepherd.observe import Observer
+from dora_like.shepherd.sheep import Sheep
+
+_TAIL_BYTES = 1 << 14
+_POLL = 0.2
+_LONGEST_PAUSE = 30  # Seconds between two looks at the job's state.
+# Colours are kept. Other sequences could retitle the terminal or write to its clipboard.
+_UNSAFE = re.compile(rb"\x1b(?!\[[\d;]*[mK])|\xc2[\x80-\x9f]|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]")
+
+
+def _path(sheep: Sheep, rank: int | None) -> Path | None:
+    return sheep.log if rank is None else sheep.log_of(rank)
+
+
+def _copy(path: Path, start: int) -> int:
+    """Returns where it stopped."""
+    with open(path, "rb") as file:
+        file.seek(start)
+        while chunk := file.read(1 << 20):
+            chunk = _UNSAFE.sub(b"?", chunk) if sys.stdout.isatty() else chunk
+            sys.stdout.write(chunk.decode(errors="replace"))
+        sys.stdout.flush()
+        return file.tell()
+
+
+def show(sheep: Sheep, rank: int | None) -> None:
+    """By default, the log of the rank that is to blame."""
+    path = _path(sheep, rank)
+    if path is None or not path.exists():
+        which = "" if rank is None else f" for rank {rank}"
+        raise XPError(f"XP {sheep.xp.sig} has no log{which}. It is {sheep.status}.")
+    _copy(path, 0)
+
+
+def tail(sheep: Sheep, rank: int | None, tend: Callable[[], None] = lambda: None) -> Sheep:
+    """Follow the log, across requeues, until the XP ends. Returns the XP as it ended."""
+    observer = Observer(Registry(sheep.xp.dora))
+    places: dict[Path, int] = {}
+    pause, look_at = 1.0, time.monotonic() + 1
+    if not sheep.may_change and not ((path := _path(sheep, rank)) and path.exists()):
+        show(sheep, rank)
+    while True:
+        path = sheep.log_of(rank or 0) if places else _path(sheep, rank)
+        if path and path.exists():
+            if path not in places:
+                console.say(f"==> {path} <==")
+            places[path] = _copy(path, places.get(path, max(path.stat().st_size - _TAIL_BYTES, 0)))
+        if not sheep.may_change:
+            return sheep
+        time.sleep(_POLL)
+        if time.monotonic() > look_at:
+            tend()
+            [sheep] = observer.observe([sheep.xp])
+            pause = min(pause * 1.3, _LONGEST_PAUSE)
+            look_at = time.monotonic() + pause

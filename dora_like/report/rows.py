@@ -1,0 +1,57 @@
+"""An XP as one row of JSON, and the order of rows."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dora_like import console
+from dora_like.errors import XPError, did_you_mean
+from dora_like.registry.names import name_of
+from dora_like.registry.rows import Summary
+from dora_like.shepherd.sheep import Sheep
+
+
+def row_json(sheep: Sheep, summary: Summary | None = None) -> dict[str, Any]:
+    return {
+        "sig": sheep.xp.sig,
+        "name": name_of(sheep.xp.delta),
+        "state": sheep.status.value,
+        "reason": sheep.reason,
+        "hint": sheep.hint,
+        "job_id": sheep.current_job_id,
+        "attempts": sheep.attempts,
+        "gpu_hours": round(sheep.gpu_hours, 6),
+        "failed_gpu_hours": round(sheep.failed_gpu_hours, 6),
+        "steps": summary.rows if summary else 0,
+        "metrics": summary.last if summary else {},
+    }
+
+
+def print_json(document: Any) -> None:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+    try:
+        text = json.dumps(document, allow_nan=False)
+    except ValueError:
+        text = json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None))
+    print(text, file=console.results(), flush=True)
+
+
+def sorted_rows(
+    metrics: Sequence[Mapping[str, Any]], key: str | None, reverse: bool = False
+) -> list[int]:
+    """Row numbers, ascending by a metric. Rows that lack it, or have NaN, come last either way."""
+    rows = list(range(len(metrics)))
+    if key is None:
+        return rows[::-1] if reverse else rows
+    known = {name for row in metrics for name in row}
+    if known and key not in known:
+        advice = did_you_mean(key, known) or f" There are: {', '.join(sorted(known)[:12])}."
+        raise XPError(f"no XP has the metric {key}.{advice}")
+    values = [row.get(key) for row in metrics]
+    ranked = {
+        r: v for r, v in enumerate(values) if isinstance(v, int | float) and not math.isnan(v)
+    }
+    return sorted(ranked, key=ranked.__getitem__, reverse=reverse) + [
+        r for r in rows if r not in ranked
+    ]

@@ -1,0 +1,53 @@
+"""An XP with its current job and state."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dora_like.registry.jobs import Job
+from dora_like.registry.states import ENDED, LIVE, State
+from dora_like.registry.xp import XP
+
+
+@dataclass
+class Sheep:
+    xp: XP
+    job: Job | None = None
+    status: State = State.NEW
+    reason: str = ""
+    hint: str = ""  # What to try.
+    current_job_id: str | None = None
+    log_pattern: str = ""  # Relative to the registry, with `{rank}`.
+    rank: int = 0  # The one to blame, if any.
+    attempts: int = 0
+    last_attempt: int = 0
+    gpu_hours: float = 0.0
+    failed_gpu_hours: float = 0.0
+    ran: bool = False  # Whether this job has had an attempt.
+    pending_since: float = 0.0
+    live_ids: list[str] = field(default_factory=list)
+    orphans: list[Job] = field(default_factory=list)  # Superseded jobs that are still live.
+    adopted: bool = False  # Its job was found by its token, with no receipt.
+    in_foreground: bool = False  # An `xp run` holds it, or may.
+    stuck: bool = False  # It has not ended, and waiting will not change that.
+
+    def state(self) -> State:
+        """A string, such as "RUNNING"."""
+        return self.status
+
+    def is_done(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def may_change(self) -> bool:
+        """Whether it is worth watching."""
+        waits = self.status in LIVE or self.status in (State.WAITING, State.UNKNOWN)
+        return waits and not self.stuck
+
+    @property
+    def log(self) -> Path | None:
+        return self.log_of(self.rank)
+
+    def log_of(self, rank: int) -> Path | None:
+        if not self.log_pattern:
+            return None
+        return self.xp.dora.dir / self.log_pattern.replace("{rank}", str(rank))

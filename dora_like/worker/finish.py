@@ -1,0 +1,73 @@
+"""A job's last step, once every rank has ended: record the outcome, and requeue if it says so."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from dora_like import console
+from dora_like.backends.slurm import inside
+from dora_like.errors import XPError
+from dora_like.registry.attempts import Attempt, Outcome
+from dora_like.registry.files import DamagedFile
+from dora_like.worker import claim, verdict
+from dora_like.worker.job import Here
+
+_REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
+_MOST_BLIND_RESTARTS = 20  # A job that never reaches its claim has no attempts to count.
+
+
+def finish_slurm_job(here: Here, status: int, signal_name: str) -> int:
+    # srun passes on the signal that killed a rank before Python had installed its handlers.
+    early = {128 + signal.SIGUSR2: "SIGUSR2", 128 + signal.SIGTERM: "SIGTERM"}.get(status, "")
+    outcome = conclude(here, status, signal_name or early, _ask_slurm)
+    if outcome.requeued:
+        try:
+            inside.requeue()
+        except XPError as error:
+            console.say(f"xp: the job could not be requeued: {error}")
+    return 0 if outcome.end == "completed" else 1
+
+
+def _ask_slurm(evidence: verdict.Evidence) -> inside.Situation:
+    blamed = verdict.culprit(evidence.reports)
+    if not evidence.signals and (blamed is None or verdict.is_echo(blamed.error)):
+        evidence.lost_node = not inside.nodes_answer()
+    return inside.situation()
+
+
+def conclude(
+    here: Here, status: int, signal_name: str, ask: Callable[[verdict.Evidence], inside.Situation]
+) -> Outcome:
+    """`ask` is called only if the ranks' reports leave the cause open."""
+    ours = [attempt for attempt in here.attempts() if attempt.start.token == here.ticket.token]
+    attempt = ours.pop() if ours and ours[-1].start.launch == here.launch else None
+    if attempt is None and status == 0:
+        return Outcome("completed")  # The ranks found the work done.
+    evidence = _gather(here, attempt, status, signal_name)
+    now = inside.Situation() if evidence.is_clear else ask(evidence)
+    outcome = verdict.judge(evidence, now, here.slurm, ours)
+    if attempt is None:
+        outcome.requeued &= outcome.end != "failed" and here.restart < _MOST_BLIND_RESTARTS
+    else:
+        claim.release(here.registry, here.sig, attempt, outcome)
+        then = " It goes back in the queue." if outcome.requeued else ""
+        console.say(f"xp: attempt {attempt.number}: {outcome.reason or outcome.end}.{then}")
+    return outcome
+
+
+def _gather(here: Here, attempt: Attempt | None, status: int, signal_name: str) -> verdict.Evidence:
+    evidence = verdict.Evidence(attempt.start.world_size if attempt else 1, [], status, signal_name)
+    deadline = time.monotonic() + (_REPORT_WAIT if status == 0 and not signal_name else 0)
+    while attempt:
+        evidence.reports = attempt.reports()
+        if len(evidence.reports) == evidence.world_size or time.monotonic() > deadline:
+            break
+        time.sleep(0.5)
+    with suppress(DamagedFile):
+        job = here.current_job()
+        if job is None:
+            evidence.cancelled = "replaced by a newer job"
+        elif not job.resubmit:
+            evidence.cancelled = job.cancelled
+    return evidence

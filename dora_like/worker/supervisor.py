@@ -1,0 +1,193 @@
+"""One rank of a job. The program runs in a child, so that a crash, a kill or a hang in native
+code still leaves a process to report it, and to leave before the time limit."""
+
+import json
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from dora_like import console, env
+from dora_like.backends.protocol import signal_lead
+from dora_like.distrib import stop
+from dora_like.distrib.spec import get_distrib_spec
+from dora_like.errors import XPError
+from dora_like.registry import files, processes
+from dora_like.registry.attempts import Attempt, Report
+from dora_like.worker import children, claim, verdict
+from dora_like.worker.job import Here
+from dora_like.worker.program import run_program
+
+_SAVING_SHARE = 2 / 3  # Of the warning's lead. The rest is for requeueing.
+_EXIT_WAIT = 5  # Seconds for a program that has raised to run its exit handlers.
+_CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report first.
+_EARLY_STOP_WAIT = 60  # Seconds for a stopped program to save.
+_START_SLACK = 120  # Seconds that rank 0 may start after the others.
+
+
+def run_rank(here: Here) -> int:
+    spec = get_distrib_spec()
+    attempt = _claim(here, spec.world_size) if spec.rank == 0 else _join(here)
+    if attempt is None:
+        console.say(f"xp: {here.sig} has completed already.")
+        return 0
+    _link_log(here, spec.rank)
+    stop.flag()
+    children.adopt_orphans()
+    readable, writable = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        os.close(readable)
+        children.die_with_parent()
+        # Leaves through the interpreter's own exit, so that the program's exit handlers run.
+        raise SystemExit(run_program(here, lambda **news: _send(writable, news)))
+    os.close(writable)
+    return Supervisor(here, attempt, spec.rank, pid).watch(readable)
+
+
+def _send(descriptor: int, news: dict[str, Any]) -> None:
+    os.write(descriptor, json.dumps(news).encode() + b"\n")
+
+
+def _claim(here: Here, world_size: int) -> Attempt | None:
+    if not here.may_start():
+        return None
+    ticket = here.ticket
+    start = claim.start_here(
+        here.argv, here.excluded, world_size=world_size, gpus=here.slurm.gpus, git=ticket.git,
+        log=ticket.log_pattern(here.job_id), token=ticket.token,
+        job_id=here.job_id, restart=here.restart, backend=ticket.backend, user=ticket.user,
+        cluster=ticket.cluster, launch=here.launch,
+    )  # fmt: skip
+    earlier = [attempt for attempt in here.attempts() if attempt.start.token == ticket.token]
+    for attempt in earlier:
+        if attempt.outcome is None and attempt.start.job_id == here.job_id:
+            attempt.end(verdict.vanished(attempt.last_sign_of_life(here.registry)))
+    last = earlier[-1].outcome if earlier else None
+    if last and last.requeued and verdict.over_budget(earlier, here.slurm):
+        raise XPError(f"it was interrupted more than max_failures={here.slurm.max_failures} times.")
+    return claim.take_when_free(here.registry, here.sig, start, here.may_start)
+
+
+def _join(here: Here) -> Attempt | None:
+    deadline = time.monotonic() + env.CLAIM_WAIT.get() + _START_SLACK
+    while here.may_start():
+        try:
+            return claim.wait_for(here.registry, here.sig, here.launch, timeout=2)
+        except XPError:
+            if time.monotonic() > deadline:
+                raise
+    return None
+
+
+def _link_log(here: Here, rank: int) -> None:
+    """Show the log in the XP's folder too, where Dora's users look for it."""
+    shep, folder = here.registry.dora.shep, here.registry.folder(here.sig)
+    log, logs = here.ticket.log(here.job_id, rank), f"{folder}/{shep.submitit_folder}"
+    with suppress(OSError):
+        os.makedirs(logs, exist_ok=True)
+        os.symlink(os.path.relpath(log, logs), f"{logs}/{os.path.basename(log)}")
+    if rank == 0:
+        with suppress(OSError):
+            link = files.temporary_name(f"{folder}/{shep.latest_submitit}")
+            os.symlink(shep.submitit_folder, link)
+            os.replace(link, f"{folder}/{shep.latest_submitit}")
+
+
+class Supervisor:
+    def __init__(self, here: Here, attempt: Attempt, rank: int, pid: int) -> None:
+        self.here, self.attempt, self.rank, self.pid = here, attempt, rank, pid
+        self.news: dict[str, Any] = {}  # What the program has told us: see program.py.
+        self.signal = ""
+        self.deadline = float("inf")
+
+    def watch(self, readable: int) -> int:
+        """Returns our exit status. Any but 0 makes the backend end the other ranks."""
+        wake_up, wakes = os.pipe()
+        os.set_blocking(wakes, False)
+        signal.set_wakeup_fd(wakes)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in stop.SIGNALS:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+        status, watched = None, [readable, wake_up]
+        while True:
+            ready = select.select(watched, [], [], 1 if status is None else 0)[0]
+            if wake_up in ready:
+                os.read(wake_up, 1024)
+            if readable in ready:
+                lines = os.read(readable, 1 << 16).splitlines()
+                for line in lines:
+                    self._hear(json.loads(line))
+                if not lines:
+                    watched.remove(readable)
+            elif status is not None:
+                break
+            status = self._reap() if status is None else status
+            if status is None and time.monotonic() > self.deadline:
+                os.kill(self.pid, signal.SIGKILL)
+        report = self._report(status)
+        self.attempt.report(report)
+        children.kill_descendants()
+        if report.result == "stopped":
+            self._wait_for_other_ranks()
+        elif report.result == "error" and verdict.is_echo(report.error):
+            time.sleep(_CULPRIT_WAIT)
+        return 0 if report.result in ("ok", "interrupted") else 1
+
+    def _reap(self) -> int | None:
+        """The program's exit status, once it has one. Orphans that we adopted are reaped too."""
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == self.pid:
+                return os.waitstatus_to_exitcode(ended[1])
+        return None
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self.signal = self.signal or signal.Signals(number).name
+        stop.request_stop()
+        self._leave_within(signal_lead(self.here.slurm, self.here.slurm.time) * _SAVING_SHARE)
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+    def _hear(self, news: dict[str, Any]) -> None:
+        self.news.update(news)
+        if "error" in news:
+            self.attempt.report(self._report(1))  # Now, before another rank's failure kills us.
+            self._leave_within(_EXIT_WAIT)
+        if "stopped" in news:
+            self._leave_within(_EARLY_STOP_WAIT)
+
+    def _leave_within(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
+
+    def _report(self, status: int) -> Report:
+        news, report = (
+            self.news,
+            Report(self.rank, processes.hostname(), "error", signal=self.signal),
+        )
+        report.time = news.get("time", report.time)
+        if status < 0 and -status in stop.SIGNALS:
+            report.signal = report.signal or signal.Signals(-status).name
+        if news.get("returned") and not news["heeded"] and not (news["exited"] and report.signal):
+            report.result = "ok"
+        elif "stopped" in news:
+            report.result, report.error = "stopped", news["stopped"]
+        elif "error" in news and not news["interrupted"]:
+            report.error, report.signal = news["error"], ""
+        elif report.signal or news.get("heeded"):
+            report.result = "interrupted"
+        elif status == 0:
+            report.result = "ok"  # It left through os._exit(0), or replaced itself.
+        else:
+            died = f"killed by {signal.Signals(-status).name}" if status < 0 else ""
+            report.error = news.get("error") or died or f"exit status {status}"
+        return report
+
+    def _wait_for_other_ranks(self) -> None:
+        """They are saving too, if the program uses `should_stop`."""
+        while self.news.get("heeded") and time.monotonic() < self.deadline:
+            if len(self.attempt.reports()) == self.attempt.start.world_size:
+                return
+            time.sleep(0.1)
