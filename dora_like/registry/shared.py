@@ -1,0 +1,102 @@
+"""The `shared` folder, through which colleagues open each other's signatures.
+
+An entry holds only arguments, is written once, and can be changed by its owner alone. A reader
+trusts nothing in it: the arguments must give the signature again.
+"""
+
+import errno
+import json
+import os
+import re
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dora_like import console
+from dora_like.conf import DoraConfig
+from dora_like.errors import XPError
+from dora_like.registry import files
+from dora_like.registry.xp import XP
+
+_ENTRY = ".argv.json"
+_LARGEST_ENTRY = 1 << 20
+
+
+def publish(dora: DoraConfig, xps: Iterable[XP]) -> None:
+    """Add the entries that are missing. A failure is a warning, since the XPs can run without."""
+    if dora.shared is None:
+        return
+    folder = f"{dora.shared}/{dora.xps}"
+    missing = [xp for xp in xps if not os.path.exists(f"{folder}/{xp.sig}/{_ENTRY}")]
+    try:
+        if missing:
+            _make_common_folder(folder)
+        files.overlapped(lambda xp: _add(f"{folder}/{xp.sig}", xp.argv), missing)
+    except OSError as error:
+        console.warn(
+            f"cannot publish to the shared folder {folder}: {error.strerror}. "
+            "Its owner can open it to your group with `chmod g+rwxs`."
+        )
+
+
+def _make_common_folder(folder: str) -> None:
+    """Colleagues may add to it if they may add to the folder above, and cannot remove entries."""
+    if os.path.isdir(folder):
+        return
+    above = os.path.dirname(folder)
+    _make_common_folder(above)
+    with suppress(FileExistsError):
+        os.mkdir(folder, 0o755)
+        os.chmod(folder, os.stat(above).st_mode & 0o2070 | 0o1755)
+
+
+def _add(entry: str, argv: list[str]) -> None:
+    temporary = files.temporary_name(entry)
+    os.mkdir(temporary, 0o700)
+    try:
+        files.write_new(f"{temporary}/{_ENTRY}", json.dumps(argv).encode())
+        os.chmod(f"{temporary}/{_ENTRY}", 0o644)  # Whatever the umask.
+        os.chmod(temporary, 0o755)
+        os.rename(temporary, entry)
+    except OSError as error:
+        with suppress(OSError):
+            os.unlink(f"{temporary}/{_ENTRY}")
+        os.rmdir(temporary)
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) and not os.path.isdir(entry):
+            raise
+
+
+def find(dora: DoraConfig, prefix: str) -> str | None:
+    """The shared signature that is, or alone starts with, `prefix`."""
+    if dora.shared is None or not re.fullmatch(r"[0-9a-f]{1,40}", prefix):
+        return None
+    folder = f"{dora.shared}/{dora.xps}"
+    if os.path.exists(f"{folder}/{prefix}/{_ENTRY}"):
+        return prefix
+    matches = [name for name in files.list_folder(folder) if name.startswith(prefix)]
+    if len(matches) > 1:
+        raise XPError(f"{prefix} starts {len(matches)} signatures in {folder}. Give more digits.")
+    return matches[0] if matches else None
+
+
+def entry_path(dora: DoraConfig, sig: str) -> str:
+    return f"{dora.shared}/{dora.xps}/{sig}/{_ENTRY}"
+
+
+def read_argv(dora: DoraConfig, sig: str) -> list[str]:
+    path = entry_path(dora, sig)
+    try:
+        # Without O_NONBLOCK, a pipe in the place of the file would hang the command.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            argv = json.loads(file.read(_LARGEST_ENTRY)) if is_file else None
+    except OSError as error:
+        raise files.DamagedFile(f"cannot read the shared entry {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        argv = None
+    if not isinstance(argv, list) or not all(isinstance(item, str) for item in argv):
+        raise files.DamagedFile(
+            f"the shared entry {path} is damaged: it is not a list of arguments. "
+            f"Ask its owner for the output of `xp export {sig}`."
+        )
+    return argv

@@ -1,0 +1,93 @@
+"""Putting a process in the code that it must run: the project's folder, or a snapshot of it."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from dora_like import env
+from dora_like.errors import XPError
+from dora_like.registry.codes import read_place
+from dora_like.registry.jobs import Ticket
+from dora_like.worker.pythonpath import expose_dora, import_folders, inherited_path, put_first
+
+
+def enter_code(ticket: Ticket) -> None:
+    """Set the working directory and the import path of a job. Call it before importing `main`."""
+    env.ORIGINAL_DIR.set(ticket.typed_in)
+    root = ticket.root
+    if ticket.code:
+        root = enter_snapshot(root, ticket.code, local=ticket.dora["local_code"])
+    try:
+        os.chdir(root)
+    except OSError as error:
+        raise XPError(
+            f"cannot enter the project's folder {root} on {os.uname().nodename}: {error.strerror}. "
+            "It must be on a disk that the nodes share."
+        ) from None
+    put_first(*import_folders(root, ticket.main.partition(":")[0]))
+    expose_dora()
+
+
+def enter_snapshot(root: str, code: str, local: bool = False) -> str:
+    """Send every import of the checkout to the snapshot `code`. Returns the root's place there."""
+    place = read_place(code)
+    checkout = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
+    if local:
+        code = _copy_to_this_node(code)
+
+    def moved(path: str) -> str:
+        """What the snapshot lacks, such as an ignored virtual environment, stays where it is."""
+        inside = os.path.relpath(os.path.realpath(path), checkout)
+        twin = os.path.normpath(os.path.join(code, inside))
+        return twin if inside.split(os.sep)[0] != ".." and os.path.exists(twin) else path
+
+    # A child process reads the .pth files again, so their folders must be named in PYTHONPATH.
+    folders = [moved(entry) for entry in sys.path if entry and moved(entry) != entry]
+    for name, path in _editable_modules():
+        if moved(path) != path:
+            folders.append(_folder_that_offers(name, moved(path), code))
+    sys.path[:] = [entry and moved(entry) for entry in sys.path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(moved, inherited_path()))
+    put_first(*folders)
+    return os.path.normpath(os.path.join(code, place))
+
+
+def _editable_modules() -> Iterator[tuple[str, str]]:
+    """Modules that an editable install serves through an import hook, not through `sys.path`."""
+    for hook, module in list(sys.modules.items()):
+        if hook.startswith("__editable__"):  # setuptools
+            yield from getattr(module, "MAPPING", {}).items()
+        elif hook == "editables.redirector":  # hatchling and PDM
+            for name, path in getattr(module.RedirectingFinder, "_redirections", {}).items():
+                yield name, path.removesuffix("/__init__.py")
+
+
+def _folder_that_offers(name: str, path: str, code: str) -> str:
+    """A folder from which `import name` gives `path`."""
+    tail = "/" + name.replace(".", "/") + (".py" if path.endswith(".py") else "")
+    if path.endswith(tail):
+        return path.removesuffix(tail)
+    links = os.path.join(code, ".xp-imports")  # The install gives the package another name.
+    os.makedirs(os.path.dirname(links + tail), exist_ok=True)
+    with suppress(FileExistsError):
+        os.symlink(os.path.relpath(path, os.path.dirname(links + tail)), links + tail)
+    return links
+
+
+def _copy_to_this_node(code: str) -> str:
+    import shutil
+    import tempfile
+
+    owner = os.getpid()
+    try:
+        copy = os.path.realpath(tempfile.mkdtemp(prefix="xp-code-"))
+        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(copy, ignore_errors=True))
+        shutil.copytree(code, copy, symlinks=True, dirs_exist_ok=True)
+    except OSError as error:
+        raise XPError(
+            f"cannot copy the snapshot {code} to {os.uname().nodename}: {error}. "
+            "Point TMPDIR at a disk with room, or turn `local_code` off."
+        ) from None
+    return copy
