@@ -11,16 +11,27 @@ from dora_like.shepherd.send import QUEUE_FULL
 
 _FIRST_PAUSE = 1.0
 _BACK_OFF = 1.3
+_PIPED_METRICS_EVERY = 300.0
 _USUAL_PAUSE = {"slurm": 60.0, "local": 2.0}
 _FULL_QUEUE_PAUSE = 60.0  # Seconds between tries, unless one of our own jobs makes room.
 
 
 class Screen:
-    """Redraws in place on a terminal. Elsewhere it prints a table only when it has changed."""
+    """Redraws in place on a terminal. A pipe gets a new table when a state changes, and now and
+    then for the metrics."""
 
     def __init__(self, jupyter: bool = False) -> None:
         self._jupyter, self._shown, self._lines = jupyter, "", 0
+        self._states: object = None
+        self._printed = 0.0
         self.redraws = console.is_fancy(sys.stdout) and not jupyter
+
+    def is_due(self, states: object) -> bool:
+        stale = time.monotonic() - self._printed > _PIPED_METRICS_EVERY
+        if not (self.redraws or self._jupyter or stale or states != self._states):
+            return False
+        self._states, self._printed = states, time.monotonic()
+        return True
 
     def show(self, text: str, footer: str = "") -> None:
         if self.redraws:

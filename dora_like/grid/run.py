@@ -244,7 +244,8 @@ def _apply(submission: Submission, rules: SubmitRules, view: View, args: RunGrid
     screen, quiet = Screen(args.jupyter), args.json or args.silent
 
     def draw(footer: str) -> None:
-        if not quiet:
+        states = [(sheep.status, sheep.reason) for sheep in submission.flock]
+        if not quiet and (screen.is_due(states) or not footer):
             screen.show(
                 view.text(submission.flock, fit_height=screen.redraws and bool(footer)), footer
             )

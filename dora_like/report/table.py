@@ -121,7 +121,7 @@ def _meta(row: Row) -> dict[str, Any]:
         state += f" ({_cut(printable(sheep.reason), _LONGEST_CELL)})"
     return {
         "index": row.index,
-        "name": printable(row.name),
+        "name": printable(row.name) or ("(base)" if row.sheep.xp.delta else "(defaults)"),
         "state": state,
         "sig": sheep.xp.sig,
         "sid": printable(sheep.current_job_id or ""),

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -177,19 +178,23 @@ def _refusals_explained() -> Iterator[None]:
 def _matched(jobs: Sequence[Job], ask: Callable[[list[Job]], str]) -> list[list[Seen]]:
     """Each job's rows, oldest job first. Of a job's requeues, the last is kept."""
     ours: dict[tuple[str, str, int | None], dict[str, Seen]] = {}
-    by_id: dict[tuple[str, str, str], Seen] = {}
+    by_id: dict[tuple[str, str], dict[str, Seen]] = {}
     for group in _by_cluster(jobs):
         remote = group[0].remote
         for name, index, seen in parse.job_rows(ask(group)):
             ours.setdefault((remote, name.rpartition("_")[2], index), {})[seen.job_id] = seen
-            by_id[remote, name, seen.job_id] = seen
+            by_id.setdefault((remote, seen.job_id), {})[name] = seen
 
     def rows(job: Job) -> list[Seen]:
         if job.token:
             found = ours.get((job.remote, job.token, job.index), {}).values()
             return sorted(found, key=lambda seen: int(seen.job_id.partition("_")[0]))
-        keys = [(job.remote, name, job_id) for job_id in job.ids for name in job.names]
-        return [by_id[key] for key in keys if key in by_id]
+        return [
+            seen
+            for job_id in job.ids
+            for name, seen in by_id.get((job.remote, job_id), {}).items()
+            if any(fnmatchcase(name, pattern) for pattern in job.names)
+        ]
 
     return [rows(job) for job in jobs]
 

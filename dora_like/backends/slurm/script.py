@@ -33,6 +33,7 @@ class Executor(SlurmExecutor):
         self._order, self._slurm = order, SlurmConfig(**order.ticket.slurm)
         self._flags = self._directives(after_failure_of or [])
         self.parameters = {
+            "job_name": None,
             "time": None,
             "wckey": None,  # Some sites reject it.
             "stderr_to_stdout": True,
