@@ -83,6 +83,8 @@ def _convert_object(value: Any) -> Any:
         return _convert([value.func, value.args, value.keywords])
     if is_dataclass(value):
         return {entry.name: _convert(getattr(value, entry.name)) for entry in fields(value)}
+    if hasattr(type(value), "model_fields"):  # pydantic. Its own dump drops a subclass's fields.
+        return {name: _convert(getattr(value, name)) for name in type(value).model_fields}
     if hasattr(value, "tolist"):  # Arrays and tensors, whose text is cut short.
         return _convert(value.tolist())
     if isinstance(value, re.Pattern):
