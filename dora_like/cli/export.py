@@ -1,0 +1,21 @@
+"""`xp export`: XPs as a string that `xp import` and `dora import` read."""
+
+import argparse
+import base64
+import json
+import textwrap
+import zlib
+
+from dora_like.entry.project import Project
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sigs", nargs="+", metavar="SIG", help="a signature, or its start")
+
+
+def run(args: argparse.Namespace, project: Project) -> None:
+    print(encode([project.main.get_argv_from_sig(sig) for sig in args.sigs]))
+
+
+def encode(argvs: list[list[str]]) -> str:
+    return textwrap.fill(base64.b64encode(zlib.compress(json.dumps(argvs).encode())).decode())

@@ -1,0 +1,3 @@
+from dora_like.conf import DoraConfig, ShepConfig, SlurmConfig, SubmitRules
+
+__all__ = ["DoraConfig", "ShepConfig", "SlurmConfig", "SubmitRules"]

@@ -1,0 +1,4 @@
+from dora_like.grid.explorer import Explorer
+from dora_like.grid.launcher import Launcher
+
+__all__ = ["Explorer", "Launcher"]

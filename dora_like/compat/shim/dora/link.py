@@ -1,0 +1,3 @@
+from dora_like.registry.link import Link
+
+__all__ = ["Link"]

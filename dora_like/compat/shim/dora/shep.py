@@ -1,0 +1,5 @@
+from dora_like.distrib.stop import on_preemption as register_preemption_callaback
+from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.shepherd import Shepherd
+
+__all__ = ["Sheep", "Shepherd", "register_preemption_callaback"]

@@ -1,0 +1,89 @@
+"""Which files of a checkout go into a snapshot. Git is only asked for lists, and changes nothing."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dora_like.backends.git import paths_inside
+from dora_like.conf import DoraConfig
+from dora_like.errors import XPError
+
+_IMPORT = re.compile(rb"^[^\n#]*import[^\n(]*(?:\([^)]*\))?", re.MULTILINE)
+
+
+def list_files(top: str, dora: DoraConfig) -> list[str]:
+    """Tracked files, and untracked ones that git does not ignore, submodules included."""
+    passed_over = paths_inside(top, dora.dir) | paths_inside(top, dora.shared)
+    if "." in passed_over:
+        raise XPError(f"git_save cannot tell code from results in {top}. Set `dir` to a subfolder.")
+    names, large = [], []
+    for name, is_tracked in _walk(top, "", passed_over):
+        names.append(name)
+        megabytes = 0 if is_tracked else os.lstat(f"{top}/{name}").st_size / 1e6
+        if megabytes > dora.max_untracked_mb:
+            large.append(f"{name} ({megabytes:,.1f} MB)")
+    if large:
+        some = ", ".join(large[:5]) + (f" and {len(large) - 5} more" if len(large) > 5 else "")
+        raise XPError(
+            f"git_save copies untracked files of up to {dora.max_untracked_mb:g} MB, and {top} "
+            f"has {some}.\nAdd it to .gitignore, or raise the dora setting max_untracked_mb."
+        )
+    return sorted(set(names))
+
+
+def _walk(top: str, prefix: str, passed_over: set[str]) -> Iterator[tuple[str, bool]]:
+    # An ignore pattern spares git a walk through the whole registry.
+    ignored = [path.removeprefix(prefix) for path in passed_over if path.startswith(prefix)]
+    patterns = ["--exclude=/" + re.sub(r"([^\w/])", r"\\\1", path) for path in ignored]
+    flags = ["--cached", "--others", "--exclude-standard", "--exclude=__pycache__", *patterns]
+    below = tuple(f"{path}/" for path in passed_over)
+    for entry in _ls_files(f"{top}/{prefix}", flags):
+        name = prefix + entry[2:].rstrip("/")
+        path = f"{top}/{name}"
+        if f"{name}/".startswith(below):
+            continue
+        if os.path.islink(path) or os.path.isfile(path):
+            yield name, not entry.startswith("?")
+        elif os.path.exists(f"{path}/.git"):
+            yield from _walk(top, f"{name}/", passed_over)
+
+
+def _ls_files(checkout: str, flags: list[str]) -> list[str]:
+    """Each entry is a status letter, a space and a path."""
+    try:
+        import git
+    except ImportError:
+        raise XPError(
+            "git_save needs the git command. Install it, or pass --no_git_save."
+        ) from None
+    try:
+        listing = git.Git(checkout).ls_files("-z", "-t", *flags, stdout_as_string=False)
+    except git.GitError as error:
+        reason = str(getattr(error, "stderr", "") or error).strip()
+        raise XPError(f"git cannot list the files of {checkout}: {reason}") from None
+    return [os.fsdecode(entry) for entry in listing.split(b"\0") if entry]
+
+
+def grid_files(top: str, names: list[str], grid_dirs: list[Path]) -> set[str]:
+    """The grid files, which no job runs. None, if other code imports one of them."""
+    folders = tuple(f"{path}/" for each in grid_dirs for path in paths_inside(top, each))
+    modules = [name for name in names if name.endswith(".py") and os.path.isfile(f"{top}/{name}")]
+    grids = {
+        name
+        for name in modules
+        if name.startswith(folders)
+        and not os.path.basename(name).startswith("_")
+        and b"explorer" in Path(top, name).read_bytes()
+    }
+    packages = {os.fsencode(Path(folder).name) for folder in folders}
+    stems = {os.fsencode(Path(name).stem) for name in grids}
+    for name in modules if grids else []:
+        source, is_beside = Path(top, name).read_bytes(), name.startswith(folders)
+        if name in grids or not (is_beside or any(package in source for package in packages)):
+            continue
+        for statement in _IMPORT.findall(source):
+            words = set(re.findall(rb"\w+", statement))
+            if words & stems and (is_beside or words & packages):
+                return set()
+    return grids
