@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from dora_like import console, env
 from dora_like.conf import DoraConfig, SlurmConfig
-from dora_like.entry.lookup import Lookup
+from dora_like.entry.lookup import Drift, Lookup
 from dora_like.entry.recorded import Recorded, RunnableXP
 from dora_like.entry.schema import Schema
 from dora_like.entry.sources import Sources
@@ -100,12 +100,12 @@ class DecoratedMain:
         """The XP of these arguments. Writes nothing."""
         try:
             return self._find(argv)[1]
-        except XPError:
-            # Inside a grid, --on_drift and the grid's last run settle what is drift here.
-            for lookup in self._lookups:
-                if lookup.settles_drift:
-                    return lookup.find(argv)
-            raise
+        except Drift:
+            # In a grid file, the command's --on_drift applies here too.
+            choice = next((each.on_drift for each in self._lookups if each.on_drift), None)
+            if choice is None:
+                raise
+            return Lookup(self._recorded, choice).find(argv)
 
     def init_xp(self, xp: XP) -> XP:
         """Register it, so that its signature alone finds it."""
@@ -123,6 +123,8 @@ class DecoratedMain:
             for lookup in self._lookups:  # A grid may ask for an XP that it has only just listed.
                 if (argv := lookup.argv_of(prefix)) is not None:
                     return lookup.find(argv)
+            if (argv := self._recorded.shared_argv(prefix)) is not None:
+                return self.get_xp(argv)
             raise
 
     def get_argv_from_sig(self, sig: str | os.PathLike[str]) -> list[str]:

@@ -191,8 +191,22 @@ class Recorded:
             self.revise(ledger, sig, request, replace(found, drifted={}))
             _write_if_possible(ledger, sig)
 
-    def share(self, registry: Registry, argvs: Mapping[str, list[str]]) -> None:
-        """Make these XPs known in the `shared` folder, if the project has one."""
+    def shared_argv(self, prefix: str) -> list[str] | None:
+        """A colleague's arguments, if the `shared` folder has them and they give that signature."""
+        from dora_like.registry import shared
+
+        dora = self._schema.dora
+        if (sig := shared.find(dora, prefix)) is None:
+            return None
+        request = self.request(shared.read_argv(dora, sig))
+        short = signature(request.meaning.delta)
+        if not (sig.startswith(short) and identity.longest(request, short).startswith(sig)):
+            raise XPError(
+                f"the shared entry {shared.entry_path(dora, sig)} does not match its signature: "
+                f"its arguments give {short} here. Check that you and its owner have the same "
+                "code and defaults."
+            )
+        return request.meaning.argv
 
 
 def _record(ledger: Ledger, sig: str) -> records.Record:

@@ -16,25 +16,31 @@ from dora_like import console
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.registry import files
-from dora_like.registry.xp import XP
+from dora_like.registry.records import ARGV_FILE, read_record
+from dora_like.registry.store import Registry
 
-_ENTRY = ".argv.json"
 _LARGEST_ENTRY = 1 << 20
 
 
-def publish(dora: DoraConfig, xps: Iterable[XP]) -> None:
+def publish(registry: Registry, sigs: Iterable[str]) -> None:
     """Add the entries that are missing. A failure is a warning, since the XPs can run without."""
+    dora = registry.dora
     if dora.shared is None:
         return
     folder = f"{dora.shared}/{dora.xps}"
-    missing = [xp for xp in xps if not os.path.exists(f"{folder}/{xp.sig}/{_ENTRY}")]
+
+    def add(sig: str) -> None:
+        # The record's arguments, since those of a twin have another hash.
+        with suppress(files.DamagedFile):
+            if record := read_record(registry, sig):
+                _add(f"{folder}/{sig}", record.argv)
+
     try:
-        if missing:
-            _make_common_folder(folder)
-        files.overlapped(lambda xp: _add(f"{folder}/{xp.sig}", xp.argv), missing)
-    except OSError as error:
+        _make_common_folder(folder)
+        files.overlapped(add, set(sigs).difference(files.list_folder(folder)))
+    except (OSError, files.DamagedFile) as error:
         console.warn(
-            f"cannot publish to the shared folder {folder}: {error.strerror}. "
+            f"cannot publish to the shared folder {folder} ({getattr(error, 'strerror', error)}). "
             "Its owner can open it to your group with `chmod g+rwxs`."
         )
 
@@ -54,13 +60,13 @@ def _add(entry: str, argv: list[str]) -> None:
     temporary = files.temporary_name(entry)
     os.mkdir(temporary, 0o700)
     try:
-        files.write_new(f"{temporary}/{_ENTRY}", json.dumps(argv).encode())
-        os.chmod(f"{temporary}/{_ENTRY}", 0o644)  # Whatever the umask.
+        files.write_new(f"{temporary}/{ARGV_FILE}", json.dumps(argv).encode())
+        os.chmod(f"{temporary}/{ARGV_FILE}", 0o644)  # Whatever the umask.
         os.chmod(temporary, 0o755)
         os.rename(temporary, entry)
     except OSError as error:
         with suppress(OSError):
-            os.unlink(f"{temporary}/{_ENTRY}")
+            os.unlink(f"{temporary}/{ARGV_FILE}")
         os.rmdir(temporary)
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) and not os.path.isdir(entry):
             raise
@@ -71,7 +77,7 @@ def find(dora: DoraConfig, prefix: str) -> str | None:
     if dora.shared is None or not re.fullmatch(r"[0-9a-f]{1,40}", prefix):
         return None
     folder = f"{dora.shared}/{dora.xps}"
-    if os.path.exists(f"{folder}/{prefix}/{_ENTRY}"):
+    if os.path.exists(f"{folder}/{prefix}/{ARGV_FILE}"):
         return prefix
     matches = [name for name in files.list_folder(folder) if name.startswith(prefix)]
     if len(matches) > 1:
@@ -80,7 +86,7 @@ def find(dora: DoraConfig, prefix: str) -> str | None:
 
 
 def entry_path(dora: DoraConfig, sig: str) -> str:
-    return f"{dora.shared}/{dora.xps}/{sig}/{_ENTRY}"
+    return f"{dora.shared}/{dora.xps}/{sig}/{ARGV_FILE}"
 
 
 def read_argv(dora: DoraConfig, sig: str) -> list[str]:
