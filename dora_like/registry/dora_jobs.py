@@ -86,11 +86,11 @@ def _parse(content: bytes | None) -> tuple[list[str], dict[str, Any]]:
 
 
 def _asked(slurm: dict[str, Any]) -> dict[str, Any]:
-    """Dora stores every field. Keep those that differ from the defaults, as our records do."""
+    """The fields that we have too. Dora spells an unset one as null, false or empty text."""
     return {
-        key: slurm[key]
+        key: slurm[key] if slurm[key] or default else default
         for key, default in vars(SlurmConfig()).items()
-        if key in slurm and slurm[key] != default and (slurm[key] or default)
+        if key in slurm
     }
 
 

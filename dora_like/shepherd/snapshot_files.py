@@ -1,4 +1,4 @@
-"""Which files of a checkout go into a snapshot. Git is only asked for lists, and changes nothing."""
+"""Which files of a checkout go into a snapshot. Git only lists them, and changes nothing."""
 
 import os
 import re
@@ -67,7 +67,9 @@ def _ls_files(checkout: str, flags: list[str]) -> list[str]:
 
 def grid_files(top: str, names: list[str], grid_dirs: list[Path]) -> set[str]:
     """The grid files, which no job runs. None, if other code imports one of them."""
-    folders = tuple(f"{path}/" for each in grid_dirs for path in paths_inside(top, each))
+    given = {f"{path}/" for each in grid_dirs for path in paths_inside(top, each)}
+    usual = {found[0] for name in names if (found := re.match(r"(.*/)?grids/", name))}
+    folders = tuple(given | usual)
     modules = [name for name in names if name.endswith(".py") and os.path.isfile(f"{top}/{name}")]
     grids = {
         name

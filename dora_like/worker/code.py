@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+import dora_like
 from dora_like import env
 from dora_like.errors import XPError
 from dora_like.registry.codes import read_place
@@ -51,6 +52,8 @@ def enter_snapshot(root: str, code: str, local: bool = False) -> str:
     sys.path[:] = [entry and moved(entry) for entry in sys.path]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(moved, inherited_path()))
     put_first(*folders)
+    if moved(dora_like.__path__[0]) != dora_like.__path__[0]:  # Our own checkout, for its demo.
+        dora_like.__path__[:] = map(moved, dora_like.__path__)
     return os.path.normpath(os.path.join(code, place))
 
 
