@@ -74,7 +74,7 @@ class ArgparseSchema(FlagSchema):
         given = sorted(parsed.given.keys() - hidden)
         arguments = [[key, parsed.given[key] or config.get(key)] for key in given]
         named = frozenset(key for key in given if key in config)
-        computed = frozenset(config) - named
+        computed = frozenset(config)
         return Meaning(list(argv), delta, config, config, named, arguments, excluded, computed)
 
     def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> argparse.Namespace:

@@ -77,7 +77,8 @@ def unknown_argument(parser: ArgumentParser, name: str) -> XPError:
 
 
 def parse(parser: ArgumentParser, argv: Sequence[str], *, open_files: bool) -> Parsed:
-    flags, forced = [], {}
+    flags: list[str] = []
+    forced: dict[str, Any] = {}
     for argument in argv:
         if not isinstance(argument, str):
             raise XPError(f"the argument {argument!r} must be a string.")
@@ -144,7 +145,7 @@ def _revive(parser: ArgumentParser, namespace: argparse.Namespace, key: str, val
     actions = [action for action in all_actions(parser) if action.dest == key]
     if not actions and not hasattr(namespace, key):
         raise unknown_argument(parser, key)
-    current = getattr(namespace, key, None)
+    current: Any = getattr(namespace, key, None)
 
     def revive(item: Any) -> Any:
         for action in actions:
@@ -166,4 +167,4 @@ def _revive(parser: ArgumentParser, namespace: argparse.Namespace, key: str, val
 
     revived = revive(value)
     is_container = isinstance(revived, list) and type(current) in (tuple, set, frozenset)
-    return type(current)(revived) if is_container else revived  # type: ignore[misc]
+    return type(current)(revived) if is_container else revived

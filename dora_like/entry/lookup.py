@@ -37,7 +37,7 @@ class Lookup:
             raise UsageError(f"on_drift must be keep, accept or fork, not {on_drift!r}.")
         self.found: dict[str, str] = {}
         self.damaged: dict[str, str] = {}
-        self._recorded, self._on_drift = recorded, on_drift
+        self._recorded, self.on_drift = recorded, on_drift
         self._previous = {
             key: sig for key, sig in (previous or {}).items() if _SIGNATURE.fullmatch(str(sig))
         }
@@ -53,16 +53,13 @@ class Lookup:
             self._ledger.prefetch(set(self._previous.values()))
         return self._ledger
 
-    @property
-    def settles_drift(self) -> bool:
-        return bool(self._on_drift or self._previous)
-
     def find(self, argv: Sequence[str]) -> XP:
         """The XP of these arguments. Writes nothing. Drift is kept for `check`."""
         request = self._recorded.request(argv)
         previous = self._recorded.reproduced.get(request.arguments)
         previous = previous or self._previous.get(request.arguments)
         sig = previous or request.meaning.sig or signature(request.meaning.delta)
+        xp: XP
         try:
             record = self.ledger.record(sig)
             if record and request.is_settled(record):
@@ -83,7 +80,9 @@ class Lookup:
 
     def _give_up(self, request: Request, sig: str, error: files.DamagedFile) -> XP:
         self.damaged[sig] = notes.damage(self.ledger.registry, sig, error)
-        return self._recorded.xp(sig, request.meaning, request.meaning.delta)
+        xp = self._recorded.xp(sig, request.meaning, request.meaning.delta)
+        xp.damage = self.damaged[sig]
+        return xp
 
     def _search(self, request: Request, previous: str | None) -> XP:
         ledger, meaning = self.ledger, request.meaning
@@ -96,7 +95,7 @@ class Lookup:
             sig,
             candidates,
             previous=previous,
-            on_drift=self._on_drift,
+            on_drift=self.on_drift,
             find_twin=lambda: ledger.twin(resolved),
             is_taken=ledger.is_taken,
         )
@@ -201,9 +200,10 @@ class Lookup:
             matters = any(ledger.changes[sig].matters for sig in sigs)
             with suppress(*(() if matters else (files.CannotWrite,))), ledger.registry.lock():
                 self._write(sigs)
-        self._recorded.share(
-            ledger.registry, {s: a[0] for s in chosen if (a := self._asked.get(s))}
-        )
+        if ledger.registry.dora.shared:
+            from dora_like.registry import shared
+
+            shared.publish(ledger.registry, chosen)
 
     def _write(self, sigs: list[str]) -> None:
         ledger = self.ledger
@@ -222,7 +222,7 @@ class Lookup:
             console.say(message, "note: ")
 
     def _find_again(self, sigs: set[str]) -> "Lookup":
-        again = Lookup(self._recorded, self._on_drift, self._previous)
+        again = Lookup(self._recorded, self.on_drift, self._previous)
         for sig in sorted(sigs):
             for argv in self._asked.get(sig, []):
                 if (now := again.find(argv).sig) != sig:

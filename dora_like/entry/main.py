@@ -159,6 +159,8 @@ class DecoratedMain:
 
     def run_xp(self, xp: XP) -> Any:
         """Run the program as this XP, in this process. The caller holds the claim."""
+        if isinstance(xp, RunnableXP) and xp.damage:
+            raise files.DamagedFile(xp.damage)
         folder, before = self.registry.folder(xp.sig), os.getcwd()
         try:
             os.makedirs(folder, exist_ok=True)

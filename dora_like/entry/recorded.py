@@ -25,6 +25,7 @@ class RunnableXP(XP):
     """An XP whose `cfg` is the program's own object. `values` replace today's in it."""
 
     values: Mapping[str, Any] = {}
+    damage = ""  # Why its config could not be checked against its record. It must not run then.
 
 
 class Recorded:

@@ -42,8 +42,12 @@ def options_of(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-@cache
 def fields_of(model: Any) -> dict[str, Field]:
+    return _read_fields(model)
+
+
+@cache
+def _read_fields(model: Any) -> dict[str, Field]:
     if is_pydantic(model):
         return {name: _pydantic_field(name, info) for name, info in model.model_fields.items()}
     try:

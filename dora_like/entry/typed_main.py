@@ -86,7 +86,7 @@ class TypedSchema(FlagSchema):
         excluded = {key: value for key, value in changed.items() if key in hidden}
         arguments = [[k, v] for k, v in sorted({**given, **changed}.items()) if k not in hidden]
         named = frozenset(given) - hidden
-        computed = frozenset(config) - named
+        computed = frozenset(config)
         return Meaning(list(argv), delta, config, config, named, arguments, excluded, computed)
 
     def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> Any:

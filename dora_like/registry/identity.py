@@ -31,10 +31,14 @@ class Request:
         """Whether these arguments led to this record, with this very config and code."""
         return record.arguments.get(self.arguments) == self.config and record.code == self.code
 
+    def hidden_defaults(self) -> list[str]:
+        """The keys whose default in `code` this request says nothing about."""
+        return sorted(self.meaning.named) if self.code else []
+
     def first_record(self, resolved: str) -> tuple[Record, Config]:
         meaning = self.meaning
         delta = [list(pair) for pair in meaning.delta]
-        argv, named = list(meaning.argv), sorted(meaning.named & meaning.computed)
+        argv, named = list(meaning.argv), self.hidden_defaults()
         led = {self.arguments: self.config}
         return (
             Record(argv, delta, meaning.excluded, self.config, resolved, led, self.code, named),
@@ -160,15 +164,19 @@ def decide(
         return Decision("keep" if on_drift == "keep" else "accept", left.sig, left)
     if twin := find_twin():
         return Decision("twin", twin, left)
-    if left or is_taken(sig):
-        return Decision("fork" if is_taken(sig) else "new", _free(request, sig, is_taken), left)
-    return Decision("new", sig)
+    if is_taken(sig):
+        return Decision("fork", _free(request, sig, is_taken), left)
+    return Decision("new", sig, left)
+
+
+def longest(request: Request, sig: str) -> str:
+    """A fork's digits come from its config, so that every registry gives it the same ones."""
+    return sig + digest(delta_text(request.meaning.delta) + request.config)
 
 
 def _free(request: Request, sig: str, is_taken: Callable[[str], bool]) -> str:
-    """A fork's digits come from its config, so that every registry gives it the same ones."""
-    digits = digest(delta_text(request.meaning.delta) + request.config)
-    longer = (sig + digits[:count] for count in range(0, len(digits) + 1, _FORK_DIGITS))
+    digits = longest(request, sig)
+    longer = (digits[:count] for count in range(len(sig), len(digits) + 1, _FORK_DIGITS))
     return next(each for each in longer if not is_taken(each))
 
 
@@ -231,8 +239,7 @@ def settled(request: Request, record: Record) -> Record:
     record = replace(record, arguments={**record.arguments, request.arguments: request.config})
     if record.code == request.code:
         return record
-    named = sorted(request.meaning.named & request.meaning.computed)
-    return replace(record, code=request.code, named=named)
+    return replace(record, code=request.code, named=request.hidden_defaults())
 
 
 def default_digest(key: str, value: Any) -> str:

@@ -141,6 +141,14 @@ def test_a_default_may_differ_between_machines(tmp_path, monkeypatch):
         assert main.run_job(main.dora, EMPTY, [])["device"] == "cuda"
 
 
+def test_naming_the_old_default_does_not_make_an_edit_look_machine_dependent(tmp_path):
+    one(program(tmp_path, a=1))
+    main = program(tmp_path, a=2)
+    assert one(main, "--a=1").sig == EMPTY
+    with pytest.raises(Drift, match="a: 1 -> 2"):
+        one(main)
+
+
 def test_an_edit_to_the_module_that_holds_a_default_is_drift(project):
     project.train("""
         from dora_like import argparse_main
@@ -210,6 +218,8 @@ def test_what_cannot_be_healed_spoils_only_its_own_xp(tmp_path, text, advice):
     assert list(lookup.damaged) == [xps[0].sig] == [EMPTY]
     assert advice in lookup.damaged[EMPTY]
     assert [path.read_text() for path in paths] == [text, text]
+    with pytest.raises(XPError, match=advice):
+        main.run_xp(xps[0])
     assert records.read_xp(main.registry, xps[1].sig).argv == ["--a=2"]
 
 
@@ -234,13 +244,24 @@ def test_commit_registers_only_the_given_xps(tmp_path):
     assert main.registry.sigs() == [xps[0].sig]
 
 
+def test_a_shared_entry_opens_only_if_it_matches_its_signature(tmp_path):
+    main = program(tmp_path, a=1)
+    main.dora.shared = tmp_path / "shared"
+    sig = one(main, "--a=2").sig
+    main.dora.dir = tmp_path / "colleague"
+    assert main.get_xp_from_sig(sig[:6]).cfg.a == 2
+    (tmp_path / "shared/xps" / sig / ".argv.json").write_text('["--a=3"]')
+    with pytest.raises(XPError, match="does not match its signature"):
+        main.get_xp_from_sig(sig)
+
+
 def test_main_and_its_xps_can_be_pickled(tmp_path):
     main = program(tmp_path, a=1)
     assert pickle.loads(pickle.dumps(main)) is main
     assert pickle.loads(pickle.dumps(main.get_xp(["--a=2"]))).cfg.a == 2
 
 
-KEYS, VALUES = st.sampled_from("abc"), st.integers(0, 2)
+KEYS, VALUES = st.sampled_from("ab"), st.integers(0, 2)
 
 
 class Edits(RuleBasedStateMachine):
@@ -255,17 +276,19 @@ class Edits(RuleBasedStateMachine):
     def teardown(self):
         shutil.rmtree(self.folder)
 
-    @rule(key=KEYS, value=st.none() | VALUES)
     def edit_add_or_remove_a_default(self, key, value):
         self.defaults = {k: v for k, v in {**self.defaults, key: value}.items() if v is not None}
         self.main = program(self.folder, **self.defaults)
 
     @rule(
+        edit=st.none() | st.tuples(KEYS, st.sampled_from([0, 1, 2, None])),
         asked=st.lists(st.dictionaries(KEYS, VALUES, max_size=2), min_size=1, max_size=3),
         on_drift=st.sampled_from([None, "keep", "accept", "fork"]),
         in_grid=st.booleans(),
     )
-    def run_grid(self, asked, on_drift, in_grid):
+    def run_grid(self, edit, asked, on_drift, in_grid):
+        if edit:
+            self.edit_add_or_remove_a_default(*edit)
         asked = [{k: v for k, v in each.items() if k in self.defaults} for each in asked]
         argvs = [" ".join(self.main.value_to_argv(each)) for each in asked]
         previous, before = self.previous if in_grid else None, on_disk(self.folder)
@@ -288,8 +311,9 @@ class Edits(RuleBasedStateMachine):
             again, _ = grid(self.main, *argvs, previous=lookup.found)
             assert [xp.sig for xp in again] == [xp.sig for xp in xps]
 
-    @rule()
-    def start_queued_jobs(self):
+    @rule(key=KEYS, value=VALUES)
+    def start_queued_jobs(self, key, value):
+        self.edit_add_or_remove_a_default(key, value)
         while self.queued:
             xp = self.queued.pop()
             try:
@@ -305,5 +329,5 @@ class Edits(RuleBasedStateMachine):
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=60, stateful_step_count=25)
+TestEdits.settings = settings(max_examples=100, stateful_step_count=25)
 TestEdits.pytestmark = [pytest.mark.slow]
