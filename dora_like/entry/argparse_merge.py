@@ -52,7 +52,10 @@ def merge(parser: ArgumentParser, argv: Sequence[str], later: Sequence[str]) -> 
     if command:  # A flag that takes any number of values would swallow the subcommand.
         uses.sort(key=lambda use: not use.wants)
     words = [word for use in uses for word in use.words]
-    return [*bare, *words, *command, *(new.escaped or old.escaped)]
+    escaped = new.escaped or old.escaped
+    if escaped and not command:  # argparse wants one positional's words side by side.
+        return [*words, "--", *bare, *escaped[1:]]
+    return [*bare, *words, *command, *escaped]
 
 
 def _action_of(parser: ArgumentParser, word: str) -> Action | None:

@@ -13,7 +13,7 @@ from dora_like.entry.typed_fields import (
     is_pydantic,
     section_of,
 )
-from dora_like.entry.typed_values import from_words, type_name
+from dora_like.entry.typed_values import from_words, has_own_syntax, type_name
 from dora_like.errors import XPError
 from dora_like.registry.signature import jsonable
 
@@ -42,7 +42,7 @@ class Building:
                 values[field.keyword] = self._section(section, path, default)
             elif path in self.unused:
                 self.defaults.setdefault(path, default)
-                values[field.keyword] = self._value(field, path)
+                values[field.keyword] = self._value(field, path, is_pydantic(model))
             elif inherits:
                 values[field.keyword] = default
             elif default is REQUIRED and not is_pydantic(model):
@@ -52,11 +52,13 @@ class Building:
         except ValueError as error:
             raise XPError(f"the config is not valid: {_explain(error, prefix)}.") from None
 
-    def _value(self, field: Field, path: str) -> Any:
+    def _value(self, field: Field, path: str, is_validated: bool) -> Any:
         words = self.unused.pop(path)
         try:
             return from_words(field.annotation, words)
         except ValueError:
+            if is_validated and len(words) == 1 and has_own_syntax(field.annotation):
+                return words[0]
             given = repr(" ".join(words)) if words else "nothing"
             raise XPError(f"--{path} takes {type_name(field.annotation)}, not {given}.") from None
 

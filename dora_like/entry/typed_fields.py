@@ -35,6 +35,10 @@ def is_model(kind: Any) -> bool:
 def options_of(annotation: Any) -> list[Any]:
     """The members of a union, or the one type."""
     origin = typing.get_origin(annotation)
+    if hasattr(annotation, "__supertype__"):  # A NewType.
+        return options_of(annotation.__supertype__)
+    if type(annotation).__name__ == "TypeAliasType":
+        return options_of(annotation.__value__)
     if origin is Annotated:
         return options_of(typing.get_args(annotation)[0])
     if origin in (typing.Union, types.UnionType):

@@ -131,6 +131,14 @@ def choices_of(kind: Any) -> list[Any]:
     return list(kind) if isinstance(kind, type(Enum)) else []
 
 
+def has_own_syntax(annotation: Any) -> bool:
+    """Whether it is a class, such as a duration, that pydantic may read where we cannot."""
+    return any(
+        isinstance(kind, type) and kind.__module__ != "builtins" and not choices_of(kind)
+        for kind in options_of(annotation)
+    )
+
+
 def _spellings(choice: Any) -> list[str]:
     return [choice.name, str(choice.value)] if isinstance(choice, Enum) else [str(choice)]
 

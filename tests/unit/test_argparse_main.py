@@ -94,6 +94,14 @@ def test_raw_strings_override_and_may_be_bound_one_at_a_time():
     assert (cfg.data, cfg.amp, cfg.batch_size, cfg.lr) == ("b", False, 4, 3.0)
 
 
+def test_words_after_two_dashes_stay_positional():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--seed", type=int)
+    cfg = bound(main_of(parser), ["a", "--", "-b"], {"seed": 1}).cfg
+    assert (cfg.files, cfg.seed) == (["a", "-b"], 1)
+
+
 def test_required_arguments_exclusive_groups_and_subcommands():
     parser = argparse.ArgumentParser()
     parser.add_argument("source")

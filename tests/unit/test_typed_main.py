@@ -2,8 +2,9 @@
 
 import enum
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NewType
 
 import pydantic
 import pytest
@@ -132,6 +133,19 @@ def test_a_bad_flag_gets_one_message(config, argv, message):
 def test_pydantic_validates():
     with pytest.raises(XPError, match=r"--loader\.batch_size: .*greater than 0"):
         main_of(Model).get_xp(["--batch_size=0"])
+
+
+def test_pydantics_aliases_unions_and_own_types():
+    class Config(pydantic.BaseModel):
+        wait: timedelta = timedelta(0)
+        seed: NewType("Seed", int) = pydantic.Field(0, alias="randomSeed")
+        loader: Plain | Torch = pydantic.Field(Plain(), discriminator="kind")
+        stages: list[Ema] = []
+
+    main = main_of(Config)
+    values = {"wait": "PT1M", "seed": 3, "loader": Torch(workers=7), "stages": [Ema(lr=2)]}
+    cfg = main.get_xp(main.value_to_argv(values)).cfg
+    assert dict(cfg) == values | {"wait": timedelta(minutes=1)}
 
 
 def test_required_and_ambiguous_fields_are_named():
