@@ -19,8 +19,9 @@ _WITHOUT_AGENT = ("rdzv_timeout", "local_addr", "socket_ifname")
 _NEED_HOSTS = ("include", "exclude", "num_nodes", "launcher", "launcher_args", "placement")
 
 
-def key_values(text: str) -> dict[str, str]:
-    return dict(pair.split("=", 1) for pair in text.split(",") if pair)
+def key_values(text: str) -> dict[str, Any]:
+    pairs = (pair.split("=", 1) for pair in text.split(",") if pair)
+    return {key: int(value) if value.isdecimal() else value for key, value in pairs}
 
 
 def positive(text: str) -> int:

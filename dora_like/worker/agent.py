@@ -5,6 +5,7 @@ Here they keep a heartbeat in the round's store, and the first agent decides for
 """
 
 import logging
+import multiprocessing
 import os
 import signal
 import tempfile
@@ -128,8 +129,15 @@ class Agent(LocalElasticAgent):
                 signal.signal(number, handler)
             for worker in group.workers:
                 worker.id = pids[worker.local_rank]
-            while not board.is_over() and not (board.position == 0 and self._is_joined()):
+            # torch names one failure, which may be a victim's. The processes have every status.
+            processes = {process.pid: process for process in multiprocessing.active_children()}
+            ranks = {w.global_rank: processes[w.id] for w in group.workers if w.id in processes}
+            while True:
                 time.sleep(group.spec.monitor_interval)
+                over = board.is_over() or (board.position == 0 and self._is_joined())
+                failed = {rank: code for rank, p in ranks.items() if (code := p.exitcode)}
+                if failed or over:
+                    return failed
                 result = None if done else self._monitor_workers(group)
                 if result and result.state is WorkerState.SUCCEEDED:
                     done = True
@@ -137,7 +145,6 @@ class Agent(LocalElasticAgent):
                 elif result and result.state is not WorkerState.HEALTHY:
                     failed = {rank: failure.exitcode for rank, failure in result.failures.items()}
                     return failed or {group.workers[0].global_rank: 1}
-            return {}
         finally:
             if self._pcontext:
                 self._pcontext.close(signal.SIGTERM, min(patience, board.patience()))

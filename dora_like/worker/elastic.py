@@ -73,10 +73,18 @@ def _obey_signals_and_launcher(order: Order) -> list[Outcome]:
         lost = {"end": "failed", "reason": "the launcher was lost"}
         told.append(Outcome(**next(filter(None, messages), lost)))
         os.kill(os.getpid(), signal.SIGTERM)
-        # Python runs no handler while torch waits on a socket. The workers die with us.
+
+    def insist(signalled: int) -> None:
+        """Python runs no handler while torch waits on a socket. The workers die with us."""
+        while os.read(signalled, 1)[0] not in ENDING_SIGNALS:
+            pass
         time.sleep(order.xp.dora.shutdown_timeout + _EXIT_SLACK)
         os._exit(1)
 
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable)
+    threading.Thread(target=insist, args=(readable,), daemon=True).start()
     for number in ENDING_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, on_signal)
@@ -112,7 +120,7 @@ def _meet(order: Order, rounds: Rounds, stack: ExitStack) -> Member:
         )
     workers = workers if workers and workers > 0 else gpus or 1
     me = Member(os.uname().nodename, position, workers, min(gpus, workers))
-    if not order.xp.folder.is_dir():
+    if order.launcher and not order.xp.folder.is_dir():
         raise XPError(f"{me.host} cannot see {order.xp.folder}. The hosts must share that disk.")
     tag = sha1(str(config.rdzv_id).encode()).hexdigest()[:8]
     path = rendezvous.file_for(order.xp.rendezvous_file, f"agents-{tag}")

@@ -66,10 +66,8 @@ def run(
             link_latest(xp)
             return run_rank(registry, attempt, 0, program)
         finally:
-            try:
-                _await_reports(attempt, registry.dora.elastic.rdzv_timeout)
-            finally:
-                claim.release(registry, xp.sig, attempt, judge(attempt.reports(), spec.world_size))
+            if os.getpid() == start.pid:
+                _conclude(registry, xp.sig, attempt)
 
 
 def own_spec() -> DistribSpec:
@@ -164,9 +162,8 @@ def run_rank(registry: Registry, attempt: Attempt, rank: int, program: Callable[
             report.result, report.error = "error", status
         raise
     finally:
-        if os.getpid() != pid:  # A process that the program forked must not end the attempt.
-            os._exit(report.result != "ok")
-        attempt.report(report)
+        if os.getpid() == pid:  # A process that the program forked has no say.
+            attempt.report(report)
 
 
 @contextmanager
@@ -189,6 +186,13 @@ def _termination_raised() -> Iterator[None]:
         for number in numbers:
             if signal.getsignal(number) is terminate:
                 signal.signal(number, signal.SIG_DFL)
+
+
+def _conclude(registry: Registry, sig: str, attempt: Attempt) -> None:
+    try:
+        _await_reports(attempt, registry.dora.elastic.rdzv_timeout)
+    finally:
+        claim.release(registry, sig, attempt, judge(attempt.reports(), attempt.start.world_size))
 
 
 def _await_reports(attempt: Attempt, timeout: float) -> None:

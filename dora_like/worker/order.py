@@ -16,11 +16,11 @@ from dora_like import console, env
 from dora_like.conf import DoraConfig
 from dora_like.distrib import devices
 from dora_like.registry.attempts import Attempt
-from dora_like.registry.jobs import Ticket
 from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.worker import foreground
-from dora_like.worker.code import enter_code
+from dora_like.worker.code import enter_snapshot
+from dora_like.worker.pythonpath import expose_dora, import_folders, put_first
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
 
@@ -59,10 +59,12 @@ class Order:
     def run_program(self) -> Any:
         """Enter the code, import the program and call it."""
         dora = self.xp.dora
-        unsent: dict[str, Any] = dict.fromkeys(("token", "backend", "user", "host", "cluster"), "")
-        where = {"main": self.main, "root": self.root, "typed_in": self.typed_in, "code": self.code}
-        enter_code(Ticket(**unsent | where, dora=dora.to_json(), slurm={}, members=[]))
         module, _, name = self.main.partition(":")
+        root = enter_snapshot(self.root, self.code, dora.local_code) if self.code else self.root
+        env.ORIGINAL_DIR.set(self.typed_in)
+        os.chdir(root)
+        put_first(*import_folders(root, module))
+        expose_dora()
         sys.argv[1:] = self.argv
         main = getattr(import_module(module), name)
         main.dora.elastic = dora.elastic
@@ -81,6 +83,7 @@ def work(order: Order, variables: dict[str, str]) -> None:
     for number in ENDING_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.set_wakeup_fd(-1)
     logging.disable(logging.NOTSET)
     multiprocessing.set_start_method(None, force=True)
     dora, attempt, rank = order.xp.dora, Attempt.read(env.ATTEMPT.get()), int(os.environ["RANK"])

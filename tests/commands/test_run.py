@@ -1,0 +1,237 @@
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+from distributed import attempts, await_events, ends, finished
+from harness import XP
+
+HEAD = """\
+import argparse, os, subprocess, sys
+from dora_like import argparse_main, distrib, get_xp
+parser = argparse.ArgumentParser()
+parser.add_argument("--n", type=int, default=0)
+@argparse_main(parser)
+def main():
+    xp = get_xp()
+"""
+
+
+def program(project, *lines):
+    body = "".join(f"    {line}\n" for line in lines)
+    return project.train(f"{HEAD}{body}if __name__ == '__main__':\n    main()\n")
+
+
+def log_of(project, rank=0):
+    return (project.outputs / attempts(project)[-1]["log"].format(rank=rank)).read_text()
+
+
+def test_output_of_python_and_of_children_goes_to_its_stream_and_to_the_log(project):
+    program(project, "print('out')", "os.system('echo child >&2')")
+    done = project.xp("run")
+    assert (done.stdout, done.stderr) == ("out\n", "child\n")
+    assert sorted(log_of(project).split()) == ["child", "out"]
+    assert ends(project) == [(1, "completed")]
+    assert list(project.outputs.glob("xps/*/latest/*_0_log.out"))
+
+
+def test_last_words_before_a_crash_are_logged_and_the_claim_is_free_again(project):
+    program(project, "print('last words')", "os.kill(os.getpid(), 9)")
+    for _ in range(2):
+        assert project.xp("run", code=-9).stdout == "last words\n"
+    assert len(attempts(project)) == 2
+
+
+@pytest.mark.parametrize(
+    ("leave", "code", "end"),
+    [("7", 7, "failed"), ("0", 0, "completed"), ("'no data'", 1, "failed")],
+)
+def test_exit_code_is_the_programs_own(project, leave, code, end):
+    program(project, f"sys.exit({leave})").xp("run", code=code)
+    assert ends(project) == [(1, end)]
+
+
+def test_traceback_is_shown_whole_once_and_logged(project):
+    errors = project.train().xp("run", "--", "--fail", "boom", code=1).stderr
+    assert errors.count("ValueError: boom") == 1
+    assert "in main" in errors and "in fail_if_asked" in errors and "foreground.py" not in errors
+    assert "in fail_if_asked" in log_of(project)
+    assert attempts(project)[0]["reason"] == "ValueError: boom"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_interrupted_run_is_cancelled(project, number):
+    process = project.train().start(XP, "run", "--", "--gate", "never")
+    await_events(project, "start", 1, process)
+    os.killpg(process.pid, number)
+    assert finished(process)[0] == 128 + number
+    assert ends(project) == [(1, "cancelled")]
+
+
+def test_second_run_is_refused_unless_forced(project):
+    first = project.train().start(XP, "run", "--", "--gate", "gate")
+    await_events(project, "start", 1, first)
+    assert f"process {first.pid}" in project.xp("run", "--", "--gate", "gate", code=1).stderr
+    direct = [sys.executable, "-c", "from proj.train import main; main()", "--gate", "gate"]
+    assert project.run(*direct, code=1).stderr.startswith("error: XP ")
+    project.xp("run", "--force", "--", "--gate", "gate", "--show")
+    assert ends(project) == [(1, None), (1, "completed")]
+
+
+def test_debugger_works_on_a_terminal(project):
+    program(project, "secret = 6 * 7", "breakpoint()", "print('tty', sys.stdout.isatty())")
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen([XP, "run"], cwd=project.root, env=project.env, **streams) as process:
+        os.close(theirs)
+        for expected, typed in (
+            (b"(Pdb) ", b"p secret\n"),
+            (b"42\r\n(Pdb) ", b"c\n"),
+            (b"tty True", b""),
+        ):
+            screen = b""
+            while expected not in screen:
+                screen += os.read(ours, 4096)
+            os.write(ours, typed)
+    os.close(ours)
+    assert process.returncode == 0
+    assert "tty True\n" in log_of(project)
+
+
+def test_child_that_runs_the_same_xp_inherits_the_claim(project):
+    again = "subprocess.check_call(['env', 'CHILD=1', sys.executable, '-m', 'proj.train'])"
+    program(project, f"print('child') if 'CHILD' in os.environ else {again}")
+    assert project.xp("run").stdout == "child\n"
+    assert ends(project) == [(1, "completed")]
+
+
+def test_forked_child_that_exits_does_not_end_the_attempt(project):
+    program(
+        project,
+        "if not (pid := os.fork()): sys.exit(3)",
+        "print(os.waitpid(pid, 0)[1] >> 8)",
+        "print(list(xp.folder.glob('.xp/attempts/*/outcome.json')))",
+    )
+    assert project.xp("run").stdout == "3\n[]\n"
+    assert ends(project) == [(1, "completed")]
+
+
+def test_another_xp_run_from_one_rank_has_its_own_claim_and_is_alone(project):
+    program(
+        project,
+        "print(xp.cfg.n, distrib.rank(), distrib.world_size())",
+        f"if distrib.rank() == 1: subprocess.check_call([{XP!r}, 'run', '--', '--n=1'])",
+    )
+    rank_0 = project.start(XP, "run", env={"RANK": "0", "WORLD_SIZE": "2"})
+    assert project.xp("run", env={"RANK": "1", "WORLD_SIZE": "2"}).stdout == "0 1 2\n1 0 1\n"
+    assert finished(rank_0)[0] == 0
+    assert ends(project) == [(2, "completed"), (1, "completed")]
+
+
+def test_run_is_completed_only_if_every_rank_succeeds(project):
+    command = [XP, "run", "--", "--fail", "boom", "--fail_rank", "1"]
+    rank_1 = project.train().start(*command, env={"RANK": "1", "WORLD_SIZE": "2"})
+    project.run(*command, env={"RANK": "0", "WORLD_SIZE": "2"})
+    assert finished(rank_1)[0] == 1
+    (attempt,) = attempts(project)
+    assert (attempt["end"], attempt["rank"]) == ("failed", 1)
+    assert "ValueError: boom" in log_of(project, 1)
+
+
+def test_from_sig_puts_its_arguments_first_and_clear_starts_afresh(project):
+    project.train().xp("run", "--", "--lr", "0.5", "--seed", "1")
+    sig = project.events()[0]["sig"]
+    project.xp("run", "-f", sig[:5], "--", "--seed", "2")
+    args = project.events("start")[1]["args"]
+    assert (args["lr"], args["seed"]) == (0.5, 2)
+    old = project.write(f"outputs/xps/{sig}/old.th", "")
+    project.xp("run", "--clear", "--sig", sig)
+    assert not old.exists() and (old.parent / "history.json").exists()
+
+
+def test_drift_stops_the_run_until_a_choice_is_made(project):
+    train = program(project, "print(xp.cfg.n)").root / "proj/train.py"
+    project.xp("run")
+    train.write_text(train.read_text().replace("default=0", "default=10"))
+    assert "--on_drift" in project.xp("run", code=1).stderr
+    assert project.xp("run", "--on_drift", "keep").stdout == "0\n"
+
+
+def test_hydra_overrides_mix_with_flags(project):
+    project.write("proj/conf/config.yaml", "a: 1\nb: 1\n")
+    project.train("""
+        from dora_like import hydra_main
+        @hydra_main(config_path="conf", config_name="config")
+        def main(cfg):
+            print(cfg.a, cfg.b)
+    """)
+    assert project.xp("run", "a=2", "--force", "b=3").stdout == "2 3\n"
+
+
+def test_git_save_runs_the_snapshot_and_records_the_commit(project):
+    program(project, "print(os.path.abspath(__file__))").write(".gitignore", "outputs\n*.pyc\n")
+    project.run(
+        "sh", "-c", "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+    )
+    commit = project.run("git", "rev-parse", "HEAD").stdout.strip()
+    assert project.xp("run", "--git_save").stdout.startswith(f"{project.outputs}/codes/")
+    assert project.xp("run").stdout == f"{project.root}/proj/train.py\n"
+    assert [a["git"] for a in attempts(project)] == [{"commit": commit, "dirty": False}] * 2
+
+
+def test_single_process_never_imports_torch(project):
+    program(project, "distrib.init()", "print(distrib.shutdown(), 'torch' in sys.modules)")
+    assert project.run(sys.executable, "-m", "proj.train").stdout == "True False\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--nproc_per_node 0", "--nproc_per_node 0 must be"),
+        ("--min_nodes 3 --max_nodes 2", "--min_nodes 3 is more than --max_nodes 2"),
+        ("--start_method thread", "spawn or fork"),
+        ("--rdzv_endpoint a:0", "each host would run alone"),
+        ("--rdzv_backend static", "--rdzv_endpoint"),
+        ("--rdzv_conf a", "--rdzv_conf"),
+        ("--ddp_workers 2 --nproc_per_node 3", "contradicts --nproc_per_node"),
+        ("--include a", "--include needs hosts"),
+        ("-H a --hostfile b", "--host and --hostfile contradict"),
+        ("-H a,b --max_nodes 1", "--max_nodes 1 contradicts the 2 hosts"),
+        ("-H a,b --min_nodes 1 --launcher slurm", "contradicts --launcher slurm"),
+        ("-H a,b --local_addr a", "--local_addr names one host"),
+        ("--script missing.py", "no such file"),
+    ],
+)
+def test_flags_that_make_no_sense_get_a_message_and_write_nothing(project, flags, message):
+    assert message in project.train().xp("run", "--dry_run", *flags.split(), code=2).stderr
+    assert not list(project.outputs.glob("xps/*"))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "tool", "count"),
+    [("torch", "ssh", 2), ("openmpi", "mpirun", 1), ("slurm", "srun", 1)],
+)
+def test_dry_run_shows_the_plan_and_no_secret(project, launcher, tool, count):
+    project.train().write("hosts", "gpu[1-3] slots=4\n")
+    flags = f"--hostfile hosts --exclude gpu1@gpu3:0,2 --launcher {launcher} --launcher_args=-q"
+    env = {"TOKEN": "hunter2", "XP_FORWARD_ENV": "TOK*"}
+    shown = project.xp("run", "--dry_run", *flags.split(), env=env).stdout
+    lines = shown.splitlines()
+    assert lines[:2] == ["# gpu2: 4 workers", "# gpu3: 2 workers on devices 1,3"]
+    assert [(line.split()[0], "-q" in line.split()) for line in lines[3:]] == [(tool, True)] * count
+    assert "TOKEN" in lines[2] and "hunter2" not in shown
+    assert not list(project.outputs.glob("xps/*"))
+
+
+def test_script_is_an_xp_named_by_its_path_and_arguments_even_with_no_project(project):
+    project.write("tools/go.py", "import sys\nprint(__name__, sys.argv[1:])")
+    for path, word in (
+        ("tools/go.py", "a b"),
+        ("./tools/../tools/go.py", "a b"),
+        ("tools/go.py", "c"),
+    ):
+        done = project.xp("run", "--script", path, "--", "--x", word)
+        assert done.stdout == f"__main__ ['--x', '{word}']\n"
+    assert len(list(project.outputs.glob("xps/*"))) == 2

@@ -1,0 +1,122 @@
+"""Several processes on one machine. Each test pays for at least one import of torch."""
+
+import os
+import signal
+import socket
+import sys
+
+import pytest
+from distributed import DDP, QUICK, attempts, await_death, await_events, by_rank, ends, finished
+from harness import XP
+
+pytestmark = pytest.mark.slow
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def test_ddp_starts_one_process_a_gpu_and_every_option_reaches_the_workers(project):
+    port = free_port()
+    flags = ["-d", "--role", "trainer", "--rdzv_id", "mine", "--master_port", port]
+    flags += ["--socket_ifname", "lo", "--max_restarts", "3"]
+    project.train(DDP).xp("run", *flags, env={"CUDA_VISIBLE_DEVICES": "4,6"})
+    assert [event["weight"] for event in project.events("end")] == [6, 6]
+    expected = {
+        "ROLE_NAME": "trainer", "TORCHELASTIC_RUN_ID": "mine", "MASTER_PORT": port,
+        "GLOO_SOCKET_IFNAME": "lo", "TORCHELASTIC_MAX_RESTARTS": "3", "CUDA_VISIBLE_DEVICES": "4,6",
+    }  # fmt: skip
+    assert [expected.items() <= e["env"].items() for e in project.events("start")] == [True] * 2
+    assert [(a["world_size"], a["gpus"], a["end"]) for a in attempts(project)] == [
+        (2, 2, "completed")
+    ]
+
+
+def test_project_can_ask_for_workers_that_see_only_their_own_device(project):
+    settings = "devices='own', elastic={'nproc_per_node': -1, 'start_method': 'fork'}"
+    train = project.train().root / "proj/train.py"
+    train.write_text(train.read_text().replace('exclude=["show"]', settings))
+    project.xp("run", env={"CUDA_VISIBLE_DEVICES": "4,6"})
+    assert [event["devices"] for event in by_rank(project.events("start"))] == ["4", "6"]
+    assert "--ddp_workers" in project.xp("run", code=1, env={"CUDA_VISIBLE_DEVICES": "-1"}).stderr
+
+
+def test_restarts_run_out_and_the_rank_that_was_killed_is_blamed(project):
+    toy = ["--ddp", "--fail", "KILL", "--fail_rank", "1"]
+    done = project.train().xp(
+        "run", "--ddp_workers=2", "--max_restarts=1", *QUICK, "--", *toy, code=137
+    )
+    assert ends(project) == [(2, "failed")] * 2
+    assert done.stderr.endswith(f"error: rank 1 on {socket.gethostname()}: killed by SIGKILL\n")
+
+
+@pytest.mark.parametrize(
+    ("number", "end"),
+    [(signal.SIGINT, "cancelled"), (signal.SIGUSR2, "cancelled"), (signal.SIGKILL, None)],
+)
+def test_no_worker_outlives_its_agent(project, number, end):
+    agent = project.train().start(XP, "run", "--ddp_workers=2", *QUICK, "--", "--gate", "never")
+    workers = [event["pid"] for event in await_events(project, "start", 2, agent)]
+    os.killpg(agent.pid, number)
+    assert finished(agent)[0] == (128 + number if end else -number)
+    await_death(project, workers)
+    assert ends(project) == [(2, end)]
+
+
+@pytest.mark.parametrize("backend", ["c10d", "static"])
+def test_agents_can_meet_at_an_endpoint_and_restart_together(project, backend):
+    command = [XP, "run", "--min_nodes=2", "--max_restarts=1", "--start_method=fork"]
+    command += ["--rdzv_backend", backend, "--rdzv_endpoint", f"127.0.0.1:{free_port()}"]
+    toy = ["--", "--ddp", "--fail", "boom", "--fail_rank", "1", "--fail_times", "1"]
+    agents = [project.train().start(*command, f"--rdzv_conf=rank={n}", *toy) for n in range(2)]
+    results = [finished(agent) for agent in agents]
+    assert [code for code, _ in results] == [0, 0], results
+    assert ends(project) == [(2, "failed"), (2, "completed")]
+
+
+def test_agent_gives_up_when_too_few_hosts_come(project):
+    errors = project.train().xp("run", "--min_nodes=2", "--rdzv_timeout=1", code=1).stderr
+    assert "no group of 2 to 2 hosts" in errors and "Traceback" not in errors
+    assert ends(project) == [(1, "failed")]
+
+
+def test_torchrun_forms_one_xp(project):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
+    project.train(DDP).run(*torchrun, "--master_port", free_port(), "-m", "dora_like", "run")
+    assert [(e["rank"], e["weight"]) for e in by_rank(project.events("end"))] == [(0, 6), (1, 6)]
+    assert ends(project) == [(2, "completed")]
+
+
+def test_rendezvous_timeout_names_the_ranks_that_never_came(project):
+    command = [XP, "run", "--rdzv_timeout=2", "--", "--ddp"]
+    errors = project.train().run(*command, env={"RANK": "0", "WORLD_SIZE": "4"}, code=1).stderr
+    assert "ranks 1-3 never came" in errors and "Traceback" not in errors
+    assert "ranks 1-3 never came" in attempts(project)[0]["reason"]
+
+
+def test_group_can_be_shut_down_and_started_again(project):
+    project.train("""
+        import argparse, time, torch
+        from dora_like import argparse_main, distrib
+        @argparse_main(argparse.ArgumentParser())
+        def main():
+            for _ in range(2):
+                distrib.init()
+                total = torch.ones(1)
+                torch.distributed.all_reduce(total)
+                print(total.item(), distrib.shutdown(60))
+            distrib.init()
+            torch.distributed.barrier()
+            destroy = torch.distributed.destroy_process_group
+            torch.distributed.destroy_process_group = lambda: time.sleep(600)
+            print(distrib.shutdown(0.1))
+            torch.distributed.destroy_process_group = destroy
+    """)
+    env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    other = project.start(XP, "run", env={**env, "RANK": "1", "LOCAL_RANK": "1"})
+    assert project.xp("run", env={**env, "RANK": "0"}).stdout.endswith(
+        "2.0 True\n2.0 True\nFalse\n"
+    )
+    assert finished(other)[0] == 0
+    assert not list(project.outputs.glob("xps/*/rendezvous*"))

@@ -1,0 +1,53 @@
+"""What the tests of `xp run` share."""
+
+import json
+from pathlib import Path
+
+from harness import TESTS, wait_until
+
+DDP = (TESTS / "fixtures/ddp.py").read_text()
+# Forked workers share the agent's import of torch, and a lost host is noticed in 8 s.
+QUICK = ["--start_method", "fork", "--rdzv_conf"]
+QUICK += ["last_call_timeout=2,keep_alive_interval=2,keep_alive_max_attempt=4"]
+
+
+def attempts(project):
+    """Each attempt's start and outcome in one dict, oldest first."""
+    found = [
+        {"end": None}
+        | json.loads((folder / "start.json").read_text())
+        | json.loads(next(map(Path.read_text, folder.glob("outcome.json")), "{}"))
+        for folder in project.outputs.glob("xps/*/.xp/attempts/[0-9]*")
+    ]
+    return sorted(found, key=lambda attempt: attempt["started"])
+
+
+def ends(project):
+    return [(attempt["world_size"], attempt["end"]) for attempt in attempts(project)]
+
+
+def by_rank(events):
+    return sorted(events, key=lambda event: event["rank"])
+
+
+def await_events(project, kind, count, *processes):
+    """The first `count` events of this kind. Fails at once if one of the processes ends."""
+
+    def came():
+        for process in processes:
+            assert process.poll() is None, process.communicate()
+        return len(project.events(kind)) >= count
+
+    wait_until(came, what=lambda: [(e["kind"], e["host"]) for e in project.events()])
+    return project.events(kind)[:count]
+
+
+def await_death(project, pids):
+    command = ["ps", "-o", "stat=", "-p", ",".join(map(str, pids))]
+    wait_until(lambda: all(s[0] == "Z" for s in project.run(*command, code=None).stdout.split()))
+
+
+def finished(process):
+    """The exit status and stderr."""
+    errors = process.communicate(timeout=240)[1]
+    return process.returncode, errors
