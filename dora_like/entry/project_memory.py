@@ -23,6 +23,8 @@ from dora_like.registry import files
 
 _WHOLE_ENVIRONMENT = "="  # No variable can have this name.
 _SET_BY_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL", env.ORIGINAL_DIR.name)
+# They scan every variable for their own ends, which would void the memory in each new shell.
+_BYSTANDERS = ("torch", "tqdm", "ctypes", "subprocess")
 _CLOCK_TICK = 2.0  # Seconds. A file younger than this could change again and keep its times.
 _LARGEST_HASHED = 1 << 20
 
@@ -108,12 +110,14 @@ def watching() -> Iterator[Inputs]:
 
     class WatchedEnviron(plain_environ):  # type: ignore[valid-type,misc]
         def __getitem__(self, name: str) -> str:
-            if name not in _SET_BY_THE_SHELL or _WHOLE_ENVIRONMENT not in inputs.variables:
+            in_a_scan = name in _SET_BY_THE_SHELL and _WHOLE_ENVIRONMENT in inputs.variables
+            if not in_a_scan and _reader() not in _BYSTANDERS:
                 inputs.variables.add(name)
             return str(super().__getitem__(name))
 
         def __iter__(self) -> Iterator[str]:
-            inputs.variables.add(_WHOLE_ENVIRONMENT)
+            if _reader() not in _BYSTANDERS:
+                inputs.variables.add(_WHOLE_ENVIRONMENT)
             return iter(super().__iter__())
 
     opened: set[str] = set()
@@ -130,6 +134,14 @@ def watching() -> Iterator[Inputs]:
                 module.open = plain_open  # type: ignore[attr-defined]
     modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     inputs.paths.update(_editable([*opened, *(names.get("__file__") for names in modules)]))
+
+
+def _reader() -> str:
+    """The top-level package whose code is reading the environment."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "os", "collections.abc"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 class _WatchedOpen:

@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import pytest
+from checkouts import commit_all, saving_project
+from harness import states
+
+pytestmark = pytest.mark.slow
+
+
+def test_run_uses_a_snapshot_and_paths_from_where_it_was_typed(project):
+    saving_project(project).write("proj/model.py", "VALUE = 'edited'")
+    project.xp("run", "--git_save", cwd="proj")
+    [ran] = project.events()
+    assert ran["values"] == ran["child"] == ["edited"]
+    assert ran["folder"] == f"{project.outputs}/xps/{ran['sig']}"
+    assert Path(ran["cwd"]).parent == project.outputs / "codes"
+    assert Path(ran["folder"], "code").resolve() == Path(ran["cwd"])
+    assert ran["data"] == str(project.root / "proj/data")
+
+
+def test_info_shows_the_commit_and_its_dirt_without_a_snapshot(project):
+    commit = commit_all(project.train().root)
+    project.xp("run")
+    clean = project.xp("info", "--sig", "97d170e1").stdout
+    project.write("proj/new.py", "")
+    project.xp("run")
+    assert commit[:8] in clean
+    assert "uncommitted" not in clean
+    info = project.info("97d170e1")
+    assert (info["commit"], info["dirty"]) == (commit, True)
+
+
+def test_job_of_a_project_in_a_subfolder_runs_from_a_local_copy_and_removes_it(project):
+    saving_project(project, local_code=True)
+    project.write("grids/_widths.py", "VALUE = 64")
+    project.grid("launcher.slurm(gpus=0)(imports='proj.model grids._widths')")
+    (project.root / "work").mkdir()
+    for name in ("proj", "grids"):
+        (project.root / name).rename(project.root / "work" / name)
+    (local := project.scratch / "node-disk").mkdir()
+    assert states(project.finish(cwd="work", env={"TMPDIR": str(local)})) == ["COMPLETED"]
+    [ran] = project.events()
+    assert ran["values"] == ran["child"] == ["committed", 64]
+    assert Path(ran["cwd"]).parent.parent == local and ran["cwd"].endswith("/work")
+    assert list(local.glob("xp-code-*")) == []
+
+
+def test_snapshot_that_was_killed_half_way_is_never_used(project):
+    once = f"mkdir {project.scratch}/tried && kill -9 $PPID || echo VALUE = 1 > built.py"
+    saving_project(project, post_git_save_commands=[once])
+    project.xp("run", "--git_save", "--", "--imports=built", code=-9)
+    assert [name[0] for name in os.listdir(project.outputs / "codes")] == ["."]
+    project.xp("run", "--git_save", "--", "--imports=built")
+    assert project.events()[0]["values"] == [1]
+
+
+def test_large_untracked_file_stops_a_grid_unless_no_git_save(project):
+    saving_project(project, max_untracked_mb=0.01).grid("launcher.slurm(gpus=0)()")
+    project.write("dump.bin", "x" * 20_000)
+    assert "dump.bin" in project.xp("grid", "g", code=1).stderr
+    assert not list(project.outputs.glob("tickets/*"))
+    assert states(project.finish("--no_git_save")) == ["COMPLETED"]
+    assert project.events()[0]["cwd"] == str(project.root)
