@@ -16,8 +16,14 @@ class Default(int):
     """A number that the user did not set, and that may therefore shrink to fit a partition."""
 
 
+class _Settings:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle in an old checkpoint, Dora's included, lacks the fields added since."""
+        vars(self).update(vars(type(self)()), **state)
+
+
 @dataclass
-class SlurmConfig:
+class SlurmConfig(_Settings):
     """What a job asks for. docs/slurm.md describes each field."""
 
     gpus: int = 1
@@ -172,7 +178,7 @@ class ElasticConfig:
 
 
 @dataclass
-class DoraConfig:
+class DoraConfig(_Settings):
     """A project's settings. docs/api.md describes each field."""
 
     dir: Path = Path("./outputs")

@@ -42,6 +42,9 @@ class Link:
         self._can_append = False
         self._unsummarised = 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Link(state["history_file"])), **state)  # Dora's pickles hold less.
+
     def load(self) -> None:
         """Fill `history` with the rows of earlier attempts, so that pushes continue them."""
         if self._reader:

@@ -45,6 +45,9 @@ class XP:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "cfg": self.cfg, "_make_cfg": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"excluded": {}, **state})  # Dora's pickles have none.
+
     @cached_property
     def cfg(self) -> Any:
         return self._make_cfg() if self._make_cfg else None

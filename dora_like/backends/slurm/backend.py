@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from dora_like import console
@@ -189,12 +190,14 @@ def _matched(jobs: Sequence[Job], ask: Callable[[list[Job]], str]) -> list[list[
         if job.token:
             found = ours.get((job.remote, job.token, job.index), {}).values()
             return sorted(found, key=lambda seen: int(seen.job_id.partition("_")[0]))
-        return [
+        chain = (
             seen
             for job_id in job.ids
             for name, seen in by_id.get((job.remote, job_id), {}).items()
             if any(fnmatchcase(name, pattern) for pattern in job.names)
-        ]
+        )
+        # Once a job of Dora's succeeds, its follow-ups stay in the queue and can never start.
+        return list(takewhile(lambda seen: seen.reason != "DependencyNeverSatisfied", chain))
 
     return [rows(job) for job in jobs]
 
