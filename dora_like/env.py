@@ -94,6 +94,9 @@ ATTEMPT = Variable(
     "XP_ATTEMPT", str, "", "The folder of the attempt that this process belongs to.", internal=True
 )
 ORIGINAL_DIR = Variable("XP_ORIGINAL_DIR", str, "", "Where the command was typed.", internal=True)
+PARENT = Variable(
+    "XP_PARENT", str, "", "The running program's pid, `main` and registry.", internal=True
+)
 LOCAL_JOB = Variable(
     "XP_LOCAL_JOB", str, "", "A local job's id, index, restarts and runner.", internal=True
 )

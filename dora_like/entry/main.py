@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -53,26 +54,38 @@ class DecoratedMain:
         return _import_main, (self.main.__module__, self.target)
 
     def __call__(self) -> Any:
-        from dora_like.worker import foreground
+        from dora_like.worker import claim, foreground
 
         argv = sys.argv[1:]
         if self.schema.bypasses(argv):
             return self.schema.bypass(self.main, argv)
+        xp = None
         try:
             xp = self._inherited(argv) or self._register(argv)
+            return foreground.run(self.registry, xp, functools.partial(self.run_xp, xp))
         except XPError as error:
+            if xp and not isinstance(error, claim.Busy):
+                raise
             console.say(str(error), "error: ")
             raise SystemExit(error.exit_code) from None
-        return foreground.run(self.registry, xp, lambda: self.run_xp(xp))
 
     def _inherited(self, argv: Sequence[str]) -> XP | None:
         """The running XP, if this is a copy of its program, such as Lightning starts for DDP."""
-        attempt, start = env.ATTEMPT.get(), self.registry.xps + os.sep
-        if not attempt.startswith(start):
+        attempt = env.ATTEMPT.get()
+        started = (attempt and files.read_record(f"{attempt}/start.json")) or {}
+        if started.get("argv") != list(argv):
             return None
-        started = files.read_record(f"{attempt}/start.json") or {}
-        sig = attempt[len(start) :].partition(os.sep)[0]
-        return self._recorded.for_job(sig, argv) if started.get("argv") == list(argv) else None
+        self._use_parents_registry()
+        if not attempt.startswith(start := self.registry.xps + os.sep):
+            return None
+        return self._recorded.for_job(attempt[len(start) :].partition(os.sep)[0], argv)
+
+    def _use_parents_registry(self) -> None:
+        """In a snapshot or a subfolder, a child process would take a relative `dir` from there."""
+        pid, _, rest = env.PARENT.get().partition(" ")
+        target, _, folder = rest.partition(" ")
+        if target == self.target and pid != str(os.getpid()):
+            self.dora.dir = Path(folder)
 
     def lookup(
         self, on_drift: str | None = None, previous: Mapping[str, str] | None = None
@@ -167,6 +180,7 @@ class DecoratedMain:
         except OSError as error:
             raise files.cannot_write(folder, error) from None
         values = xp.values if isinstance(xp, RunnableXP) else {}
+        env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
         with xp.enter():
             if not self.dora.work_in_folder:
                 return self.schema.call(self.main, xp, values)
@@ -189,6 +203,7 @@ def _import_main(defined_in: str, target: str) -> Any:
     module, _, name = target.partition(":")
     # A spawned process has run its parent's `__main__` already, and must not import it twice.
     loaded = getattr(sys.modules.get(defined_in), name, None)
-    if isinstance(loaded, DecoratedMain) and loaded.target == target:
-        return loaded
-    return getattr(import_module(module), name)
+    if not (isinstance(loaded, DecoratedMain) and loaded.target == target):
+        loaded = getattr(import_module(module), name)
+    loaded._use_parents_registry()
+    return loaded

@@ -83,10 +83,13 @@ def _copy_to_this_node(code: str) -> str:
     import shutil
     import tempfile
 
-    owner = os.getpid()
+    def remove(copy: str, owner: int) -> None:
+        if os.getpid() == owner:  # Not in a process that the program forked.
+            shutil.rmtree(copy, ignore_errors=True)
+
     try:
         copy = os.path.realpath(tempfile.mkdtemp(prefix="xp-code-"))
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(copy, ignore_errors=True))
+        atexit.register(remove, copy, os.getpid())
         shutil.copytree(code, copy, symlinks=True, dirs_exist_ok=True)
     except OSError as error:
         raise XPError(

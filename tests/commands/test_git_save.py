@@ -62,3 +62,28 @@ def test_large_untracked_file_stops_a_grid_unless_no_git_save(project):
     assert not list(project.outputs.glob("tickets/*"))
     assert states(project.finish("--no_git_save")) == ["COMPLETED"]
     assert project.events()[0]["cwd"] == str(project.root)
+
+
+def test_copies_of_the_program_in_a_snapshot_use_the_real_registry(project):
+    project.train("""
+        import argparse, multiprocessing, os, subprocess, sys
+        from dora_like import argparse_main, get_xp
+
+        def spawned(main):
+            print("spawned", main.get_xp([]).folder)
+
+        @argparse_main(argparse.ArgumentParser())
+        def main():
+            if os.environ.get("IS_COPY"):  # As Lightning starts one for each further GPU.
+                return print("copy", get_xp().folder)
+            subprocess.run([sys.executable, "-m", "proj.train"], env={**os.environ, "IS_COPY": "1"})
+            child = multiprocessing.get_context("spawn").Process(target=spawned, args=[main])
+            child.start()
+            child.join()
+
+        if __name__ == "__main__":
+            main()
+    """)
+    commit_all(project.root)
+    folder = f"{project.outputs}/xps/97d170e1"
+    assert project.xp("run", "--git_save").stdout.split() == ["copy", folder, "spawned", folder]
