@@ -189,3 +189,10 @@ def test_ranks_meet_when_hostnames_resolve_to_loopback(slurm_project):
     ]
     slurm_project.train(DDP).run("srun", "-N2", "-n2", "-w", "node1,node2", *as_on_debian)
     assert [event["weight"] for event in slurm_project.events("end")] == [6, 6]
+
+
+def test_torchrun_on_two_nodes_forms_one_xp(slurm_project):
+    torchrun = "torchrun --nnodes=2 --node_rank=$SLURM_NODEID --master_addr=node1 -m dora_like run"
+    slurm_project.train(DDP).run("srun", "-N2", "-n2", "-w", "node1,node2", "sh", "-c", torchrun)
+    assert places(slurm_project) == [("node1", 0, 0), ("node2", 1, 0)]
+    assert ends(slurm_project) == [(2, "completed")]
