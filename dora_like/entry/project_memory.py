@@ -42,7 +42,7 @@ class Inputs:
 class Memory:
     def __init__(self, root: str, target: str) -> None:
         # Code may choose its folder by host name, and hosts share a home.
-        key = repr([root, target, sys.executable, os.uname().nodename, __version__])
+        key = repr([root, target, sys.prefix, os.uname().nodename, __version__])
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = os.path.abspath(env.CACHE_DIR.get() or os.path.join(home, "dora_like"))
         self._path = f"{folder}/projects/{_digest(key.encode(errors='replace'))}.json"
