@@ -18,9 +18,7 @@ from dora_like.errors import XPError
 
 FORMAT = 1
 _PROBED_ITEMS = 8
-_SLOW_WAIT = (
-    0.0003  # Seconds off the CPU, for one item. Above it, threads gain more than they cost.
-)
+_SLOW_WAIT = 0.0003  # Seconds off the CPU for one item, above which threads pay for themselves.
 _THREADS = 16
 
 T = TypeVar("T")
@@ -63,6 +61,12 @@ def read_bytes(path: PathLike) -> bytes | None:
     return b"".join(chunks)
 
 
+def refresh(folder: PathLike) -> None:
+    """NFS remembers for up to a minute what a folder held, unless the folder is opened."""
+    with suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY))
+
+
 def read_record(path: PathLike) -> dict[str, Any] | None:
     content = read_bytes(path)
     if content is None:
@@ -81,13 +85,19 @@ def read_record(path: PathLike) -> dict[str, Any] | None:
 
 
 def read_as(kind: type[T], path: PathLike) -> T | None:
-    """A record as a dataclass. Fields that a later release added are passed over."""
+    """A record as a dataclass."""
     record = read_record(path)
     if record is None:
         return None
-    known, required = _field_names(kind)  # type: ignore[arg-type]
+    _, required = _field_names(kind)  # type: ignore[arg-type]
     if not required <= record.keys():
         raise DamagedFile(f"{path} is damaged: it lacks {min(required - record.keys())!r}.")
+    return build(kind, record)
+
+
+def build(kind: type[T], record: dict[str, Any]) -> T:
+    """Fields that a later release added are passed over."""
+    known, _ = _field_names(kind)  # type: ignore[arg-type]
     return kind(**{key: value for key, value in record.items() if key in known})
 
 

@@ -79,9 +79,13 @@ def write_grid(registry: Registry, name: str, grid: Grid) -> None:
 def link(registry: Registry, name: str, sigs: Iterable[str]) -> None:
     folder = f"{registry.dir}/grids/{check_name(name)}"
     xps = os.path.relpath(registry.xps, folder)
+
+    def make(sig: str) -> None:
+        with suppress(FileExistsError):  # NFS may have shown an old listing.
+            os.symlink(f"{xps}/{sig}", f"{folder}/{sig}")
+
     try:
         os.makedirs(folder, exist_ok=True)
-        missing = set(sigs).difference(linked(registry, name))
-        files.overlapped(lambda sig: os.symlink(f"{xps}/{sig}", f"{folder}/{sig}"), missing)
+        files.overlapped(make, set(sigs).difference(linked(registry, name)))
     except OSError as error:
         raise files.cannot_write(folder, error) from None

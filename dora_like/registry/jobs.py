@@ -14,6 +14,9 @@ from dora_like.registry import files
 from dora_like.registry.store import Registry
 
 TOKEN = re.compile(r"[0-9a-f]{16}")
+_REFERENCE = (
+    "token", "index", "backend", "user", "host", "cluster", "created", "remote", "names", "ids",
+)  # fmt: skip
 
 
 def new_token() -> str:
@@ -96,7 +99,7 @@ class Job:
     parents: dict[str, str] = field(default_factory=dict)
     git: dict[str, Any] = field(default_factory=dict)
     code: str = ""
-    attempts_before: int = 0  # The number of the XP's last attempt when this job was made.
+    attempts_before: int = 0  # How the attempts up to this one ended is nothing to this job.
     earlier: list[dict[str, Any]] = field(default_factory=list)  # Superseded, and maybe live.
     cancelled: str = ""  # Why we cancelled it.
     resubmit: bool = False  # It was cancelled in order to be replaced.
@@ -113,18 +116,10 @@ class Job:
 
     def reference(self) -> dict[str, Any]:
         """Enough to ask a backend about it: `Job(**reference)`."""
-        kept = (
-            "token",
-            "index",
-            "backend",
-            "user",
-            "host",
-            "cluster",
-            "created",
-            "remote",
-            "names",
-        )
-        return {**{key: getattr(self, key) for key in kept}, "ids": self.ids, "slurm": {}}
+        return {**{key: getattr(self, key) for key in _REFERENCE}, "slurm": {}}
+
+    def with_earlier(self) -> list["Job"]:
+        return [self, *(files.build(Job, reference) for reference in self.earlier)]
 
     def received(self, receipt: Receipt) -> None:
         suffix = "" if self.index is None else f"_{self.index}"
@@ -140,7 +135,10 @@ def job_of(ticket: Ticket, position: int) -> Job:
     )  # fmt: skip
 
 
-def read_job(registry: Registry, sig: str) -> Job | None:
+def read_job(registry: Registry, sig: str, fresh: bool = False) -> Job | None:
+    """`fresh` is for a reader that will act on it, and so must see what another host just wrote."""
+    if fresh:
+        files.refresh(registry.own_file(sig, ""))
     return files.read_as(Job, registry.own_file(sig, "job.json"))
 
 
@@ -170,11 +168,6 @@ def withdraw(ticket: Ticket) -> None:
 
     shutil.rmtree(ticket.folder, ignore_errors=True)
     shutil.rmtree(ticket.logs, ignore_errors=True)
-
-
-def remove_job(registry: Registry, sig: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(registry.own_file(sig, "job.json"))
 
 
 @dataclass

@@ -80,27 +80,27 @@ def _acquire(folder: Path) -> Lock:
 def _break_if_abandoned(lock: Lock) -> None:
     """flufl's own breaking can remove a lock that another waiter has just taken, and leaves a
     damaged one for ever. Here only the waiter that removes the holder's link removes the lock."""
-    seen = os.stat(lock.lockfile)  # Its modification time is when it expires.
-    try:
-        holder_is_dead = lock.state is LockState.stale
-    except ValueError:
-        holder_is_dead = False
-    if not holder_is_dead and seen.st_mtime > time.time():
+    if not _is_abandoned(lock):
         return
-    folder = os.path.dirname(lock.lockfile)
+    seen = os.stat(lock.lockfile)
     links = [
         entry.path
-        for entry in os.scandir(folder)
+        for entry in os.scandir(os.path.dirname(lock.lockfile))
         if entry.name.startswith(".lock|") and entry.inode() == seen.st_ino
     ]
-    now = os.stat(lock.lockfile)
-    if (now.st_ino, now.st_mtime) != (seen.st_ino, seen.st_mtime):
+    # Asked again, now that the link has a name: a later holder may have the same inode.
+    if not _is_abandoned(lock):
         return
-    if links:
+    if links and os.path.samefile(links[0], lock.lockfile):
         os.unlink(links[0])
         os.unlink(lock.lockfile)
-    elif time.time() - now.st_ctime > _RENEW_EVERY:  # The waiter that won has died too.
-        os.unlink(lock.lockfile)
+    elif not links and time.time() - os.stat(lock.lockfile).st_ctime > _RENEW_EVERY:
+        os.unlink(lock.lockfile)  # The waiter that won has died too.
+
+
+def _is_abandoned(lock: Lock) -> bool:
+    # The lock's modification time is when it expires.
+    return lock.state is LockState.stale or os.stat(lock.lockfile).st_mtime <= time.time()
 
 
 def _renew(lock: Lock, released: threading.Event) -> None:

@@ -11,13 +11,20 @@ from dora_like.registry.store import Registry
 
 def read_or_recover_job(registry: Registry, sig: str) -> jobs.Job | None:
     try:
-        return jobs.read_job(registry, sig)
-    except files.NewerFormat:
-        raise
-    except files.DamagedFile:
-        if job := _newest_job(registry, sig):
-            return job
-        raise
+        return jobs.read_job(registry, sig, fresh=True)
+    except files.DamagedFile as error:
+        return recover_job(registry, sig, error)
+
+
+def recover_job(registry: Registry, sig: str, damage: files.DamagedFile) -> jobs.Job | None:
+    """Raises `damage` again if the tickets cannot tell."""
+    if isinstance(damage, files.NewerFormat):
+        raise damage
+    files.read_bytes(registry.own_file(sig, "job.json"))  # What the disk withholds may be sound.
+    job = _newest_job(registry, sig)
+    if job is None and any(attempt.start.token for attempt in read_attempts(registry, sig)):
+        raise damage
+    return job
 
 
 def _newest_job(registry: Registry, sig: str) -> jobs.Job | None:

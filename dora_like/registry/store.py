@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dora_like.conf import DoraConfig
@@ -11,6 +12,7 @@ from dora_like.registry.files import list_folder
 
 _SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
 _PREFIX = re.compile(r"[0-9a-f]{1,40}")
+_locked: list[Path] = []
 
 
 class Registry:
@@ -49,11 +51,21 @@ class Registry:
             raise XPError(f"{prefix} starts {len(matches)} signatures ({some}). Give more digits.")
         return matches[0]
 
-    def lock(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def lock(self) -> Iterator[None]:
         """Held to register XPs, submit, cancel or delete. A thread may take it again."""
         from dora_like.registry.lock import locked
 
-        return locked(self.dir)
+        with locked(self.dir):
+            _locked.append(self.dir)
+            try:
+                yield
+            finally:
+                _locked.pop()
+
+    def is_locked(self) -> bool:
+        """By this process."""
+        return self.dir in _locked
 
 
 class NoSuchXP(XPError):

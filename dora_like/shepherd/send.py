@@ -24,6 +24,7 @@ from dora_like.registry import files, jobs, processes
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.shepherd.cancel import cancel_jobs
 from dora_like.shepherd.plan import Action, Verb, Wanted
 from dora_like.shepherd.sheep import Sheep
 
@@ -122,17 +123,20 @@ class Sender:
             some = batch[: min(size, self._largest)]
             try:
                 self._send(some, parents)
-            except ArrayTooBig:
-                if len(some) == 1:
-                    raise
-                self._largest = len(some) // 2
-            except QueueFull:
+            except (ArrayTooBig, QueueFull) as refusal:
                 room = self._room(some)
-                size = room if room < len(some) else len(some) // 2
+                fewer = room if room < len(some) else len(some) // 2
+                if isinstance(refusal, QueueFull):
+                    size = fewer
+                elif len(some) > 1:
+                    self._largest = max(fewer, 1)
+                else:
+                    raise
             else:
                 batch = batch[len(some) :]
                 size = min(size, self._room(batch)) if batch and size == len(some) else size
-        self.hold(batch, QUEUE_FULL, parents)
+        if batch:
+            self.hold(batch, QUEUE_FULL, parents)
 
     def _room(self, batch: list[Action]) -> int:
         """How many of these the backend would take. Asking writes nothing."""
@@ -147,28 +151,30 @@ class Sender:
         return fits
 
     def _send(self, batch: list[Action], parents: list[Sheep]) -> None:
-        for resends_left in reversed(range(_RESENDS)):
+        for _ in range(_RESENDS):
             order = self.order(batch, parents=parents)
             self._write_intent(order.ticket, batch)
+            self._cancel_replaced(batch)
+            check_still_held(self.registry.dir)
             try:
-                self._cancel_replaced(batch)
-                check_still_held(self.registry.dir)
                 receipt: jobs.Receipt | None = self.backend.submit(order)
             except Unclear as error:
-                if (receipt := self._look_for(order.ticket)) is None and not resends_left:
-                    raise XPError(f"{error}\nThe job has not appeared. Run this again.") from None
+                unclear, receipt = error, self._look_for(order.ticket, _LOOKS_FOR_A_TOKEN)
             except XPError as error:
-                self._withdraw(order.ticket, batch, error)
-                raise
+                # A site's wrapper may fail after Slurm has taken the job.
+                is_sure = isinstance(error, QueueFull | ArrayTooBig | Unreachable)
+                if is_sure or not (receipt := self._look_for(order.ticket, [0])):
+                    self._withdraw(order.ticket, batch, error)
+                    raise
             if receipt:
+                self.sent += batch
                 jobs.write_receipt(self.registry, order.ticket.token, receipt)
-                for action in batch:
-                    sheep = action.sheep
+                for sheep in (action.sheep for action in batch):
                     assert sheep.job
                     sheep.job.received(receipt)
                     sheep.status, sheep.live_ids = State.PENDING, sheep.job.ids
-                self.sent += batch
                 return
+        raise Unreachable(f"{unclear}\nThe job has not appeared. Run this again.")
 
     def _write_intent(self, ticket: jobs.Ticket, batch: Sequence[Action]) -> None:
         check_still_held(self.registry.dir)
@@ -193,23 +199,23 @@ class Sender:
             unsure = [*old.earlier, *([] if old.held else [old.reference()])]
             known = {orphan.token for orphan in sheep.orphans}
             job.earlier += [one for one in unsure if one["token"] not in known]
-        job.attempts_before = sheep.last_attempt
+        # If the old job turns out to have finished the work, the new one must not do it again.
+        has_ended = sheep.is_done() and sheep.status is not State.LOST
+        job.attempts_before = old.attempts_before if old and not has_ended else sheep.last_attempt
         jobs.write_job(self.registry, sheep.xp.sig, job)
         sheep.job, sheep.live_ids, sheep.status = job, [], State.WAITING
 
     def _cancel_replaced(self, batch: Sequence[Action]) -> None:
-        from dora_like.shepherd.cancel import cancel_jobs
-
         cancel_jobs(self.registry, [job for action in batch for job in action.sheep.orphans])
 
-    def _look_for(self, ticket: jobs.Ticket) -> jobs.Receipt | None:
+    def _look_for(self, ticket: jobs.Ticket, pauses: Sequence[float]) -> jobs.Receipt | None:
         job = jobs.job_of(ticket, 0)
-        for pause in _LOOKS_FOR_A_TOKEN:
+        for pause in pauses:
             time.sleep(pause)
             try:
                 seen = patiently(lambda: self.backend.queue([job]))[0]
             except Unreachable as error:
-                raise XPError(
+                raise Unreachable(
                     f"Slurm may have taken a job, and cannot be asked: {error}\n"
                     "Run this again when it answers. Nothing will be submitted twice."
                 ) from None
@@ -225,6 +231,7 @@ class Sender:
             action.sheep.job.held = reason
             jobs.write_job(self.registry, action.sheep.xp.sig, action.sheep.job)
 
+        check_still_held(self.registry.dir)
         files.overlapped(mark, batch)
         jobs.withdraw(ticket)
 
@@ -237,5 +244,6 @@ class Sender:
                 job = jobs.job_of(self.order([action], parents=parents).ticket, 0)
                 self._supersede(action.sheep, replace(job, held=reason))
 
+        check_still_held(self.registry.dir)
         files.overlapped(write, batch)
         self._cancel_replaced([action for action in batch if action.verb is Verb.REPLACE])

@@ -27,6 +27,7 @@ class Sheep:
     live_ids: list[str] = field(default_factory=list)
     orphans: list[Job] = field(default_factory=list)  # Superseded jobs that are still live.
     adopted: bool = False  # Its job was found by its token, with no receipt.
+    damage: str = ""  # Why its job had to be recovered from the tickets.
     in_foreground: bool = False  # An `xp run` holds it, or may.
     stuck: bool = False  # It has not ended, and waiting will not change that.
 

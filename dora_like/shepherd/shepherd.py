@@ -9,8 +9,8 @@ from dora_like import console
 from dora_like.backends.protocol import QueueFull
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.registry import jobs
-from dora_like.registry.states import State
+from dora_like.registry import files, jobs
+from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.shepherd import cancel as cancelling
@@ -34,6 +34,7 @@ class Shepherd:
         self.registry: Registry = getattr(registry, "registry", registry)
         self._observer, self._backend = Observer(self.registry, for_grid=True), backend
         self._damaged = damaged or {}
+        self._spared: set[str] = set()
 
     @property
     def backend(self) -> Any:
@@ -53,7 +54,14 @@ class Shepherd:
         dropped: Iterable[str] = (),
     ) -> list[Action]:
         backend = self.backend.name if any(one.parents for one in wanted) else ""
-        return plan(wanted, observed, rules, dropped, backend, time.time())
+        actions = plan(wanted, observed, rules, dropped, backend, time.time())
+        for action in actions:
+            if action.verb is not Verb.KEEP and (why := cancelling.owners_only(action.sheep)):
+                action.verb, action.reason = Verb.KEEP, why
+                if action.sheep.xp.sig not in self._spared:
+                    self._spared.add(action.sheep.xp.sig)
+                    console.warn(f"XP {action.sheep.xp.sig} is kept: {why}.")
+        return actions
 
     def check(self, actions: Sequence[Action], sender: "Sender") -> None:
         """Let the backend refuse a config before anything is written, cancelled or sent."""
@@ -70,12 +78,7 @@ class Shepherd:
     ) -> None:
         """The caller holds the lock, and observed under it."""
         registry, flock = self.registry, list(observed.values())
-        for token, job in {s.job.token: s.job for s in flock if s.adopted and s.job}.items():
-            bases = [job_id.partition("_")[0] for job_id in job.ids]
-            jobs.write_receipt(registry, token, jobs.Receipt(bases))
-        cancelling.cancel_jobs(registry, [orphan for sheep in flock for orphan in sheep.orphans])
-        for sheep in flock:
-            sheep.orphans = []
+        self._mend(flock)
         cancelling.cancel(registry, [(a.sheep, a.reason) for a in actions if a.verb is Verb.CANCEL])
         if sender is None:
             return
@@ -85,6 +88,17 @@ class Shepherd:
             if action.verb is Verb.HOLD and action.wanted:
                 parents = [observed[sig] for sig in action.wanted.parents]
                 sender.hold([action], action.reason, parents)
+
+    def _mend(self, flock: Sequence[Sheep]) -> None:
+        """Finish what a command that died left undone, and rewrite what was damaged."""
+        registry = self.registry
+        for token, job in {s.job.token: s.job for s in flock if s.adopted and s.job}.items():
+            bases = [job_id.partition("_")[0] for job_id in job.ids]
+            jobs.write_receipt(registry, token, jobs.Receipt(bases, job.remote))
+        cancelling.cancel_jobs(registry, [orphan for sheep in flock for orphan in sheep.orphans])
+        for sheep in flock:
+            if sheep.damage and sheep.job:
+                jobs.write_job(registry, sheep.xp.sig, sheep.job)
 
     def _cancel_pending(self, actions: list[Action], observed: dict[str, Sheep]) -> None:
         """A job that has started since it was observed is kept after all."""
@@ -96,19 +110,26 @@ class Shepherd:
             action.sheep = observed[action.sheep.xp.sig]
             if action.sheep.status is not State.WAITING:
                 action.verb, action.reason = Verb.KEEP, "it has just started"
-        cancelling.unmark(self.registry, [a.sheep for a in actions if a.verb is Verb.KEEP])
+        cancelling.unmark(self.registry, [a.sheep for a in actions if a.sheep.live_ids])
 
     def cancel(self, xps: Sequence[XP], reason: str = "cancelled with xp") -> list[Sheep]:
         """Returns those that had a job to cancel. An `xp run` is not a job."""
+        try:
+            return self._cancel(xps, reason)
+        except files.CannotWrite as error:  # A full disk must not keep anyone from ending a job.
+            cancelling.cancel_jobs(self.registry, cancelling.live_jobs(self._observer.observe(xps)))
+            raise XPError(f"{error}\nYour live jobs were cancelled all the same.") from None
+
+    def _cancel(self, xps: Sequence[XP], reason: str) -> list[Sheep]:
         with self.registry.lock():
             flock = self._observer.observe(xps)
-            live = [sheep for sheep in flock if can_cancel(sheep)]
+            live = [s for s in flock if can_cancel(s) and not cancelling.owners_only(s)]
+            self._mend(flock)
             cancelling.cancel(self.registry, [(sheep, reason) for sheep in live])
-        unknown = [s for s in flock if s.status is State.UNKNOWN and not s.in_foreground]
-        if unknown:
+        if left := [s for s in flock if _obstacle(s) and not s.in_foreground]:
             raise XPError(
-                f"{console.plural(len(unknown), 'XP')} could not be cancelled, such as "
-                f"{unknown[0].xp.sig}: {unknown[0].reason}"
+                f"{console.plural(len(left), 'XP')} could not be cancelled, such as "
+                f"{left[0].xp.sig}: {_obstacle(left[0])}"
             )
         return live
 
@@ -117,13 +138,13 @@ class Shepherd:
         from dora_like.registry.removal import clear_folder
 
         _refuse_if_held(self.observe(xps).values())
-        self.cancel(xps, "cleared")
+        self._cancel(xps, "cleared")
         deadline, pause = time.monotonic() + _END_WAIT, 0.2
         while True:
             with self.registry.lock():
                 flock = self.observe(xps).values()
                 _refuse_if_held(flock)
-                live = [sheep for sheep in flock if sheep.live_ids or sheep.orphans]
+                live = [sheep for sheep in flock if sheep.status in LIVE or sheep.orphans]
                 if not live:
                     with console.Progress("Clearing", len(xps)) as progress:
                         for xp in xps:
@@ -138,10 +159,16 @@ class Shepherd:
             pause = min(pause * 1.5, 5)
 
 
+def _obstacle(sheep: Sheep) -> str:
+    """Why the XP may be running, with no way for us to end it."""
+    if sheep.in_foreground or sheep.status is State.UNKNOWN:
+        return sheep.reason or "`xp run` may hold it"
+    return cancelling.owners_only(sheep)
+
+
 def _refuse_if_held(flock: Iterable[Sheep]) -> None:
     for sheep in flock:
-        if sheep.in_foreground or sheep.status is State.UNKNOWN:
-            why = sheep.reason or "`xp run` may hold it"
+        if why := _obstacle(sheep):
             raise XPError(f"XP {sheep.xp.sig} may be running ({why}). Nothing was deleted.")
 
 
@@ -152,4 +179,4 @@ def has_effect(actions: Iterable[Action], flock: Iterable[Sheep]) -> bool:
         return action.verb is not Verb.HOLD or action.sheep.status is not State.WAITING
 
     acts = any(action.verb is not Verb.KEEP and is_news(action) for action in actions)
-    return acts or any(sheep.orphans or sheep.adopted for sheep in flock)
+    return acts or any(s.orphans or s.adopted or (s.damage and s.job) for s in flock)

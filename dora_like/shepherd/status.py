@@ -27,6 +27,10 @@ def current(seen: Sequence[Seen]) -> Seen | None:
     return next((one for one in seen if one.state in LIVE), None)
 
 
+def live_ids(seen: Sequence[Seen]) -> list[str]:
+    return [one.job_id for one in seen if one.state in LIVE]
+
+
 def needs_accounts(outcome: Outcome | None) -> bool:
     """Whether `sacct` could add anything about a job that has left the queue."""
     return outcome is None or outcome.requeued or outcome.end == "failed"
@@ -38,9 +42,9 @@ def ended(job: Job, seen: Seen | None, outcome: Outcome | None, was_sent: bool) 
     said = seen.state if seen and seen.state in ENDED else None
     if outcome and outcome.end in ("completed", "stopped"):
         return Status(_STATE_OF_END[outcome.end], outcome.reason)
-    if job.resubmit:
+    if job.resubmit and (outcome is None or outcome.requeued):
         return Status(State.WAITING, "its job was cancelled in order to be replaced")
-    if job.cancelled:
+    if job.cancelled and not job.resubmit:
         return Status(State.CANCELLED, job.cancelled)
     if outcome and not outcome.requeued:
         state = _STATE_OF_END.get(outcome.end, State.FAILED)

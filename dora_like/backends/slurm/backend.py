@@ -1,6 +1,8 @@
 """Slurm, as a backend. A job is known by its name, which holds its token, since ids get reused."""
 
 import os
+import pwd
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,7 +27,7 @@ from dora_like.backends.slurm import commands, parse, site
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry.attempts import Start
-from dora_like.registry.jobs import Job, Receipt
+from dora_like.registry.jobs import TOKEN, Job, Receipt
 from dora_like.registry.processes import username
 from dora_like.registry.states import LIVE, State
 
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
     from dora_like.backends.slurm.fit import Nodes
     from dora_like.backends.slurm.script import Executor
 
+# Jobs are listed by user, because `squeue -j` fails on an id that Slurm has forgotten.
+_SQUEUE = ("squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r|%j")
+_WORD = re.compile(r"[0-9a-zA-Z]{16,}")
 _IDS_PER_COMMAND = 5000
 _CLOCK_SLACK = 24 * 3600  # sacct reads times in the local zone, which may not be the cluster's.
 
@@ -89,13 +94,9 @@ class SlurmBackend:
         return receipt
 
     def queue(self, jobs: Sequence[Job]) -> list[list[Seen]]:
-        # By user, because `squeue -j` fails on an id that Slurm has forgotten.
-        options = ["--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r|%j"]
-
         def ask(group: list[Job]) -> str:
-            users = {job.user for job in group}
-            whose = [f"--user={','.join(sorted(users))}"] if all(users) else []
-            return commands.ask("squeue", *options, *whose, *_cluster_flag(group))
+            whose = _user_flag({job.user for job in group})
+            return commands.ask(*_SQUEUE, *whose, *_cluster_flag(group))
 
         return _matched(jobs, ask)
 
@@ -110,8 +111,7 @@ class SlurmBackend:
             else:
                 since = time.localtime(max(min(job.created for job in group) - _CLOCK_SLACK, 0))
                 which = [time.strftime("--starttime=%Y-%m-%dT%H:%M:%S", since)]
-                users = sorted({job.user or username() for job in group})
-                which.append(f"--user={','.join(users)}")
+                which += _user_flag({job.user or username() for job in group})
             try:
                 return commands.ask("sacct", *options, *which, *_cluster_flag(group))
             except Unreachable as error:
@@ -148,9 +148,8 @@ class SlurmBackend:
         job = Job(start.token, None, self.name, start.user, start.host, start.cluster, 0, {})
         if start.cluster and start.cluster != self.cluster():
             return None
-        options = ["--all", "--array", "--noheader", "--format=%i|%T|%r|%j", f"--user={start.user}"]
-        for name, _, seen in parse.job_rows(commands.ask("squeue", *options)):
-            if seen.job_id == start.job_id and name.endswith(start.token):
+        for name, _, seen in parse.job_rows(commands.ask(*_SQUEUE, *_user_flag({start.user}))):
+            if seen.job_id == start.job_id and start.token in name:
                 if seen.state not in LIVE or seen.state is State.PENDING:
                     return False
                 return True if start.token else None  # An allocation outlives a run inside it.
@@ -183,7 +182,8 @@ def _matched(jobs: Sequence[Job], ask: Callable[[list[Job]], str]) -> list[list[
     for group in _by_cluster(jobs):
         remote = group[0].remote
         for name, index, seen in parse.job_rows(ask(group)):
-            ours.setdefault((remote, name.rpartition("_")[2], index), {})[seen.job_id] = seen
+            for token in filter(TOKEN.fullmatch, _WORD.findall(name)):  # A site may add words.
+                ours.setdefault((remote, token, index), {})[seen.job_id] = seen
             by_id.setdefault((remote, seen.job_id), {})[name] = seen
 
     def rows(job: Job) -> list[Seen]:
@@ -209,6 +209,17 @@ def _by_cluster(jobs: Iterable[Job]) -> list[list[Job]]:
     return list(groups.values())
 
 
+def _user_flag(users: set[str]) -> list[str]:
+    """Slurm passes over a name that this machine does not know, and its jobs would seem gone."""
+    try:
+        for user in users:
+            if not user.isdecimal():
+                pwd.getpwnam(user)
+    except KeyError:
+        return []
+    return [f"--user={','.join(sorted(users))}"]
+
+
 def _cluster_flag(group: list[Job]) -> list[str]:
     return [f"--clusters={group[0].remote}"] if group[0].remote else []
 
@@ -216,7 +227,7 @@ def _cluster_flag(group: list[Job]) -> list[str]:
 def _folded(ids: list[str]) -> list[str]:
     """`12_3 12_4` as `12_[3,4]`, which is one request to the controller."""
     members: dict[str, list[str]] = {}
-    for job_id in ids:
+    for job_id in dict.fromkeys(ids):
         base, _, index = job_id.partition("_")
         members.setdefault(base, []).append(index)
     return [

@@ -18,6 +18,7 @@ _NOT_REACHED = (
 _NO_ANSWER = (
     "socket timed out", "zero bytes were transmitted", "unexpected message received",
     "connection reset", "connection timed out", "communication connection failure",
+    "send failure", "receive failure", "shutdown failure",
 )  # fmt: skip
 _CHANGES_OUTPUT = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT")
 
