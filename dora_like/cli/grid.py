@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     switch("-L", "--trim_last", help="show metrics at the last step that all XPs reached")
     add("--sort", metavar="METRIC", help="order the rows by a metric's last value, ascending")
     switch("--reverse", help="reverse that order")
+    switch("--best", help="sort by each XP's best value, and not its last")
     add("-f", "--folder", type=int, metavar="INDEX", help="print this row's folder")
     add("-l", "--log", type=int, metavar="INDEX", help="print this row's log")
     add("-t", "--tail", type=int, metavar="INDEX", help="follow this row's log")
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
         return _list(args, project)
     if args.json and (args.folder, args.log, args.tail) != (None, None, None):
         raise UsageError("--json does not go with --folder, --log or --tail. See `xp info --json`.")
+    if args.best and not args.sort:
+        raise UsageError("--best needs --sort METRIC.")
     resources, main = options.resources(args), project.main
     slurm = main.get_slurm_config().updated(resources)
     explorer = finding.load_explorer(project, args.name)

@@ -48,6 +48,7 @@ class RunGridArgs:
     json: bool = False
     sort: str | None = None
     reverse: bool = False
+    best: bool = False
     backend: str | None = None
     on_drift: str | None = None
     git_save: bool = True
@@ -98,7 +99,7 @@ def run(
         if any(getattr(one.slurm, key) != value for one in submission.wanted):
             console.warn(f"the grid file sets {key}, and that beats --{key} {value}.")
     stop_rules = {one.xp.sig: one.stop_rule for one in submission.wanted if one.stop_rule}
-    view = View(explorer, stop_rules, args.trim, args.trim_last, args.sort, args.reverse)
+    view = View(explorer, stop_rules, args.trim, args.trim_last, args.sort, args.reverse, args.best)
     for index in (args.trim, args.folder, args.log, args.tail):
         if index is not None:
             patterns.checked_index(index, len(submission.wanted))

@@ -121,7 +121,7 @@ class Submission:
             self.lookup.commit()
             self._record()  # The dropped XPs stay on record until they are seen to have ended.
             actions = self.plan(rules)
-            if _coming(actions) and not coming:
+            if _coming(actions) and (not coming or self._code_is_gone()):
                 self._save_code()
             sender = self.sender if _coming(actions) else None
             try:
@@ -149,8 +149,15 @@ class Submission:
             with self.registry.lock():
                 self.observe(with_dropped=False)
                 actions = due()
+                if _coming(actions) and self._code_is_gone():
+                    self._save_code()
                 self.shepherd.apply(actions, self.observed, self.sender)
             self.observe(with_dropped=False)
+
+    def _code_is_gone(self) -> bool:
+        """Until a ticket names it, `xp gc` takes a snapshot for unused."""
+        code = self.sender.program.code
+        return bool(code) and not os.path.isdir(code)
 
     def _save_code(self) -> None:
         from dora_like.backends import git

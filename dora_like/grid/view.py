@@ -29,8 +29,9 @@ class View:
         trim_last: bool = False,
         sort: str | None = None,
         reverse: bool = False,
+        best: bool = False,
     ) -> None:
-        self._explorer, self._stop_rules = explorer, stop_rules or {}
+        self._explorer, self._stop_rules, self._best = explorer, stop_rules or {}, best
         self._trim, self._trim_last, self._sort, self._reverse = trim, trim_last, sort, reverse
         self._readers: dict[str, History] = {}
         self._shown_traceback = False
@@ -54,7 +55,11 @@ class View:
         return [Summary().plus(self._reader(sheep).rows()[:rows]) for sheep in flock]
 
     def _order(self, summaries: Sequence[Summary]) -> list[int]:
-        return sorted_rows([summary.last for summary in summaries], self._sort, self._reverse)
+        values = [summary.last for summary in summaries]
+        if self._best:
+            for last, summary in zip(values, summaries, strict=True):
+                last.update(summary.max if self._reverse else summary.min)
+        return sorted_rows(values, self._sort, self._reverse)
 
     def json(self, flock: Sequence[Sheep]) -> list[dict[str, Any]]:
         summaries = self._summaries(flock)

@@ -1,0 +1,54 @@
+"""The flags with which `ls`, `plot` and `report` choose XPs."""
+
+import argparse
+import gc
+from collections.abc import Sequence
+
+from dora_like import console
+from dora_like.errors import UsageError
+from dora_like.registry.store import Registry
+from dora_like.report import entries
+from dora_like.report.query import Found, Query, parse_filter
+
+_MOST_WARNINGS = 8
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def add_query(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("targets", nargs="*", metavar="GRID|SIG", help="by default, every XP")
+    add = parser.add_argument_group("which XPs").add_argument
+    add(
+        "-w", "--where", action="append", default=[], metavar="FILTER",
+        help="such as 'lr<1e-3' or state=failed; may be repeated",
+    )  # fmt: skip
+    add("-s", "--sort", metavar="KEY", help="a metric or an argument, ascending")
+    add("--reverse", action="store_true", help="descending")
+    add("--best", action="store_true", help="sort by each XP's best value, and not its last")
+    add("-n", "--top", type=count, metavar="N", help="only the first N")
+
+
+def find(args: argparse.Namespace, registry: Registry) -> Found:
+    if args.best and not args.sort:
+        raise UsageError("--best needs --sort METRIC.")
+    for text in args.where:
+        parse_filter(text)
+    gc.disable()  # What is read lives to the end, and collecting would take a fifth of the time.
+    query = Query(args.where, args.sort, args.best, args.reverse, args.top)
+    return query.run(entries.load(registry, args.targets))
+
+
+def warn_of_damage(shown: Sequence[entries.Entry]) -> None:
+    problems = entries.problems(shown)
+    for problem in problems[:_MOST_WARNINGS]:
+        console.warn(problem)
+    if len(problems) > _MOST_WARNINGS:
+        console.warn(f"and {len(problems) - _MOST_WARNINGS:,} more. `xp ls --json` has each.")

@@ -1,0 +1,112 @@
+"""What differs between two XPs: config, metrics and code."""
+
+import difflib
+import filecmp
+import json
+import os
+from typing import Any
+
+from dora_like.console import printable
+from dora_like.registry import codes, garbage
+from dora_like.report import formats
+from dora_like.report.details import details
+from dora_like.report.entries import Entry
+from dora_like.report.listing import Listing
+from dora_like.report.query import is_number
+from dora_like.report.rows import row_json
+
+_LARGEST_TEXT = 1 << 20
+_NOT_CODE = (".git", "__pycache__", ".xp-imports", codes.RECORD)
+
+
+def diff(a: Entry, b: Entry) -> dict[str, Any]:
+    """Each difference is `{"a": ..., "b": ...}`, less the side that lacks the key."""
+    folders = [garbage.snapshot_of(entry.registry, entry.sig) for entry in (a, b)]
+    a_info, b_info = details(a.sheep), details(b.sheep)
+    a_row, b_row = (
+        {**row_json(entry.sheep, entry.summary), "commit": info["commit"], "dirty": info["dirty"]}
+        for entry, info in ((a, a_info), (b, b_info))
+    )
+    config = _sides({**a.delta, **a.config()}, {**b.delta, **b.config()})
+    return {
+        "a": {**a_row, "code": folders[0]},
+        "b": {**b_row, "code": folders[1]},
+        "config": {k: v for k, v in config.items() if _text(v, "a") != _text(v, "b")},
+        "metrics": _sides(a.last, b.last),
+        "code": _code(folders[0], folders[1]) if folders[0] and folders[1] else None,
+    }
+
+
+def _sides(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    both = {"a": a, "b": b}
+    return {key: {side: of[key] for side, of in both.items() if key in of} for key in {**a, **b}}
+
+
+def _text(sides: dict[str, Any], side: str) -> str:
+    """As JSON, which tells 1 from "1" and from true."""
+    return json.dumps(sides[side], ensure_ascii=False) if side in sides else "(not set)"
+
+
+def _code(a: str, b: str) -> dict[str, list[str]]:
+    """The lines of a unified diff, for each file that differs."""
+    changes = {}
+    for name in sorted({*_files(a), *_files(b)}) if a != b else ():
+        paths = [f"{a}/{name}", f"{b}/{name}"]
+        plain = all(os.path.isfile(path) and not os.path.islink(path) for path in paths)
+        if plain and filecmp.cmp(paths[0], paths[1], shallow=False):
+            continue
+        old, new = map(_lines, paths)
+        if old is None or new is None:
+            changes[name] = [f"{name} differs, and is binary or large"]
+        elif old != new:
+            changes[name] = list(
+                difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm="")
+            )
+    return changes
+
+
+def _files(top: str) -> list[str]:
+    found = []
+    for folder, folders, names in os.walk(top):
+        folders[:] = [name for name in folders if name not in _NOT_CODE]
+        names += [name for name in folders if os.path.islink(f"{folder}/{name}")]
+        found += [os.path.relpath(f"{folder}/{n}", top) for n in names if n not in _NOT_CODE]
+    return found
+
+
+def _lines(path: str) -> list[str] | None:
+    if os.path.islink(path):
+        return [f"(a link to {os.readlink(path)})"]
+    if not os.path.isfile(path):
+        return []
+    with open(path, "rb") as file:
+        content = file.read(_LARGEST_TEXT + 1)
+    is_text = len(content) <= _LARGEST_TEXT and b"\0" not in content
+    return content.decode(errors="replace").removesuffix("\n").split("\n") if is_text else None
+
+
+def describe(found: dict[str, Any], colored: bool) -> str:
+    a, b = found["a"], found["b"]
+
+    def section(title: str, rows: list[list[Any]], empty: str, *more: str) -> list[str]:
+        table = formats.as_table(Listing([title, a["sig"], b["sig"], *more], rows, list))
+        return [*(table or [f"{title}: {empty}"]), ""]
+
+    def change(x: Any, y: Any) -> str:
+        return f"{y - x:+.4g}" if is_number(x) and is_number(y) else ""
+
+    config = [[key, _text(v, "a"), _text(v, "b")] for key, v in found["config"].items()]
+    metrics = [[key, v.get("a"), v.get("b")] for key, v in found["metrics"].items()]
+    metrics += [[f"({key})", a[key], b[key]] for key in ("state", "steps", "gpu_hours")]
+    lines = section("Config", config, "the same.")
+    lines += section("Metrics", [[*row, change(*row[1:])] for row in metrics], "none.", "change")
+    if found["code"] is None:
+        lines.append("Code: not compared, since that needs a snapshot of each (see git_save).")
+        for side in (side for side in (a, b) if side["commit"]):
+            lines.append(f"{side['sig']} ran {side['commit']}" + ", changed" * bool(side["dirty"]))
+    elif not found["code"]:
+        lines.append("Code: the same.")
+    for line in (line for patch in (found["code"] or {}).values() for line in patch):
+        text, color = printable(line.expandtabs()), {"-": 31, "+": 32, "@": 36}.get(line[:1])
+        lines.append(f"\x1b[{color}m{text}\x1b[0m" if colored and color else text)
+    return "\n".join(lines)

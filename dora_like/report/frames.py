@@ -1,0 +1,79 @@
+"""Results as pandas DataFrames, for scripts and notebooks."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from dora_like import console
+from dora_like.conf import DoraConfig
+from dora_like.entry.project import Project
+from dora_like.errors import XPError
+from dora_like.registry.rows import flatten
+from dora_like.registry.store import Registry
+from dora_like.report import entries
+from dora_like.report.extras import require
+from dora_like.report.query import FIELDS, Found, Query, values_of, varying
+
+Words = str | Sequence[str]
+Folder = str | os.PathLike[str] | None
+
+
+def results(*targets: str, where: Words = (), columns: Words = (), dir: Folder = None) -> Any:
+    """One row for each XP, indexed by signature: its state, the arguments that vary, the last
+    value of each metric, and the keys in `columns`.
+
+    `targets` are grids or signatures; with none, every XP. `where` is as in `xp ls`. `dir` is an
+    output folder, by default that of the project that holds the working directory.
+    """
+    pandas, found = require("pandas", "pandas"), _find(targets, where, dir)
+    keys, matching = found.keys, found.matching
+    chosen = [
+        *map(keys.field, ("sig", "state")),
+        *map(keys.config, varying(matching)[0]),
+        *keys.metrics(matching),
+        *map(keys.find, _listed(columns) if matching else ()),
+        *map(keys.field, FIELDS),
+    ]
+    chosen = list(dict.fromkeys(chosen))
+    rows = [values_of(entry, chosen) for entry in matching]
+    return pandas.DataFrame(rows, columns=[key.label for key in chosen]).set_index("sig")
+
+
+def histories(*targets: str, where: Words = (), metrics: Words = (), dir: Folder = None) -> Any:
+    """One row for each step of each XP: `sig`, `step` (from 1), the arguments that vary, and
+    `metrics`, by default all. The rest is as in `results`."""
+    pandas, found = require("pandas", "pandas"), _find(targets, where, dir)
+    keys, frames = found.keys, []
+    arguments = [keys.config(name) for name in varying(found.matching)[0]]
+    wanted = [keys.find_metric(word).name for word in _listed(metrics)] if found.matching else []
+    for entry in found.matching:
+        if rows := entry.history():
+            frame = pandas.DataFrame(map(flatten, rows), columns=wanted or None)
+            frame.columns = [_apart(keys.metric(name).label, "metrics") for name in frame.columns]
+            ours: dict[str, Any] = {"sig": entry.sig, "step": range(1, len(rows) + 1)}
+            for key, value in zip(arguments, values_of(entry, arguments), strict=True):
+                ours[_apart(key.label, "config")] = [value] * len(rows)
+            frames.append(pandas.concat([pandas.DataFrame(ours), frame], axis=1))
+    if not frames:
+        return pandas.DataFrame(columns=["sig", "step"])
+    return pandas.concat(frames, ignore_index=True).infer_objects()
+
+
+def _apart(label: str, prefix: str) -> str:
+    return f"{prefix}.step" if label == "step" else label
+
+
+def _listed(words: Words) -> Sequence[str]:
+    return [words] if isinstance(words, str) else words
+
+
+def _find(targets: Sequence[str], where: Words, dir: Folder) -> Found:
+    if not all(isinstance(target, str) for target in targets):
+        raise XPError("give each grid or signature as a string of its own: `results(*sigs)`.")
+    registry = Project().registry if dir is None else Registry(DoraConfig().update({"dir": dir}))
+    if dir is not None and not os.path.isdir(registry.xps):
+        raise XPError(f"{registry.dir} is not an output folder: it has no {registry.dora.xps}/.")
+    found = Query(_listed(where)).run(entries.load(registry, targets))
+    for problem in entries.problems(found.matching):
+        console.warn(problem)
+    return found
