@@ -10,6 +10,8 @@ from dora_like.registry.jobs import Ticket
 
 # A job that fails before it may write in its XP's folder says why in its log, after these words.
 REFUSAL = "xp: the job stops here: "
+# A requeued job appends to its logs. These words part one attempt from the next.
+RESTART = "xp: the job starts again, as attempt "
 
 _OF_THE_PARENT = (
     "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "PMI_", "PMIX_", "OMPI_COMM_", "TORCHELASTIC_",

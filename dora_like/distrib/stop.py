@@ -19,15 +19,14 @@ Callback = TypeVar("Callback", bound=Callable[[], Any])
 _pipe: tuple[int, int] | None = None
 _callbacks: list[Callable[[], Any]] = []
 _callback_thread: Any = None
-_handling_in: int | None = None
-_listens = False
+_in_job = False
 _heeded = False
 
 
 def should_stop() -> bool:
     """Whether any rank was asked to stop. In a process group, every rank must call it."""
-    global _listens, _heeded
-    _listens = True
+    global _heeded
+    _listen()
     stop = is_requested()
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -43,10 +42,10 @@ def should_stop() -> bool:
 
 def on_preemption(callback: Callback) -> Callback:
     """Call `callback()` once, in a thread of this rank, when the job is about to be interrupted."""
-    global _listens, _callback_thread
+    global _callback_thread
     import threading
 
-    _listens = True
+    _listen()
     _callbacks.append(callback)
     if _callback_thread is None or not _callback_thread.is_alive():
         _callback_thread = threading.Thread(target=_run_callbacks, args=(flag()[0],), daemon=True)
@@ -94,32 +93,44 @@ def _wait_readable(descriptor: int, milliseconds: int | None) -> bool:
     return bool(poll.poll(milliseconds))
 
 
-def listens() -> bool:
-    """Whether the program has used `should_stop` or `on_preemption`."""
-    return _listens
-
-
 def was_heeded() -> bool:
-    """Whether the program may have cut its work short because it was asked to stop."""
-    if _heeded:
-        return True
-    replaced = any(signal.getsignal(number) is not _on_signal for number in SIGNALS)
-    return _handling_in is not None and replaced and is_requested()
+    """Whether the program has seen that it was asked to stop."""
+    return _heeded
 
 
-def install_handlers() -> None:
-    global _handling_in
-    flag()
-    _handling_in = os.getpid()
-    for number in SIGNALS:
+def has_own_handler() -> bool:
+    """Such a program may cut its work short without asking `should_stop`."""
+    ours = (signal.SIG_DFL, signal.SIG_IGN, _on_sigterm)
+    return any(signal.getsignal(number) not in ours for number in SIGNALS)
+
+
+def enter_job() -> None:
+    """For a program under a supervisor, which sets the flag for it.
+
+    Slurm may signal every process of a job. Subprocesses inherit "ignore", and no handler.
+    """
+    global _in_job
+    _in_job = True
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.register_at_fork(after_in_child=_leave_job)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+
+def _leave_job() -> None:
+    """multiprocessing ends its children with SIGTERM."""
+    global _in_job
+    _in_job = False
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _listen() -> None:
+    """Until now SIGTERM has ended the program at once, even one that hangs in native code."""
+    if _in_job and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         with suppress(ValueError):  # Not the main thread.
-            signal.signal(number, _on_signal)
+            signal.signal(signal.SIGTERM, _on_sigterm)
 
 
-def _on_signal(number: int, _frame: FrameType | None) -> None:
-    forked = os.getpid() != _handling_in  # multiprocessing ends its children with SIGTERM.
-    if number == signal.SIGTERM and (forked or not _listens):
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-    elif not forked:
-        request_stop()
+def _on_sigterm(_number: int, _frame: FrameType | None) -> None:
+    request_stop()

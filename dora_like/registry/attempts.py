@@ -46,11 +46,12 @@ class Start:
 
 @dataclass
 class Report:
-    """How one rank ended. `error` is one line, such as "ValueError: bad shape"."""
+    """How one rank ended. `error` is one line, such as "ValueError: bad shape".
+    An "aborted" rank was ended because another one had failed."""
 
     rank: int
     host: str
-    result: Literal["ok", "interrupted", "stopped", "error"]
+    result: Literal["ok", "interrupted", "stopped", "error", "aborted"]
     error: str = ""
     signal: str = ""  # What interrupted it, such as "SIGUSR2".
     time: float = field(default_factory=time.time)
@@ -135,6 +136,14 @@ class Attempt:
             with suppress(files.DamagedFile):
                 found.append(files.read_as(Report, f"{self.folder}/rank-{rank}.json"))
         return [report for report in found if report]
+
+    def mark_failed(self) -> None:
+        """One file that every rank can look for, in place of every other rank's report."""
+        with suppress(OSError), open(f"{self.folder}/failed", "a"):
+            pass
+
+    def is_marked_failed(self) -> bool:
+        return os.path.exists(f"{self.folder}/failed")
 
     def end(self, outcome: Outcome) -> None:
         files.write_record(f"{self.folder}/outcome.json", vars(outcome))

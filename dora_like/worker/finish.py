@@ -17,36 +17,49 @@ _REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
 _MOST_BLIND_RESTARTS = 20  # A job that never reaches its claim has no attempts to count.
 
 
-def finish_slurm_job(here: Here, status: int, signal_name: str) -> int:
+def finish_slurm_job(here: Here, status: int) -> int:
     # srun passes on the signal that killed a rank before Python had installed its handlers.
-    early = {128 + signal.SIGUSR2: "SIGUSR2", 128 + signal.SIGTERM: "SIGTERM"}.get(status, "")
-    outcome = conclude(here, status, signal_name or early, _ask_slurm)
+    outcome = conclude(here, status, status == 128 + signal.SIGUSR2, _ask_slurm)
     if outcome.requeued:
         try:
             inside.requeue()
         except XPError as error:
-            console.say(f"xp: the job could not be requeued: {error}")
+            outcome.requeued = False
+            outcome.reason += f", and could not be requeued: {error}"
+            console.say(f"xp: {outcome.reason}")
+            if attempt := _split_attempts(here)[0]:
+                attempt.end(outcome)
     return 0 if outcome.end == "completed" else 1
 
 
 def _ask_slurm(evidence: verdict.Evidence) -> inside.Situation:
-    blamed = verdict.culprit(evidence.reports)
-    if not evidence.signals and (blamed is None or verdict.is_echo(blamed.error)):
-        evidence.lost_node = not inside.nodes_answer()
-    return inside.situation()
+    try:
+        now = inside.situation()
+        if now.running and not now.preempted and evidence.suggests_lost_node:
+            evidence.lost_node = not inside.nodes_answer()
+            now = inside.situation()
+    except XPError as error:
+        console.say(f"xp: judging by the ranks alone, since {error}")
+        return inside.Situation()
+    return now
+
+
+def _split_attempts(here: Here) -> tuple[Attempt | None, list[Attempt]]:
+    """This start's attempt, if it came to one, and the job's earlier ones."""
+    ours = [attempt for attempt in here.attempts() if attempt.start.token == here.ticket.token]
+    return ours.pop() if ours and ours[-1].start.launch == here.launch else None, ours
 
 
 def conclude(
-    here: Here, status: int, signal_name: str, ask: Callable[[verdict.Evidence], inside.Situation]
+    here: Here, status: int, signalled: bool, ask: Callable[[verdict.Evidence], inside.Situation]
 ) -> Outcome:
     """`ask` is called only if the ranks' reports leave the cause open."""
-    ours = [attempt for attempt in here.attempts() if attempt.start.token == here.ticket.token]
-    attempt = ours.pop() if ours and ours[-1].start.launch == here.launch else None
+    attempt, earlier = _split_attempts(here)
     if attempt is None and status == 0:
         return Outcome("completed")  # The ranks found the work done.
-    evidence = _gather(here, attempt, status, signal_name)
+    evidence = _gather(here, attempt, status, signalled)
     now = inside.Situation() if evidence.is_clear else ask(evidence)
-    outcome = verdict.judge(evidence, now, here.slurm, ours)
+    outcome = verdict.judge(evidence, now, here.slurm, earlier)
     if attempt is None:
         outcome.requeued &= outcome.end != "failed" and here.restart < _MOST_BLIND_RESTARTS
     else:
@@ -56,9 +69,9 @@ def conclude(
     return outcome
 
 
-def _gather(here: Here, attempt: Attempt | None, status: int, signal_name: str) -> verdict.Evidence:
-    evidence = verdict.Evidence(attempt.start.world_size if attempt else 1, [], status, signal_name)
-    deadline = time.monotonic() + (_REPORT_WAIT if status == 0 and not signal_name else 0)
+def _gather(here: Here, attempt: Attempt | None, status: int, signalled: bool) -> verdict.Evidence:
+    evidence = verdict.Evidence(attempt.start.world_size if attempt else 1, [], status, signalled)
+    deadline = time.monotonic() + (_REPORT_WAIT if status == 0 else 0)
     while attempt:
         evidence.reports = attempt.reports()
         if len(evidence.reports) == evidence.world_size or time.monotonic() > deadline:

@@ -60,8 +60,11 @@ class Here:
         since = [attempt for attempt in self.attempts() if attempt.number > job.attempts_before]
         if any(attempt.completes(self.excluded) for attempt in since):
             return False
-        if any(attempt.outcome and attempt.outcome.end == "stopped" for attempt in since):
+        ends = {a.outcome.end for a in since if a.outcome and a.start.token == job.token}
+        if "stopped" in ends:
             raise XPError("the XP was stopped early.")
+        if "cancelled" in ends:  # Slurm starts a follow-up job after an `scancel` too.
+            raise XPError("it was cancelled.")
         for parent in self.ticket.parents:
             if not _has_completed(self.registry, parent):
                 raise XPError(f"its parent {parent} has not completed.")
@@ -89,7 +92,7 @@ def run_step(step: str, ticket_path: str, *arguments: str) -> int:
             return run_local_job(here, int(arguments[0]))
         from dora_like.worker.finish import finish_slurm_job
 
-        return finish_slurm_job(here, int(arguments[0]), arguments[1])
+        return finish_slurm_job(here, int(arguments[0]))
     except XPError as error:
         console.say(" ".join(str(error).split("\n")), REFUSAL)
         return 1

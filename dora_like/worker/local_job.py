@@ -13,6 +13,8 @@ from dora_like.worker.finish import conclude
 from dora_like.worker.job import Here
 from dora_like.worker.supervisor import run_rank
 
+_KILL_WAIT = 5  # Seconds for the other ranks to report, once one has failed.
+
 
 def run_local_job(here: Here, world_size: int) -> int:
     runner = int(env.LOCAL_JOB.get().rpartition(",")[2])
@@ -27,7 +29,7 @@ def run_local_job(here: Here, world_size: int) -> int:
             _become_rank(here, rank, world_size)
             return run_rank(here)
 
-    received: list[str] = []
+    received: set[int] = set()
 
     def send(number: int) -> None:
         for pid in ranks:
@@ -35,11 +37,12 @@ def run_local_job(here: Here, world_size: int) -> int:
                 os.kill(pid, number)
 
     def forward(number: int, _frame: object) -> None:
-        received.append(signal.Signals(number).name)
+        received.add(number)
         send(number)
 
     for number in stop.SIGNALS:
         signal.signal(number, forward)
+    signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
     status = 0
     while ranks:
@@ -49,10 +52,12 @@ def run_local_job(here: Here, world_size: int) -> int:
             if ended and not status:
                 code = os.waitstatus_to_exitcode(ended)
                 status = code if code > 0 else 128 - code
-                send(signal.SIGKILL)
+                send(signal.SIGTERM)
+                signal.alarm(_KILL_WAIT)
+    signal.alarm(0)
     children.kill_descendants()
-    now = Situation(running="SIGTERM" not in received)
-    outcome = conclude(here, status, received[-1] if received else "", lambda _: now)
+    now = Situation(running=signal.SIGTERM not in received)
+    outcome = conclude(here, status, signal.SIGUSR2 in received, lambda _: now)
     return REQUEUE_STATUS if outcome.requeued else int(outcome.end != "completed")
 
 

@@ -1,13 +1,13 @@
 """The supervisor's child: imports the user's `main`, runs it, and says how that went."""
 
+import faulthandler
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
 
-from dora_like import distrib, env
+from dora_like import console, distrib, env
 from dora_like.distrib import devices, stop
 from dora_like.worker import early_stopping
 from dora_like.worker.code import enter_code
@@ -18,8 +18,8 @@ from dora_like.worker.tracebacks import one_line, show_error
 
 def run_program(here: Here, tell: Callable[..., None]) -> int:
     """Returns the exit status."""
-    stop.install_handlers()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+    stop.enter_job()
+    faulthandler.enable()  # A crash in native code leaves a traceback too.
     dora, pid, exited = here.registry.dora, os.getpid(), False
     if stop.is_requested():
         tell(heeded=True)
@@ -44,9 +44,13 @@ def run_program(here: Here, tell: Callable[..., None]) -> int:
             show_error(error)  # First, since the job may end as soon as we tell.
             tell(error=one_line(error), time=when, interrupted=interrupted)
             return 1
+    if os.getpid() != pid:
+        return 0
     stop.finish_callbacks()
-    tell(returned=True, heeded=stop.was_heeded(), exited=exited)
+    cut_short = stop.is_requested() and (exited or stop.has_own_handler())
+    tell(returned=True, heeded=stop.was_heeded() or cut_short)
     if distrib.shutdown(dora.shutdown_timeout) is False:
+        console.warn(f"the process group did not shut down in {dora.shutdown_timeout:g} s.")
         sys.stdout.flush()
         os._exit(0)
     return 0

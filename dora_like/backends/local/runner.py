@@ -102,6 +102,8 @@ class Runner:
                 self.follow_ups[index] -= follows
                 self.restarts[index] += 1
                 self.queued.append(index)
+            elif status == -signal.SIGKILL and self.slurm.time and not job.signals:
+                self.progress.ended[str(index)] = State.TIMEOUT
             else:
                 self.progress.ended[str(index)] = State.FAILED if status else State.COMPLETED
 
@@ -146,8 +148,10 @@ class Runner:
         signals: list[tuple[float, int]] = []
         if self.slurm.time:
             limit = time.monotonic() + self.slurm.time * 60
-            warning = limit - signal_lead(self.slurm, self.slurm.time)
-            signals = [(warning, signal.SIGUSR2), (limit + _KILL_WAIT, signal.SIGKILL)]
+            lead = signal_lead(self.slurm, self.slurm.time)
+            # Twice, since a job that is still in its `setup` lines ignores the warning.
+            signals = [(limit - lead, signal.SIGUSR2), (limit, signal.SIGUSR2)]
+            signals.append((limit + lead + _KILL_WAIT, signal.SIGKILL))
         return Running(process, held, signals)
 
 

@@ -45,10 +45,13 @@ def situation() -> Situation:
         match = re.search(rf"(?:^|\s){key}=(\S*)", text)
         return match[1] if match else ""
 
-    state, restarts = value("JobState"), value("Restarts")
+    state, restarts, notice = value("JobState"), value("Restarts"), value("PreemptTime")
+    # COMPLETING hides why a job ends. Preemption that ends it moves PreemptTime to EndTime, and
+    # an `scancel` in the grace time does not.
+    noticed = notice not in ("", "None") and (state == "RUNNING" or notice == value("EndTime"))
     return Situation(
         running=state == "RUNNING",
-        preempted=state == "PREEMPTED" or value("PreemptTime") not in ("", "None"),
+        preempted=state == "PREEMPTED" or noticed,
         timed_out=state == "TIMEOUT" or value("Reason") == "TimeLimit",
         being_requeued=restarts.isdecimal() and int(restarts) > restart_count(),
     )

@@ -125,17 +125,17 @@ class Executor(SlurmExecutor):
         if slurm.python:
             ours = shlex.join([shlex.split(finish)[0], "-c", "import dora_like"])
             theirs = shell.worker_command("finish", ticket, slurm.python)
-            finish = f'{ours} 2>/dev/null || exec {theirs} "$xp_status" "$xp_signal"\nexec {finish}'
+            finish = f'{ours} 2>/dev/null || exec {theirs} "$xp_status"\nexec {finish}'
         else:
             finish = f"exec {finish}"
         rank = shell.worker_command("rank", ticket, slurm.python)
         return "\n".join(
             [
                 "set +e",
-                "xp_signal=; trap xp_signal=SIGTERM TERM; trap : USR2",
+                "trap : TERM USR2",
                 f"{shlex.join([*srun, *slurm.srun_args])} {rank}",
                 "xp_status=$?; trap '' TERM USR2",
-                f'{finish} "$xp_status" "$xp_signal"',
+                f'{finish} "$xp_status"',
             ]
         )
 
