@@ -17,6 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+ON_THE_CLUSTER = [pytest.mark.cluster, pytest.mark.slow]
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -80,3 +82,9 @@ def slurm_project(tmp_path, cluster):
     project = Project(tmp_path / "project", cluster)
     yield project
     project.close()
+
+
+@pytest.fixture(params=["project", pytest.param("slurm_project", marks=ON_THE_CLUSTER)])
+def either_project(request):
+    """The toy project, once on each backend."""
+    return request.getfixturevalue(request.param).train()

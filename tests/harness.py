@@ -53,8 +53,12 @@ class Cluster:
         done = subprocess.run(
             [TESTS / "minislurm", *args], env=self.env, capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr + self._daemon_logs()
         return done.stdout
+
+    def _daemon_logs(self):
+        paths = sorted(self.folder.glob("log/*.log"))
+        return "".join(f"\n== {path.name}\n{path.read_text()[-600:]}" for path in paths)
 
     def up(self):
         self.minislurm("up")
@@ -176,6 +180,11 @@ class Project:
         )
         self._started.append(process)
         return process
+
+    def interrupt(self, process):
+        """Press Ctrl-C, and wait for the command to leave."""
+        os.killpg(process.pid, 2)
+        return process.communicate(timeout=120)
 
     def xp(self, *args, **options):
         return self.run(XP, *args, **options)

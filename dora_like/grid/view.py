@@ -1,6 +1,6 @@
 """A grid's Sheep as a table or as JSON. It reads only the metrics added since it last looked."""
 
-import shutil
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -77,7 +77,8 @@ class View:
             )
             for row in self._order(summaries)
         ]
-        size = shutil.get_terminal_size() if sys.stdout.isatty() else None
+        # Not shutil's, which believes a COLUMNS that was exported in another window.
+        size = os.get_terminal_size(sys.stdout.fileno()) if sys.stdout.isatty() else None
         return table.render(
             rows,
             base,
