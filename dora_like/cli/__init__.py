@@ -1,6 +1,8 @@
 """The `xp` command. Each subcommand is a module with `configure(parser)` and `run(args, project)`,
 and only the one that was typed is imported."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -71,6 +73,13 @@ def command_parser(name: str) -> Parser:
     return parser
 
 
+def _collect_garbage_rarely() -> None:
+    """Nearly all that a command builds lives to its end, and once torch is loaded, searching it
+    for garbage costs a third of the time."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 def _dispatch(argv: list[str]) -> int:
     top = top_parser()
     top.add_argument("rest", nargs="...", help=Parser.HIDDEN)
@@ -83,6 +92,8 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         advice = did_you_mean(name, COMMANDS) or " `xp --help` lists them."
         raise UsageError(f"there is no command {name!r}.{advice}")
+    if name != "run":  # There, the process is the user's program.
+        _collect_garbage_rarely()
     args = command_parser(name).parse_command(rest)
     console.verbose = args.verbose = args.verbose or before.verbose
     if getattr(args, "json", False):

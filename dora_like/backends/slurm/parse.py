@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from dora_like.backends.protocol import Seen
@@ -35,7 +36,8 @@ def job_rows(output: str) -> Iterator[Row]:
         base, member, ranges = match.groups()
         if member is None and ranges is None:
             yield Row(fields[3], None, Seen(base, state, reason))
-        for index in indices(ranges or member or ""):
+            continue
+        for index in indices(ranges) if ranges else [int(member)]:
             yield Row(fields[3], index, Seen(f"{base}_{index}", state, reason))
 
 
@@ -45,6 +47,7 @@ def indices(ranges: str) -> Iterator[int]:
         yield from range(int(first), int(last or first) + 1, int(step or 1))
 
 
+@lru_cache
 def job_state(text: str, reason: str) -> tuple[State, str]:
     """Only the listed end states are final. A state that we have never heard of is alive."""
     name = text.split()[0].rstrip("+") if text.strip() else ""
