@@ -56,6 +56,10 @@ class ArrayTooBig(XPError):
     """The site does not take an array of this size."""
 
 
+class NoNodesNow(XPError):
+    """A check found no nodes for the job. They may only be down, and then it could queue."""
+
+
 class DoesNotFit(XPError):
     """No node can hold the job. `shape` is a guess, for a dry run."""
 

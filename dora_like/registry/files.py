@@ -44,6 +44,13 @@ def cannot_write(path: PathLike, error: OSError) -> CannotWrite:
     return CannotWrite(f"cannot write {path}: {error.strerror}. {remedy}, then try again.")
 
 
+def is_full(folder: PathLike) -> bool:
+    with suppress(OSError):
+        disk = os.statvfs(folder)
+        return disk.f_blocks > 0 and disk.f_bavail == 0
+    return False
+
+
 def read_bytes(path: PathLike) -> bytes | None:
     """The content, or None if there is no such file. Makes fewer system calls than `open`."""
     try:

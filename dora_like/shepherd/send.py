@@ -4,6 +4,7 @@ on disk before the backend hears of them, so that any later command can find the
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from dora_like import console
 from dora_like.backends.protocol import (
     ArrayTooBig,
     Backend,
+    NoNodesNow,
     Order,
     QueueFull,
     Shape,
@@ -143,7 +145,8 @@ class Sender:
         fits, too_many, size = 0, len(batch) + 1, 1
         while too_many - fits > 1:
             try:
-                self.backend.check(self.order(batch[:size]))
+                with suppress(NoNodesNow):
+                    self.backend.check(self.order(batch[:size]))
                 fits = size
             except (QueueFull, ArrayTooBig):
                 too_many = size

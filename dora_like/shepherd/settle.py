@@ -56,6 +56,8 @@ def _settle_ended(registry: Registry, look: Look) -> None:
     sheep.rank = (outcome.rank or 0) if outcome else 0
     if sheep.status is State.LOST and not job.token and (state := dora_end_state(registry, job)):
         sheep.status, sheep.reason = state, ""
+    if sheep.status in (State.FAILED, State.LOST) and not outcome and files.is_full(registry.dir):
+        sheep.reason += f". No space left in {registry.dir}"  # The job could not say so.
     if sheep.status in RETRYABLE:
         diagnosis.diagnose(sheep)
 

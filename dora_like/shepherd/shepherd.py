@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from dora_like import console
-from dora_like.backends.protocol import QueueFull
+from dora_like.backends.protocol import NoNodesNow, QueueFull
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
 from dora_like.registry import files, jobs
@@ -69,8 +69,10 @@ class Shepherd:
 
         coming = [action for action in actions if action.verb in (*SENDS, Verb.HOLD)]
         distinct = {repr(wanted_of(b[0]).slurm): b[0] for b in sender.batches(coming)}
+        # Unless a live job is at stake, only the real submission may say that no nodes will do.
+        replaces = any(action.sheep.live_ids for action in coming)
         for order in [sender.order([action]) for action in distinct.values()]:
-            with suppress(QueueFull):
+            with suppress(QueueFull, *([] if replaces else [NoNodesNow])):
                 sender.backend.check(order)
 
     def apply(

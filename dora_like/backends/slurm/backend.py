@@ -16,6 +16,7 @@ from dora_like import console
 from dora_like.backends.protocol import (
     ArrayTooBig,
     DoesNotFit,
+    NoNodesNow,
     Order,
     QueueFull,
     Seen,
@@ -172,7 +173,8 @@ def _refusals_explained() -> Iterator[None]:
             raise QueueFull(said) from None
         if "Invalid job array specification" in said:
             raise ArrayTooBig(said) from None
-        raise XPError(f"Slurm refused the job. {said}") from None
+        kind = NoNodesNow if "not available" in said else XPError
+        raise kind(f"Slurm refused the job. {said}") from None
 
 
 def _matched(jobs: Sequence[Job], ask: Callable[[list[Job]], str]) -> list[list[Seen]]:
@@ -181,7 +183,7 @@ def _matched(jobs: Sequence[Job], ask: Callable[[list[Job]], str]) -> list[list[
     by_id: dict[tuple[str, str], dict[str, Seen]] = {}
     for group in _by_cluster(jobs):
         remote = group[0].remote
-        for name, index, seen in parse.job_rows(ask(group)):
+        for name, index, seen in parse.job_rows(_lines_about(group, ask(group))):
             for token in filter(TOKEN.fullmatch, _WORD.findall(name)):  # A site may add words.
                 ours.setdefault((remote, token, index), {})[seen.job_id] = seen
             by_id.setdefault((remote, seen.job_id), {})[name] = seen
@@ -200,6 +202,17 @@ def _matched(jobs: Sequence[Job], ask: Callable[[list[Job]], str]) -> list[list[
         return list(takewhile(lambda seen: seen.reason != "DependencyNeverSatisfied", chain))
 
     return [rows(job) for job in jobs]
+
+
+def _lines_about(jobs: list[Job], output: str) -> str:
+    """Leave out other members of arrays unparsed: `xp info` asks about one of thousands."""
+    members = {str(job.index) for job in jobs}
+    members.update(job_id.partition("_")[2] for job in jobs for job_id in job.ids)
+    return "\n".join(
+        line
+        for line in output.splitlines()
+        if (member := line.partition("|")[0].partition("_")[2]) in members or not member.isdecimal()
+    )
 
 
 def _by_cluster(jobs: Iterable[Job]) -> list[list[Job]]:

@@ -48,15 +48,22 @@ def run(
     except OSError as error:
         raise Unreachable(f"cannot run {command[0]}: {error.strerror}.") from None
     output = done.stdout.decode(errors="replace")
-    if done.returncode == 0:
+    said = done.stderr.decode(errors="replace").strip()
+    if done.returncode == 0 and not _hides_a_failure(command[0], said):
         return output
-    said = done.stderr.decode(errors="replace").strip() or output.strip()
+    said = said or output.strip()
     message = f"{command[0]} said: {_tidy(said, command[0]) or f'exit status {done.returncode}'}"
     if done.returncode < 0 or any(words in said.lower() for words in _NO_ANSWER):
         raise Unclear(message)
     if any(words in said.lower() for words in _NOT_REACHED):
         raise Unreachable(message)
     raise Refused(message)
+
+
+def _hides_a_failure(program: str, said: str) -> bool:
+    """A wrapper that ends in a pipe loses the exit status, and every job would seem gone."""
+    lines = said.lower().splitlines() if program in ("squeue", "sacct", "scancel") else []
+    return any("error" in line and w in line for line in lines for w in _NOT_REACHED + _NO_ANSWER)
 
 
 def ask(*command: str) -> str:

@@ -1,0 +1,183 @@
+"""A damaged, full or read-only registry costs no job, and never gives an XP a second one."""
+
+import json
+import os
+import signal
+
+import pytest
+from faults import (
+    PARKED,
+    SMALL,
+    assert_each_ran_once,
+    assert_queue_holds,
+    files_of,
+    job_ids,
+    mounted,
+    sweep,
+    wait_for_starts,
+)
+from harness import states, wait_until
+
+SUBMIT = ("grid", "g", "--no_monitoring")
+THREE_STATES = ["COMPLETED", "RUNNING", "PENDING"]
+
+
+def submit_one_of_each(project):
+    """One array: its first member has completed, its second runs, and its third waits for that."""
+    project.grid(f"""
+launcher.slurm_({SMALL}, array_parallelism=1)
+for seed in range(3):
+    launcher(seed=seed, gate="gate" if seed else "")
+""")
+    project.submit()
+    wait_for_starts(project, 2)
+    wait_until(lambda: states(project.submit()) == THREE_STATES)
+    return project.submit()
+
+
+def restore(saved):
+    for path, content in saved.items():
+        if not path.exists() or path.read_bytes() != content:
+            path.write_bytes(content)
+
+
+@pytest.mark.slow
+def test_any_one_file_cut_short_or_emptied_spoils_one_row_at_most(either_project):
+    project = either_project
+    rows = submit_one_of_each(project)
+    saved, tickets = files_of(project.outputs), os.listdir(project.outputs / "tickets")
+    damaged = [path for path in sorted(saved) if not path.is_symlink()]
+    names = {path.name for path in damaged}
+    assert {"job.json", "record.json", "start.json", "receipt.json", "g.json"} <= names
+    for number, path in enumerate(damaged):
+        if path.name != "final.json":  # Or that cache would hide the damage.
+            (project.outputs / "xps" / rows[0]["sig"] / ".xp/final.json").unlink()
+        path.write_bytes(saved[path][: len(saved[path]) // 2 * (number % 2)])
+        done = project.xp(*SUBMIT, "--retry", "--json")
+        for before, now in zip(rows, json.loads(done.stdout), strict=True):
+            if (now["state"], now["job_id"]) != (before["state"], before["job_id"]):
+                assert before["sig"] in path.parts or path.name == "local.json", (path, now)
+                assert now["state"] == "UNKNOWN" and str(path) in now["reason"], (path, now)
+        if path.name in ("job.json", "g.json"):
+            assert f"{path} is damaged" in done.stderr
+            assert json.loads(path.read_text())
+        assert os.listdir(project.outputs / "tickets") == tickets, path
+        restore(saved)
+    project.open_gate()
+    assert_each_ran_once(project, project.finish())
+
+
+@pytest.mark.slow
+def test_jobs_go_on_while_their_records_are_damaged(either_project):
+    project = either_project
+    submit_one_of_each(project)
+    for name in ("xps/*/.xp/job.json", "tickets/*/receipt.json", "grid_records/g.json"):
+        for path in project.outputs.glob(name):
+            path.write_text("")
+    (project.outputs / ".lock").write_text("")
+    project.open_gate()
+    wait_until(lambda: len(project.events("end")) == 3, what=project.logs)
+    assert_each_ran_once(project, project.finish("--retry"))
+
+
+def test_a_job_whose_ticket_is_damaged_says_so_and_can_be_retried(slurm_project):
+    project = slurm_project.train()
+    sweep(project, [1], f"{SMALL}, additional_parameters={{'hold': True}}")
+    [row] = project.submit()
+    [ticket] = project.outputs.glob("tickets/*/ticket.json")
+    ticket.write_text('{"format": 1, "tok')
+    project.cluster.run("scontrol", "release", row["job_id"])
+    assert f"{ticket} is damaged" in project.wait_for(row["sig"], "FAILED")["reason"]
+    sweep(project, [1])
+    assert_each_ran_once(project, project.finish("--retry"))
+
+
+def test_a_record_from_a_newer_format_is_refused_and_not_overwritten(slurm_project):
+    project = slurm_project.train()
+    sweep(project, [1], PARKED)
+    project.submit()
+    project.submit("--cancel")
+    names = ("job.json", "record.json", "final.json", "receipt.json", "g.json")
+    saved = files_of(project.outputs)
+    for name in names:
+        [path] = [path for path in saved if path.name == name]
+        path.write_text(json.dumps({**json.loads(saved[path]), "format": 2}))
+        before = files_of(project.outputs)
+        for flags in (["--retry"], ["--clear", "--yes"]):
+            done = project.xp(*SUBMIT, *flags, "--json", code=None)
+            assert f"{path} has format 2" in done.stdout + done.stderr
+            assert files_of(project.outputs) == before
+        restore(saved)
+    assert project.cluster.queue() == []
+
+
+def test_a_read_only_registry_shows_its_table_and_submits_nothing(slurm_project):
+    project = slurm_project.train()
+    rows = submit_one_of_each(project)
+    (project.outputs / "xps" / rows[0]["sig"] / ".xp/final.json").unlink()
+    with mounted(project, "--bind", "-o", "ro", project.outputs):
+        assert states(project.submit()) == THREE_STATES
+        assert project.info(rows[0]["sig"])["state"] == "COMPLETED"
+        for flags in (["--replace"], ["--replace_done"], ["--clear", "--yes"]):
+            done = project.xp(*SUBMIT, *flags, code=1)
+            assert "Read-only file system" in done.stderr and "Traceback" not in done.stderr
+            assert "RUNNING" in done.stdout or "--clear" in flags
+        assert_queue_holds(project, rows[1:])
+    project.open_gate()
+    assert_each_ran_once(project, project.finish())
+
+
+def test_a_disk_that_fills_at_any_point_of_a_submission_gives_no_second_job(slurm_project):
+    project, filler = slurm_project.train(), slurm_project.outputs / "filler"
+
+    def fill(pages_left):
+        fill = f"cat /dev/zero >{filler}; truncate -s -{4 * pages_left}K {filler}"
+        project.cluster.run("sh", "-c", fill)
+
+    with mounted(project, "-t", "tmpfs", "-o", "size=2m", "tmpfs"):
+        sweep(project, [0], PARKED)
+        project.submit()
+        for pages in range(1, 40):
+            sweep(project, range(2 * pages + 1), PARKED)
+            fill(pages - 1)
+            done = project.xp(*SUBMIT, code=None)
+            project.cluster.run("rm", filler)
+            assert_queue_holds(project, project.submit())
+            if done.returncode == 0:
+                break
+            assert "No space left on device. Free some space" in done.stderr, done.stderr
+            assert "Traceback" not in done.stderr and "PENDING" in done.stdout
+        assert 8 < pages < 39
+
+        fill(0)
+        assert set(states(project.submit())) == {"PENDING"}
+        assert "No space left" in project.xp(*SUBMIT, "--cancel", code=1).stderr
+        assert project.cluster.queue() == []  # A full disk keeps nobody from stopping their jobs.
+
+
+def test_a_job_that_meets_a_full_disk_fails_and_can_be_retried(slurm_project):
+    project, filler = slurm_project.train(), slurm_project.outputs / "filler"
+    with mounted(project, "-t", "tmpfs", "-o", "size=1m", "tmpfs"):
+        sweep(project, [1], arguments="gate='gate', steps=0")
+        [row] = project.submit()
+        wait_for_starts(project, 1)
+        project.cluster.run("sh", "-c", f"cat /dev/zero >{filler}", check=False)
+        project.open_gate()
+        assert "No space left" in project.wait_for(row["sig"], "FAILED")["reason"]
+        project.cluster.run("rm", filler)
+        assert states(project.finish("--retry")) == ["COMPLETED"]
+
+
+@pytest.mark.slow
+def test_a_killed_local_queue_leaves_nothing_running_and_can_be_retried(project):
+    rows = submit_one_of_each(project.train())
+    [progress] = project.outputs.glob("tickets/*/local.json")
+    os.kill(json.loads(progress.read_text())["pid"], signal.SIGKILL)
+    assert states(project.finish())[::2] == ["COMPLETED", "LOST"]
+    project.submit("--retry")
+    wait_for_starts(project, 3)
+    assert not os.path.exists(f"/proc/{project.events('start')[1]['pid']}")
+    project.open_gate()
+    assert states(project.finish()) == ["COMPLETED"] * 3
+    assert sorted(e["sig"] for e in project.events("end")) == sorted(row["sig"] for row in rows)
+    assert job_ids(project.submit())[0] == rows[0]["job_id"]
