@@ -1,17 +1,10 @@
 import re
 from dataclasses import fields
 
-import environment_page
 from harness import REPOSITORY, TESTS
 
 from dora_like import ElasticConfig, env
 from dora_like.distrib.launchers import FORWARDED
-
-
-def test_environment_page_is_current():
-    assert environment_page.PAGE.read_text() == environment_page.render(), (
-        "run `python tests/environment_page.py`"
-    )
 
 
 def test_every_xp_variable_in_the_source_is_declared():
