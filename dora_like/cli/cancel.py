@@ -30,9 +30,9 @@ def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry
     xps = [entries.read_xp(registry, sig)[0] for sig in entries.select(registry, args.targets)]
     named = {registry.find(word) for word in args.targets if not entries.is_grid(registry, word)}
-    with registry.lock():
+    with cancel.locked_to_cancel(registry, xps):
         flock = Observer(registry).observe(xps)
-        live = [sheep for sheep in flock if can_cancel(sheep)]
+        live = [sheep for sheep in flock if can_cancel(sheep) and not cancel.owners_only(sheep)]
         cancel.cancel(registry, [(sheep, "cancelled with xp") for sheep in live])
         cancel.cancel_jobs(registry, [job for s in flock if not can_cancel(s) for job in s.orphans])
         ended, left = {sheep.xp.sig for sheep in live}, []
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
                 freed |= args.force and holders.give_up(registry, sheep)
             if freed:
                 ended.add(sig)
-            elif sheep.status is State.UNKNOWN or (sheep.in_foreground and sig in named):
+            elif sheep.status is State.UNKNOWN or (sheep.in_foreground and sig in named) or cancel.owners_only(sheep):
                 left.append(sheep)
             elif sheep.in_foreground:
                 console.say(f"The `xp run` of {sig} goes on. `xp cancel {sig}` ends it.")
@@ -57,6 +57,8 @@ def run(args: argparse.Namespace, project: Project) -> None:
 
 
 def _why(sheep: Sheep, forced: bool) -> str:
+    if why := cancel.owners_only(sheep):
+        return f"{why}."
     reason = (sheep.reason or "an `xp run` on another host may hold it").rstrip(".")
     if sheep.status is State.UNKNOWN and not sheep.stuck:
         return f"{reason}. Try again when Slurm answers."

@@ -39,7 +39,8 @@ def _newest_job(registry: Registry, sig: str) -> jobs.Job | None:
         return None
     *earlier, job = sorted(found, key=lambda job: job.created)
     job.earlier = [old.reference() for old in earlier]
-    before = [a.number for a in read_attempts(registry, sig) if a.start.started < job.created]
+    # An attempt whose start is damaged has no time, and may be this job's.
+    before = [a.number for a in read_attempts(registry, sig) if 0 < a.start.started < job.created]
     job.attempts_before = max(before, default=0)
     return job
 

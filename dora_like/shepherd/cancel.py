@@ -2,7 +2,8 @@
 that was pending leaves no trace in Slurm, and a running job must know not to requeue itself."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from dora_like.backends import get_backend
@@ -10,6 +11,8 @@ from dora_like.errors import XPError
 from dora_like.registry import files, jobs
 from dora_like.registry.processes import username
 from dora_like.registry.store import Registry
+from dora_like.registry.xp import XP
+from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
 
@@ -37,6 +40,17 @@ def cancel_jobs(registry: Registry, live: Sequence[jobs.Job], only_pending: bool
     ours = list(filter(is_ours, live))
     for name in {job.backend for job in ours}:
         get_backend(name, registry).cancel([j for j in ours if j.backend == name], only_pending)
+
+
+@contextmanager
+def locked_to_cancel(registry: Registry, xps: Sequence[XP]) -> Iterator[None]:
+    """The registry's lock. A full disk must not keep anyone from ending their jobs."""
+    try:
+        with registry.lock():
+            yield
+    except files.CannotWrite as error:
+        cancel_jobs(registry, live_jobs(Observer(registry).observe(xps)))
+        raise XPError(f"{error}\nYour live jobs were cancelled all the same.") from None
 
 
 def cancel(

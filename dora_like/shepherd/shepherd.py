@@ -116,11 +116,8 @@ class Shepherd:
 
     def cancel(self, xps: Sequence[XP], reason: str = "cancelled with xp") -> list[Sheep]:
         """Returns those that had a job to cancel. An `xp run` is not a job."""
-        try:
+        with cancelling.locked_to_cancel(self.registry, xps):
             return self._cancel(xps, reason)
-        except files.CannotWrite as error:  # A full disk must not keep anyone from ending a job.
-            cancelling.cancel_jobs(self.registry, cancelling.live_jobs(self._observer.observe(xps)))
-            raise XPError(f"{error}\nYour live jobs were cancelled all the same.") from None
 
     def _cancel(self, xps: Sequence[XP], reason: str) -> list[Sheep]:
         with self.registry.lock():

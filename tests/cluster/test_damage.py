@@ -67,6 +67,21 @@ def test_any_one_file_cut_short_or_emptied_spoils_one_row_at_most(either_project
     assert_each_ran_once(project, project.finish())
 
 
+def test_an_attempt_whose_start_is_damaged_is_given_up_only_by_force(slurm_project):
+    project = slurm_project.train()
+    sweep(project, [1], arguments="gate='gate'")
+    [row] = project.submit()
+    wait_for_starts(project, 1)
+    start = project.outputs / "xps" / row["sig"] / ".xp/attempts/1/start.json"
+    start.write_text("")
+    project.cluster.cancel_all()
+    [row] = project.finish("--retry")
+    assert row["state"] == "UNKNOWN" and f"{start} is damaged" in row["reason"]
+    project.xp("cancel", row["sig"], "--force")
+    project.open_gate()
+    assert states(project.finish("--retry")) == ["COMPLETED"]
+
+
 @pytest.mark.slow
 def test_jobs_go_on_while_their_records_are_damaged(either_project):
     project = either_project
@@ -78,6 +93,21 @@ def test_jobs_go_on_while_their_records_are_damaged(either_project):
     project.open_gate()
     wait_until(lambda: len(project.events("end")) == 3, what=project.logs)
     assert_each_ran_once(project, project.finish("--retry"))
+
+
+@pytest.mark.slow
+def test_other_commands_show_the_sound_rows_beside_a_damaged_one(project):
+    sweep(project.train(), [1, 2])
+    bad, good = (row["sig"] for row in project.finish())
+    for path in files_of(project.outputs / "xps" / bad):
+        if not path.is_symlink():
+            path.write_text("{")
+    for command in (["ls"], SUBMIT):
+        rows = {row["sig"]: row for row in project.json(*command)}
+        assert (rows[good]["state"], rows[bad]["state"]) == ("COMPLETED", "UNKNOWN")
+        assert "is damaged" in rows[bad]["reason"]
+    done = project.xp("info", "--sig", bad, code=None)
+    assert "is damaged" in done.stdout + done.stderr and "bug in xp" not in done.stderr
 
 
 def test_a_job_whose_ticket_is_damaged_says_so_and_can_be_retried(slurm_project):
@@ -151,7 +181,10 @@ def test_a_disk_that_fills_at_any_point_of_a_submission_gives_no_second_job(slur
 
         fill(0)
         assert set(states(project.submit())) == {"PENDING"}
-        assert "No space left" in project.xp(*SUBMIT, "--cancel", code=1).stderr
+        jobs = len(project.cluster.queue())
+        assert "No space left" in project.xp(*SUBMIT, "0", "--cancel", code=1).stderr
+        assert len(project.cluster.queue()) == jobs - 1
+        assert "No space left" in project.xp("cancel", "g", code=1).stderr
         assert project.cluster.queue() == []  # A full disk keeps nobody from stopping their jobs.
 
 

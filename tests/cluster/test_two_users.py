@@ -78,6 +78,7 @@ def test_two_users_see_each_others_jobs_and_touch_only_their_own(shared_project)
     assert job_ids(rows[:2]) == job_ids(alices)
     for flag in ("--clear", "--cancel"):
         assert "only alice can" in project.xp("grid", "g", flag, "--yes", code=1).stderr
+    assert "only alice can" in project.xp("cancel", "g", code=1).stderr
     assert_queue_holds(project, alices)
     project.grid("launcher(seed=1, gate='gate')")
     project.submit()
