@@ -19,7 +19,7 @@ Callback = TypeVar("Callback", bound=Callable[[], Any])
 _pipe: tuple[int, int] | None = None
 _callbacks: list[Callable[[], Any]] = []
 _callback_thread: Any = None
-_in_job = False
+_program = 0  # The pid of a job's program.
 _heeded = False
 
 
@@ -109,28 +109,23 @@ def enter_job() -> None:
 
     Slurm may signal every process of a job. Subprocesses inherit "ignore", and no handler.
     """
-    global _in_job
-    _in_job = True
+    global _program
+    _program = os.getpid()
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.register_at_fork(after_in_child=_leave_job)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-
-
-def _leave_job() -> None:
-    """multiprocessing ends its children with SIGTERM."""
-    global _in_job
-    _in_job = False
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _listen() -> None:
     """Until now SIGTERM has ended the program at once, even one that hangs in native code."""
-    if _in_job and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+    if _program == os.getpid() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         with suppress(ValueError):  # Not the main thread.
             signal.signal(signal.SIGTERM, _on_sigterm)
 
 
-def _on_sigterm(_number: int, _frame: FrameType | None) -> None:
-    request_stop()
+def _on_sigterm(number: int, _frame: FrameType | None) -> None:
+    if os.getpid() != _program:  # A fork. multiprocessing ends its children with SIGTERM.
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    elif not is_requested():  # The supervisor decides: another rank may have failed.
+        os.kill(os.getppid(), number)

@@ -182,15 +182,17 @@ class DecoratedMain:
         values = xp.values if isinstance(xp, RunnableXP) else {}
         env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
         with xp.enter():
-            if not self.dora.work_in_folder:
-                return self.schema.call(self.main, xp, values)
-            env.ORIGINAL_DIR.set(env.ORIGINAL_DIR.get() or before)
-            _ = xp.cfg  # Built here, in case it reads files by relative paths.
-            os.chdir(folder)
+            if self.dora.work_in_folder:
+                env.ORIGINAL_DIR.set(env.ORIGINAL_DIR.get() or before)
+                _ = xp.cfg  # Built here, in case it reads files by relative paths.
+                os.chdir(folder)
             try:
                 return self.schema.call(self.main, xp, values)
             finally:
-                os.chdir(before)
+                if stop := sys.modules.get("dora_like.distrib.stop"):
+                    stop.finish_callbacks()  # They may call `get_xp`, or write in its folder.
+                if self.dora.work_in_folder:
+                    os.chdir(before)
 
     def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str]) -> Any:
         """Run a ticket's XP with its recorded values, in the registry that it was submitted to."""

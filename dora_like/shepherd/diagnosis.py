@@ -12,7 +12,8 @@ _TAIL_BYTES = 1 << 17
 _HOST_MEMORY = "Raise mem_per_gpu, or use fewer data-loading workers."
 _UNSEEN_FOLDER = "Put `dir` on a disk that the nodes share. `xp doctor --job` checks that."
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b:.*)$", re.MULTILINE)
-_NO_PYTHON = re.compile(r"^.*(?:No module named|execve\(\): |exec: .*: not found).*$", re.MULTILINE)
+_CANNOT_RUN = r"execve\(\): |line \d+: .*: (?:No such file or directory|not found)"
+_NO_PYTHON = re.compile(rf"^.*(?:No module named|{_CANNOT_RUN}).*$", re.MULTILINE)
 _OOM_KILL = re.compile(
     r"oom[-_]kill event|: Out Of Memory$|Exceeded job memory limit", re.MULTILINE
 )
@@ -39,7 +40,7 @@ _HINTS = {
     r"ModuleNotFoundError|ImportError|No module named": (
         "The job's Python lacks it. Install it, or choose the environment with `setup` or `python`."
     ),
-    r"execve\(\): |exec: .*: not found": "The node cannot run that Python. Check `python`.",
+    _CANNOT_RUN: "The node cannot run that Python. Check `python`.",
     r"a setup line failed": "Mend that line of `setup`, then submit with --retry.",
     r"cannot see the output folder|left no log": _UNSEEN_FOLDER,
     r"No space left|quota exceeded": "Free some space (see `xp gc`), then submit with --retry.",
@@ -59,7 +60,7 @@ def diagnose(sheep: Sheep) -> None:
     text = (tail or "").rpartition(RESTART)[2]
     # Rank 0's log also has what the job's script and Slurm said.
     script_said = (_tail(sheep.log_of(0)) or "").rpartition(RESTART)[2] if sheep.rank else text
-    if sheep.status is not State.CANCELLED:
+    if sheep.status not in (State.CANCELLED, State.TIMEOUT):
         _explain_start(sheep, text, tail is None)
     unexplained = re.search(
         r"SIGKILL|died, or never|outside xp|^(exit status|signal)", sheep.reason
@@ -80,9 +81,8 @@ def diagnose(sheep: Sheep) -> None:
 
 def _explain_start(sheep: Sheep, text: str, has_no_log: bool) -> None:
     """A start that ends before its ranks can report leaves its cause in the log alone."""
-    never_started = not sheep.ran or "never started" in sheep.reason
-    unseen = never_started and has_no_log
-    if REFUSAL in text and (never_started or ", then " in sheep.reason):
+    unseen = has_no_log and (not sheep.ran or "never started" in sheep.reason)
+    if REFUSAL in text:
         who = f"rank {sheep.rank}: " if sheep.rank else ""
         sheep.status = State.FAILED
         sheep.reason = who + text.rpartition(REFUSAL)[2].partition("\n")[0].strip().rstrip(".")

@@ -60,11 +60,13 @@ class Here:
         since = [attempt for attempt in self.attempts() if attempt.number > job.attempts_before]
         if any(attempt.completes(self.excluded) for attempt in since):
             return False
-        ends = {a.outcome.end for a in since if a.outcome and a.start.token == job.token}
-        if "stopped" in ends:
-            raise XPError("the XP was stopped early.")
-        if "cancelled" in ends:  # Slurm starts a follow-up job after an `scancel` too.
-            raise XPError("it was cancelled.")
+        for attempt in since:
+            end = attempt.outcome.end if attempt.outcome else None
+            if end == "stopped":
+                raise XPError("the XP was stopped early.")
+            # A follow-up job starts after an `scancel` too. A requeue by hand is meant to run.
+            if end == "cancelled" and attempt.start.token == job.token and self.slurm.dependents:
+                raise XPError("it was cancelled.")
         for parent in self.ticket.parents:
             if not _has_completed(self.registry, parent):
                 raise XPError(f"its parent {parent} has not completed.")

@@ -46,7 +46,6 @@ def run_program(here: Here, tell: Callable[..., None]) -> int:
             return 1
     if os.getpid() != pid:
         return 0
-    stop.finish_callbacks()
     cut_short = stop.is_requested() and (exited or stop.has_own_handler())
     tell(returned=True, heeded=stop.was_heeded() or cut_short)
     if distrib.shutdown(dora.shutdown_timeout) is False:

@@ -150,8 +150,8 @@ class Supervisor:
             time.sleep(_CULPRIT_WAIT if verdict.is_echo(report.error) else 0)
             self.attempt.mark_failed()
         # A rank that had to be killed cannot expect the others to leave by themselves.
-        left = report.result == "interrupted" and status != -signal.SIGKILL
-        return 0 if report.result == "ok" or left else 1
+        hung = status == -signal.SIGKILL and not self.news
+        return 0 if report.result == "ok" or (report.result == "interrupted" and not hung) else 1
 
     def _reap(self) -> int | None:
         """The program's exit status, once it has one. Orphans that we adopted are reaped too."""

@@ -95,7 +95,7 @@ def _cause(evidence: Evidence, now: Situation) -> Outcome:
         return _interrupted("timeout", "reached its time limit", reports)
     if not now.running and not now.being_requeued:
         return Outcome("cancelled", "cancelled from outside xp")
-    if evidence.lost_node or (now.being_requeued and reports and evidence.suggests_lost_node):
+    if evidence.lost_node or (now.being_requeued and reports and evidence.silent):
         return Outcome("node_failure", "a node stopped answering")
     if now.being_requeued:
         return _interrupted("preempted", "preempted, or requeued by hand", reports)

@@ -23,6 +23,7 @@ _GPU_FLAGS = {"gpus", "gpus-per-node", "gpus-per-task"}
 # SBATCH_* variables beat the script. These may be the site's defaults, so they stay unless the
 # script has the same flag.
 _SITE_DEFAULTS = ("account", "qos", "reservation", "constraint", "wckey", "partition", "clusters")
+_UNSEEN = 66  # An exit status of our own: no other failure of the roll call ends the job.
 
 
 class Executor(SlurmExecutor):
@@ -114,7 +115,7 @@ class Executor(SlurmExecutor):
 
     def _commands(self) -> str:
         slurm, ticket = self._slurm, self._order.ticket
-        srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--export=ALL"]
+        srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
         srun += ["--open-mode=append", f"--output={self._log('%t')}"]
         if cpus := self._flags.get("cpus-per-task"):
             srun.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 to 23.02 do not pass it on.
@@ -133,11 +134,22 @@ class Executor(SlurmExecutor):
             [
                 "set +e",
                 "trap : TERM USR2",
+                *self._roll_call(),
                 f"{shlex.join([*srun, *slurm.srun_args])} {rank}",
                 "xp_status=$?; trap '' TERM USR2",
                 f'{finish} "$xp_status"',
             ]
         )
+
+    def _roll_call(self) -> list[str]:
+        """A rank that cannot open its log never starts, and srun lets the others wait for it."""
+        nodes, ticket = self._order.shape.nodes, shlex.quote(self._order.ticket.path)
+        if nodes == 1:
+            return []
+        say = f'echo "{shell.REFUSAL}$(uname -n) cannot see the output folder: no $0."'
+        check = shlex.quote(f'[ -e "$0" ] || {{ {say}; exit {_UNSEEN}; }}')
+        srun = f"srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1"
+        return [f"{srun} /bin/sh -c {check} {ticket} 2>/dev/null; [ $? != {_UNSEEN} ] || exit 1"]
 
     def _environment(self) -> dict[str, str]:
         kept = {f"SBATCH_{flag.upper()}" for flag in _SITE_DEFAULTS if flag not in self._flags}
