@@ -43,10 +43,12 @@ def run(args: argparse.Namespace, project: Project) -> None:
                 freed |= args.force and holders.give_up(registry, sheep)
             if freed:
                 ended.add(sig)
-            elif sheep.status is State.UNKNOWN or (sheep.in_foreground and sig in named) or cancel.owners_only(sheep):
+            elif sheep.status is State.UNKNOWN or cancel.owners_only(sheep):
                 left.append(sheep)
             elif sheep.in_foreground:
-                console.say(f"The `xp run` of {sig} goes on. `xp cancel {sig}` ends it.")
+                console.say(
+                    f"The `xp run` of {sig} goes on. On its host, `xp cancel {sig}` ends it."
+                )
     console.say(f"Cancelled {console.plural(len(ended), 'XP')}.")
     if args.json:
         now = entries.load(registry, args.targets)
@@ -59,7 +61,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
 def _why(sheep: Sheep, forced: bool) -> str:
     if why := cancel.owners_only(sheep):
         return f"{why}."
-    reason = (sheep.reason or "an `xp run` on another host may hold it").rstrip(".")
+    reason = sheep.reason.rstrip(".")
     if sheep.status is State.UNKNOWN and not sheep.stuck:
         return f"{reason}. Try again when Slurm answers."
     return reason + ("." if forced else ". End it where it runs or, if it is gone, add --force.")

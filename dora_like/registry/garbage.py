@@ -10,11 +10,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from dora_like.registry import codes, files, grids, jobs, records
+from dora_like.registry import codes, ended_cache, files, grids, jobs, records
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.store import Registry
 
-_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.tmp", re.DOTALL)  # As `files.temporary_name` has it.
+# As `files.temporary_name` and `removal.clear_folder` have them.
+_TEMPORARY = re.compile(r"\..*\.([0-9a-f]{12}|cleared)\.tmp", re.DOTALL)
 _ABANDONED_AFTER = 24 * 3600
 _CLOCK_SLACK = 1
 
@@ -48,7 +49,8 @@ def ticket_folders(registry: Registry) -> list[tuple[str, str, str]]:
 
 def caches(registry: Registry) -> list[str]:
     """By name: a program may keep files of its own in that folder."""
-    return [path for path in [f"{registry.cache}/twins.json"] if os.path.exists(path)]
+    paths = (f"{registry.cache}/{name}" for name in ("twins.json", ended_cache.NAME))
+    return [path for path in paths if os.path.exists(path)]
 
 
 def abandoned(registry: Registry, idle_sigs: Iterable[str]) -> list[str]:

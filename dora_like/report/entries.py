@@ -7,19 +7,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from dora_like.errors import XPError
-from dora_like.registry import files, grids, records
+from dora_like.registry import ended_cache, files, grids, jobs, records
 from dora_like.registry.dora_argv import guess_delta
 from dora_like.registry.history import History
 from dora_like.registry.hydra_snapshot import read_hydra_config
 from dora_like.registry.rows import Summary
+from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
+_WORTH_A_CACHE = 200  # XPs.
+_CACHED = (
+    "reason", "hint", "current_job_id", "log_pattern", "rank", "attempts", "last_attempt",
+    "gpu_hours", "failed_gpu_hours",
+)  # fmt: skip
+
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """One that comes from the cache has no `sheep.job`."""
+
     registry: Registry
     sheep: Sheep
     summary: Summary
@@ -83,13 +92,61 @@ def read_xp(registry: Registry, sig: str) -> tuple[XP, str]:
 def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     """With no target, every XP."""
     sigs = select(registry, targets) if targets else registry.sigs()
+    if len(sigs) < _WORTH_A_CACHE:
+        return _read(registry, sigs)
+    # Before anything is read, so that a change from now on shows in the next stamp.
+    found = files.overlapped(lambda sig: ended_cache.stamp(registry, sig), sigs)
+    stamps, rows = dict(zip(sigs, found, strict=True)), ended_cache.read(registry)
+    known = {sig: _restored(registry, sig, rows.get(sig), stamps[sig]) for sig in sigs}
+    fresh = _read(registry, [sig for sig in sigs if not known[sig]])
+    new = {e.sig: _row(e, stamps[e.sig]) for e in fresh if stamps[e.sig] and _is_settled(e)}
+    if len(new) >= _WORTH_A_CACHE:
+        ended_cache.write(registry, {**rows, **new})
+    known.update({entry.sig: entry for entry in fresh})
+    return list(filter(None, known.values()))
+
+
+def _is_settled(entry: Entry) -> bool:
+    """Whether nothing but a change to the XP's own files can change its row."""
+    sheep, job = entry.sheep, entry.sheep.job
+    if sheep.status not in ENDED or entry.problem or sheep.in_foreground or not sheep.attempts:
+        return False
+    if job is None:
+        return True
+    if not job.token or job.parents or sheep.orphans:
+        return False
+    if sheep.status in SUCCEEDED:
+        return True
+    final = jobs.read_final(entry.registry, entry.sig)  # Without one, Slurm may have more to say.
+    return bool(final and final.token.startswith(job.token) and final.state == sheep.status)
+
+
+def _row(entry: Entry, stamp: int | None) -> list[Any]:
+    sheep, xp = entry.sheep, entry.sheep.xp
+    fields = [getattr(sheep, name) for name in _CACHED]
+    return [stamp, xp.argv, xp.delta, sheep.status, fields, vars(entry.summary)]
+
+
+def _restored(registry: Registry, sig: str, row: Any, stamp: int | None) -> Entry | None:
+    try:
+        made_at, argv, delta, state, fields, totals = row
+        if made_at != stamp:
+            return None
+        sheep, summary = Sheep(XP(registry.dora, sig, argv, delta)), Summary(**totals)
+        vars(sheep).update(zip(_CACHED, fields, strict=True), status=State(state))
+        return Entry(registry, sheep, summary, summary.last, dict(delta), "")
+    except (TypeError, ValueError, AttributeError):
+        return None
+
+
+def _read(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
     read = files.overlapped(lambda sig: read_xp(registry, sig), sigs)
     flock = Observer(registry).observe(xp for xp, _ in read)
 
     def entry(row: int) -> Entry:
         history, (xp, problem) = _history(registry, sigs[row]), read[row]
         summary = history.summary()
-        problem = problem or history.problem
+        problem = problem or history.problem or flock[row].damage
         return Entry(registry, flock[row], summary, summary.last, dict(xp.delta), problem)
 
     return files.overlapped(entry, range(len(sigs)))

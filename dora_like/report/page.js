@@ -53,7 +53,8 @@ function draw(id, traces, layout) {
   const hide = traces.length ? {} : { visible: false };
   return Plotly.react(id, traces, {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#475467" },
-    margin: { l: 10, r: 10, t: 10, b: 10 }, hovermode: "closest", showlegend: false, ...layout,
+    margin: { l: 10, r: 28, t: 10, b: 10 }, hovermode: "closest", showlegend: false,
+    modebar: { orientation: "v" }, ...layout,
     xaxis: { ...axis, ...layout.xaxis, ...hide }, yaxis: { ...axis, ...layout.yaxis, ...hide },
     annotations: traces.length ? layout.annotations : empty,
   }, { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] });
@@ -123,7 +124,7 @@ function drawHours(all) {
     y: xps.map((xp) => xp.sig), hovertext: xps.map((xp) => plain(cut(xp.label, 100))), hoverinfo: "x+text" });
   draw("hours", xps.length ? [bars("other attempts", "#7ea4f3", (xp) => xp.hours - xp.failedHours),
     bars("failed attempts", "#e5675c", (xp) => xp.failedHours)] : [],
-  { barmode: "stack", showlegend: true, legend: { orientation: "h" }, yaxis: { type: "category" } });
+  { barmode: "stack", showlegend: true, legend: { orientation: "h" }, yaxis: { type: "category", ticksuffix: " " } });
 }
 
 function drawTable(xps) {

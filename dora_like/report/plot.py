@@ -82,7 +82,8 @@ def as_image(panels: Panels, labels: Sequence[str], log: bool, kind: str) -> byt
             if log:
                 axes.set_yscale("log", nonpositive="mask")
                 axes.yaxis.set_major_formatter("{x:g}")  # The usual ones are written as math.
-                axes.yaxis.set_minor_formatter(matplotlib.ticker.LogFormatter())
+                low, high = axes.get_ylim()
+                axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
             axes.set_ylabel(printable(metric))
             axes.xaxis.get_major_locator().set_params(integer=True)
             axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,61 @@
+"""One file that holds the rows of XPs that have ended, so that a long list parses no other.
+
+A row counts only while the XP's own files are exactly as they were when it was made.
+"""
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from dora_like import __version__
+from dora_like.registry import files, records
+from dora_like.registry.history import History
+from dora_like.registry.store import Registry
+
+NAME = "ended.json"
+_CLOCK_TICK = 2  # Seconds. A file younger than this could change again and keep its times.
+
+
+def stamp(registry: Registry, sig: str) -> int | None:
+    """Changes whenever the XP's record, job, attempts or metrics do. None if that is not sure."""
+    folder = registry.folder(sig)
+    own, history = f"{folder}/.xp", History(f"{folder}/{registry.dora.history}")
+    try:
+        found = [
+            _status(f"{own}/{records.RECORD}"),
+            _status(f"{own}/job.json"),
+            _status(f"{own}/attempts"),
+            _status(history.journal) or _status(history.path),
+        ]
+    except OSError:
+        return None
+    newest = max(status[-1] if status else 0 for status in found)
+    return hash(tuple(found)) if newest < (time.time() - _CLOCK_TICK) * 1e9 else None
+
+
+def _status(path: str) -> tuple[int, ...]:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)  # Unlike `stat`, this refreshes NFS's cache.
+    except FileNotFoundError:
+        return ()
+    try:
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
+
+
+def read(registry: Registry) -> dict[str, Any]:
+    with suppress(files.DamagedFile):
+        record = files.read_record(f"{registry.cache}/{NAME}") or {}
+        if record.get("release") == __version__ and isinstance(record.get("rows"), dict):
+            return dict(record["rows"])
+    return {}
+
+
+def write(registry: Registry, rows: dict[str, Any]) -> None:
+    """Any reader may, and one that cannot loses only time."""
+    kept = {sig: rows[sig] for sig in registry.sigs() if sig in rows}
+    with suppress(files.CannotWrite):
+        files.write_record(f"{registry.cache}/{NAME}", {"release": __version__, "rows": kept})

@@ -1,0 +1,62 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dora_like.conf import DoraConfig
+from dora_like.errors import UsageError
+from dora_like.registry.dora_argv import guess_delta
+from dora_like.report.curves import Curve, curves_of, thinned
+from dora_like.report.query import parse_filter
+
+VALUES = st.floats(-1e9, 1e9) | st.just(math.nan)
+
+
+@given(st.lists(VALUES, min_size=1, max_size=200), st.integers(8, 40))
+def test_thinning_keeps_the_ends_the_extremes_and_a_gap(values, points):
+    steps, kept = thinned(Curve(list(range(len(values))), values), points)
+    assert len(steps) <= points and list(steps) == sorted(set(steps))
+    assert (steps[0], steps[-1]) == (0, len(values) - 1)
+    assert repr(list(kept)) == repr([values[step] for step in steps])
+    numbers = [value for value in values if not math.isnan(value)]
+    assert not numbers or (min(numbers) in kept and max(numbers) in kept)
+    assert any(map(math.isnan, kept)) == any(map(math.isnan, values))
+
+
+def test_curves_pass_over_what_is_missing_and_break_at_what_is_not_finite():
+    rows = [{"a": {"x": 1}, "b": "text"}, {}, {"a": 5}, {"a": {"x": math.inf}, "c": [1]}]
+    assert repr(curves_of(rows)) == repr(
+        {"a.x": Curve([1, 4], [1, math.nan]), "a": Curve([3], [5])}
+    )
+
+
+@given(
+    st.text("ab.1e-<>=!~, ()'\n"), st.none() | st.booleans() | VALUES | st.text() | st.lists(VALUES)
+)
+def test_any_filter_is_refused_or_gives_a_verdict(text, value):
+    try:
+        key, test = parse_filter(text)
+    except UsageError:
+        return
+    assert key in text and test(value) in (True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("k=true", True), ("k=null", None), ("k=[1,2]", [1, 2]), ("k=1e-3", 0.001), ("k=a,b", "a,b")],
+)
+def test_equality_reads_the_text_as_the_value_is_typed(text, value):
+    assert parse_filter(text)[1](value) and not parse_filter(text)[1]("other")
+
+
+@pytest.mark.parametrize(
+    ("argv", "delta"),
+    [
+        (["+a.b=1e-3", "dset=x", "show=true"], {"a.b": 0.001, "dset": "x"}),
+        (["--fast", "--n-gram", "-1", "2", "--init=1234e567"],
+         {"fast": True, "n_gram": [-1, 2], "init": "1234e567"}),
+    ],
+)  # fmt: skip
+def test_doras_arguments_are_read_without_the_program(argv, delta):
+    assert dict(guess_delta(argv, DoraConfig(exclude=["show"]))) == delta
