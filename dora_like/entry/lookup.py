@@ -42,6 +42,7 @@ class Lookup:
             key: sig for key, sig in (previous or {}).items() if _SIGNATURE.fullmatch(str(sig))
         }
         self._ledger: Ledger | None = None
+        self._requests: dict[tuple[str, ...], Request] = {}
         self._drifts: dict[str, Candidate] = {}
         self._asked: dict[str, list[list[str]]] = {}
 
@@ -53,12 +54,28 @@ class Lookup:
             self._ledger.prefetch(set(self._previous.values()))
         return self._ledger
 
+    def read_ahead(self, argvs: Iterable[Sequence[str]]) -> None:
+        """Read together the files that `find` would read one by one for these arguments."""
+        self._requests = {}
+        with suppress(XPError):  # `find` raises it again, for the arguments at fault.
+            for argv in argvs:
+                self._requests[tuple(argv)] = self._recorded.request(argv)
+        requests = self._requests.values()
+        self.ledger.prefetch_configs({self._likely_sig(one): one.config for one in requests})
+
+    def _previous_sig(self, request: Request) -> str | None:
+        reproduced = self._recorded.reproduced.get(request.arguments)
+        return reproduced or self._previous.get(request.arguments)
+
+    def _likely_sig(self, request: Request) -> str:
+        meaning = request.meaning
+        return self._previous_sig(request) or meaning.sig or signature(meaning.delta)
+
     def find(self, argv: Sequence[str]) -> XP:
         """The XP of these arguments. Writes nothing. Drift is kept for `check`."""
-        request = self._recorded.request(argv)
-        previous = self._recorded.reproduced.get(request.arguments)
-        previous = previous or self._previous.get(request.arguments)
-        sig = previous or request.meaning.sig or signature(request.meaning.delta)
+        request = self._requests.pop(tuple(argv), None) if self._requests else None
+        request = request or self._recorded.request(argv)
+        previous, sig = self._previous_sig(request), self._likely_sig(request)
         xp: XP
         try:
             record = self.ledger.record(sig)

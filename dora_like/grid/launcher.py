@@ -24,6 +24,7 @@ from dora_like.registry.xp import XP
 from dora_like.shepherd.plan import Wanted
 
 _IMMUTABLE = frozenset({int, float, str, bool, type(None)})
+_READ_AHEAD = 250  # XPs. Their whole configs are in memory together.
 
 
 def _caller() -> str:
@@ -127,9 +128,12 @@ class Listing:
         """In the grid's order, since the first of two twins gives the signature."""
         with console.Progress("Reading the grid", len(self._handles) - self._looked_up) as progress:
             while self._looked_up < len(self._handles):
-                self._look_up(self._handles[self._looked_up])
-                self._looked_up += 1
-                progress.advance()
+                handles = self._handles[self._looked_up : self._looked_up + _READ_AHEAD]
+                self.lookup.read_ahead([h._launcher._binding.to_argv(self.main) for h in handles])
+                for handle in handles:
+                    self._look_up(handle)
+                    self._looked_up += 1
+                    progress.advance()
 
     def _look_up(self, handle: Handle) -> None:
         launcher = handle._launcher

@@ -1,8 +1,9 @@
 """One command's dealings with a list of wanted XPs: preview them, apply them, or tend them."""
 
 import os
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from dora_like.console import plural
 from dora_like.entry.lookup import Lookup
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
-from dora_like.registry import grids, records, rungs
+from dora_like.registry import files, grids, records, rungs
 from dora_like.registry.states import State
 from dora_like.registry.xp import XP
 from dora_like.shepherd.plan import SENDS, Action, Verb, Wanted, most_gpu_hours
@@ -42,6 +43,7 @@ class Submission:
     before: grids.Grid = field(default_factory=grids.Grid)
     dropped: Sequence[str] = ()  # Those to cancel, if they are live and in no other grid.
     observed: dict[str, Sheep] = field(default_factory=dict)
+    outdated: set[str] = field(default_factory=set)  # A later command asked otherwise for these.
 
     def __post_init__(self) -> None:
         self.registry = self.main.registry
@@ -56,8 +58,9 @@ class Submission:
         sigs = [one.xp.sig for one in self.wanted]
         sigs += [sig for one in self.wanted for sig in one.parents]
         sigs += self.dropped if with_dropped else ()
-        xps = (listed.get(sig) or self._stored(sig) for sig in dict.fromkeys(sigs))
-        self.observed = self.shepherd.observe(xps)
+        others = list(set(sigs).difference(listed))
+        xps = listed | dict(zip(others, files.overlapped(self._stored, others), strict=True))
+        self.observed = self.shepherd.observe(xps[sig] for sig in dict.fromkeys(sigs))
 
     def _stored(self, sig: str) -> XP:
         try:
@@ -75,20 +78,20 @@ class Submission:
 
     def plan(self, rules: SubmitRules) -> list[Action]:
         self.observe()
-        listed = {one.xp.sig for one in self.listed}
-        for sig in {sig for one in self.wanted for sig in one.parents} - listed:
+        others = [name for name in grids.names(self.registry) if name != self.name]
+        elsewhere = files.overlapped(
+            lambda sig: any(grids.lists(self.registry, name, sig) for name in others), self.dropped
+        )
+        unlisted = [sig for sig, kept in zip(self.dropped, elsewhere, strict=True) if not kept]
+        actions = self.shepherd.plan(self.wanted, self.observed, rules, unlisted)
+        needed = {p for a in actions if a.verb is Verb.HOLD and a.wanted for p in a.wanted.parents}
+        for sig in needed.difference(one.xp.sig for one in self.listed):
             if self.observed[sig].status is State.NEW:
                 raise XPError(
                     f"XP {sig} is a parent here, and nothing will run it: it has no job, and "
-                    "this grid does not list it. Run its own grid first, or list it."
+                    "is not listed. Run its own grid first, or list it."
                 )
-        others = [name for name in grids.names(self.registry) if name != self.name]
-        unlisted = [
-            sig
-            for sig in self.dropped
-            if not any(grids.lists(self.registry, other, sig) for other in others)
-        ]
-        return self.shepherd.plan(self.wanted, self.observed, rules, unlisted)
+        return actions
 
     @cached_property
     def sender(self) -> "Sender":
@@ -105,13 +108,17 @@ class Submission:
     def _saves_code(self) -> bool:
         return self.git_save and self.main.dora.git_save
 
+    def check(self, actions: list[Action], max_gpu_hours: float | None, confirmed: bool) -> None:
+        """Raises if the backend or the guard on cost refuses these actions. Writes nothing."""
+        self.shepherd.check(actions, self.sender)
+        self._guard_cost(_coming(actions), max_gpu_hours, confirmed)
+
     def apply(self, rules: SubmitRules, max_gpu_hours: float | None, confirmed: bool) -> None:
         """Everything that can refuse does so before the first write."""
         actions = self.plan(rules)
         coming = _coming(actions)
         if coming:
-            self.shepherd.check(actions, self.sender)
-            self._guard_cost(coming, max_gpu_hours, confirmed)
+            self.check(actions, max_gpu_hours, confirmed)
             self._save_code()
         if not has_effect(actions, self.observed.values()) and self._is_recorded():
             self.lookup.commit()
@@ -119,7 +126,7 @@ class Submission:
             return
         with self.registry.lock():
             self.lookup.commit()
-            self._record()  # The dropped XPs stay on record until they are seen to have ended.
+            self._record()  # The dropped XPs stay on record until they are cancelled.
             actions = self.plan(rules)
             if _coming(actions) and (not coming or self._code_is_gone()):
                 self._save_code()
@@ -128,6 +135,8 @@ class Submission:
                 self.shepherd.apply(actions, self.observed, sender)
             finally:
                 _report(actions, sender.sent if sender else [])
+            if cancelled := {a.sheep.xp.sig for a in actions if a.verb is Verb.CANCEL}:
+                self._record(cancelled)  # Or a job that is launched for one later would go too.
         self.observe(with_dropped=False)
 
     def tend(self) -> None:
@@ -139,6 +148,7 @@ class Submission:
             return [
                 action
                 for action in actions
+                if action.sheep.xp.sig not in self.outdated
                 if action.verb is Verb.CANCEL
                 or (action.verb is Verb.SUBMIT and action.sheep.status is State.WAITING)
             ]
@@ -148,6 +158,8 @@ class Submission:
                 self._save_code()
             with self.registry.lock():
                 self.observe(with_dropped=False)
+                if self.name and (now := grids.read_grid(self.registry, self.name).asked):
+                    self.outdated = {s for s, asked in self._asked.items() if now.get(s) != asked}
                 actions = due()
                 if _coming(actions) and self._code_is_gone():
                     self._save_code()
@@ -180,18 +192,29 @@ class Submission:
             if not console.confirm(question):
                 raise XPError("the plan is over max_gpu_hours. Nothing was submitted.")
 
-    def _grid(self) -> grids.Grid:
+    @cached_property
+    def _asked(self) -> dict[str, int]:
+        configs = {id(one.slurm): one.slurm for one in self.wanted}
+        sums = {key: zlib.crc32(ascii(slurm.asked()).encode()) for key, slurm in configs.items()}
+        return {
+            one.xp.sig: zlib.crc32(" ".join(one.parents).encode(), sums[id(one.slurm)])
+            for one in self.wanted
+        }
+
+    def _grid(self, cancelled: Container[str] = ()) -> grids.Grid:
         sigs = [one.xp.sig for one in self.listed]
         listed = set(sigs)
         gone = [sig for sig in (*self.before.sigs, *self.before.dropped) if sig not in listed]
         unsettled = [
             sig
             for sig in dict.fromkeys(gone)
+            if sig not in cancelled
             if (sheep := self.observed.get(sig)) is None
             or not (sheep.is_done() or sheep.status is State.NEW)
         ]
         parents = sorted({sig for one in self.listed for sig in one.parents} - listed)
-        return grids.Grid(sigs, self.lookup.found, unsettled, parents)
+        asked = {sig: old for sig, old in self.before.asked.items() if sig in listed} | self._asked
+        return grids.Grid(sigs, self.lookup.found, unsettled, parents, asked)
 
     def _is_recorded(self) -> bool:
         return not self.name or (
@@ -200,10 +223,10 @@ class Submission:
             and self.brackets == rungs.read_brackets(self.registry, self.name)
         )
 
-    def _record(self) -> None:
+    def _record(self, cancelled: Container[str] = ()) -> None:
         if self.name:
             rungs.write_brackets(self.registry, self.name, self.brackets)
-            grids.write_grid(self.registry, self.name, self._grid())
+            grids.write_grid(self.registry, self.name, self._grid(cancelled))
 
 
 def hours(count: float) -> str:

@@ -1,5 +1,6 @@
 """A grid's Sheep as a table or as JSON. It reads only the metrics added since it last looked."""
 
+import marshal
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -52,7 +53,10 @@ class View:
             rows = min((summary.rows for summary in summaries if summary.rows), default=0)
         else:
             return summaries
-        return [Summary().plus(self._reader(sheep).rows()[:rows]) for sheep in flock]
+        return [Summary().plus(history[:rows]) for history in self._histories(flock)]
+
+    def _histories(self, flock: Sequence[Sheep]) -> list[list[dict[str, Any]]]:
+        return files.overlapped(lambda sheep: self._reader(sheep).rows(), flock)
 
     def _order(self, summaries: Sequence[Summary]) -> list[int]:
         values = [summary.last for summary in summaries]
@@ -71,12 +75,16 @@ class View:
         summaries, explorer = self._summaries(flock), self._explorer
         names, base = names_of(sheep.xp.delta for sheep in flock)
         problems = self._problems(flock, summaries)
-        rows = [
-            table.Row(
-                row, names[row], flock[row], self._metrics(flock[row], summaries[row], problems)
-            )
-            for row in self._order(summaries)
-        ]
+        if explorer.reads_histories():
+            metrics = [
+                self._processed(sheep, history[: summary.rows], problems)
+                for sheep, history, summary in zip(
+                    flock, self._histories(flock), summaries, strict=True
+                )
+            ]
+        else:
+            metrics = [{"epoch": one.rows, **one.merged} if one.rows else {} for one in summaries]
+        rows = [table.Row(n, names[n], flock[n], metrics[n]) for n in self._order(summaries)]
         # Not shutil's, which believes a COLUMNS that was exported in another window.
         size = os.get_terminal_size(sys.stdout.fileno()) if sys.stdout.isatty() else None
         return table.render(
@@ -86,15 +94,16 @@ class View:
             explorer.get_grid_metrics(),
             problems,
             colors=explorer.get_colors() if console.is_fancy(sys.stdout) else None,
-            width=size.columns if size else None,
-            height=size.lines - 2 if size and fit_height else None,
+            width=size and size.columns or None,  # A terminal may not know its size, and say 0.
+            height=size.lines - 2 if size and size.lines and fit_height else None,
         )
 
-    def _metrics(self, sheep: Sheep, summary: Summary, problems: list[str]) -> dict[str, Any]:
-        if not self._explorer.reads_histories():
-            return {"epoch": summary.rows, **summary.merged} if summary.rows else {}
-        history = self._reader(sheep).rows()[: summary.rows]
+    def _processed(
+        self, sheep: Sheep, history: list[dict[str, Any]], problems: list[str]
+    ) -> dict[str, Any]:
         try:
+            # A quick deep copy: the next refresh gets the same rows, and an Explorer may edit them.
+            history = marshal.loads(marshal.dumps(history))
             return dict(self._explorer.process_sheep(sheep, history))
         except Exception as error:
             if history:  # Many an Explorer does not expect an XP that has not started.

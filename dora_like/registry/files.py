@@ -7,6 +7,7 @@ error that names the file.
 import errno
 import json
 import os
+import resource
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -164,15 +165,26 @@ def list_folder(path: PathLike) -> list[str]:
 
 
 def overlapped(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map`, in threads if the first items show that the disk makes us wait."""
+    """`map`, in threads from the moment that a few items show that the disk makes us wait."""
     items = list(items)
-    wall, cpu = time.perf_counter(), time.thread_time()
-    results = [function(item) for item in items[:_PROBED_ITEMS]]
-    waited = (time.perf_counter() - wall) - (time.thread_time() - cpu)
-    rest = items[_PROBED_ITEMS:]
-    if not rest or waited < _SLOW_WAIT * _PROBED_ITEMS:
-        return results + [function(item) for item in rest]
+    results: list[R] = []
+    while len(results) < len(items):
+        waited, sleeps = _off_the_cpu()
+        results += [function(item) for item in items[len(results) : len(results) + _PROBED_ITEMS]]
+        waited_now, sleeps_now = _off_the_cpu()
+        # A busy machine also keeps us off the CPU, but not by our own sleeping.
+        is_slow = waited_now - waited > _SLOW_WAIT * _PROBED_ITEMS
+        if is_slow and sleeps_now - sleeps > _PROBED_ITEMS // 2:
+            break
+    if not (rest := items[len(results) :]):
+        return results
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(_THREADS) as pool:
         return results + list(pool.map(function, rest))
+
+
+def _off_the_cpu() -> tuple[float, int]:
+    """Two counters: the seconds for which we have not run, and the times that we chose to wait."""
+    sleeps = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    return time.perf_counter() - time.thread_time(), sleeps

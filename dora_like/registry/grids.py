@@ -20,6 +20,7 @@ class Grid:
     found: dict[str, str] = field(default_factory=dict)  # The signature of each set of arguments.
     dropped: list[str] = field(default_factory=list)  # No longer listed, and maybe still live.
     parents: list[str] = field(default_factory=list)  # XPs of other grids that ours come after.
+    asked: dict[str, int] = field(default_factory=dict)  # Checksums of each XP's job and parents.
 
 
 def check_name(name: str) -> str:
@@ -69,11 +70,14 @@ def members(registry: Registry, name: str) -> list[str]:
 
 def write_grid(registry: Registry, name: str, grid: Grid) -> None:
     """Links first: they are what keeps another grid from cancelling these XPs."""
-    link(registry, name, grid.sigs)
-    files.write_record(_path(registry, name), vars(grid))
-    for sig in set(linked(registry, name)).difference(grid.sigs):
+
+    def unlink(sig: str) -> None:
         with suppress(OSError):
             os.unlink(f"{registry.dir}/grids/{name}/{sig}")
+
+    link(registry, name, grid.sigs)
+    files.write_record(_path(registry, name), vars(grid))
+    files.overlapped(unlink, set(linked(registry, name)).difference(grid.sigs))
 
 
 def link(registry: Registry, name: str, sigs: Iterable[str]) -> None:

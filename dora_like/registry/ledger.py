@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -28,6 +28,7 @@ class Ledger:
         self.registry = registry
         self.changes: dict[str, Change] = {}
         self._records: dict[str, Record | None] = {}
+        self._configs: dict[str, Config] = {}  # A few at a time: see `prefetch_configs`.
         self._families: dict[str, list[str]] | None = None
         self._index: TwinIndex | None = None
 
@@ -38,6 +39,19 @@ class Ledger:
                     self._records[sig] = record
 
         files.overlapped(read, sigs)
+
+    def prefetch_configs(self, digests: Mapping[str, str]) -> None:
+        """Read the records of these XPs, and each config whose digest is not the one given."""
+
+        def read(sig: str) -> Config | None:
+            with suppress(files.DamagedFile):
+                return records.read_whole_config(self.registry, sig)
+            return None
+
+        self.prefetch(sig for sig in digests if sig not in self._records and self.is_taken(sig))
+        sigs = [s for s in digests if (old := self._records.get(s)) and old.config != digests[s]]
+        configs = zip(sigs, files.overlapped(read, sigs), strict=True)
+        self._configs = {sig: config for sig, config in configs if config}
 
     def record(self, sig: str) -> Record | None:
         """Raises DamagedFile for one that cannot be read, nor rebuilt."""
@@ -71,7 +85,7 @@ class Ledger:
             stored = json.loads(change.config)
             del stored["format"]
             return Config(**stored)
-        config = records.read_whole_config(self.registry, sig)
+        config = self._configs.get(sig) or records.read_whole_config(self.registry, sig)
         if config is None:
             raise files.DamagedFile(f"{self.registry.own_file(sig, records.CONFIG)} is missing.")
         return config
@@ -178,3 +192,4 @@ class Ledger:
         """Drop a change, written or not. The record is read again if it is needed."""
         self.changes.pop(sig, None)
         self._records.pop(sig, None)
+        self._configs.pop(sig, None)
