@@ -1,0 +1,131 @@
+"""What a command asks of the disk and of Slurm, counted with strace."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+from figures import Figure, duration
+from harness import TESTS, XP, wait_until
+from stage import sigs_of, timed
+
+from dora_like import Link
+
+SIZE, LATENCY = 1000, 0.002
+SLOW_DISK = TESTS / "fixtures/slow_disk.py"
+STRACE = ["strace", "-f", "-y", "-qq", "-s", "0", "-e", "trace=%file,%desc,clock_nanosleep"]
+BY_NAME = re.compile(r'^\d+ +\w+\([^)]*"/')
+SLURM_CALL = re.compile(r'execve\("[^"]*/(squeue|sacct|sinfo|scontrol|sbatch|scancel)".* = 0$')
+BYTES_OF_METRICS = re.compile(r"read(?:64)?\(\d+<[^>]*history\.jsonl>.* = (\d+)$")
+
+
+def whole_calls(path):
+    """strace prints a call in two halves when another thread comes in between."""
+    begun, calls = {}, []
+    for line in path.read_text().splitlines():
+        thread = line.partition(" ")[0]
+        if line.endswith("<unfinished ...>"):
+            begun[thread] = line
+        else:
+            calls.append(begun.pop(thread, "") + line)
+    return calls
+
+
+def traced(project, *command):
+    trace = project.scratch / "trace"
+    project.run(*STRACE, "-o", trace, *command)
+    return whole_calls(trace)
+
+
+def one_refresh(project):
+    """The calls between two pauses of an `xp grid` that follows its jobs on a terminal."""
+    trace, (screen, terminal) = project.scratch / "following", pty.openpty()
+    trace.write_text("")
+    os.set_blocking(screen, False)
+
+    def pauses():
+        with suppress(BlockingIOError):
+            os.read(screen, 1 << 20)
+        calls = whole_calls(trace)
+        main = calls[0].partition(" ")[0] + " " if calls else ""
+        found = [n for n, call in enumerate(calls) if call.startswith(main) and "sleep(" in call]
+        return calls[found[0] : found[1]] if len(found) > 1 else None
+
+    command = [*STRACE, "-o", trace, XP, "grid", "bench", "-i", "0.01"]
+    with subprocess.Popen(
+        project.cluster.wrap(command, project.root),
+        env={**project.env, "TERM": "xterm"},
+        stdout=terminal,
+        stderr=terminal,
+        start_new_session=True,
+    ) as process:
+        try:
+            return wait_until(pauses)
+        finally:
+            os.killpg(process.pid, 9)
+            os.close(screen)
+            os.close(terminal)
+
+
+def disk(work, project, calls):
+    ours = [call for call in calls if str(project.outputs) in call]
+    assert len(ours) >= SIZE, f"strace saw only {len(ours)} calls"
+    named = sum(bool(BY_NAME.match(call)) for call in ours)
+    measured = f"{len(ours) / SIZE:.1f} an XP, {named / SIZE:.1f} of them by path"
+    return Figure(f"file-system calls: {work}", measured)
+
+
+def slurm(work, calls, most):
+    names = [match[1] for call in calls if (match := SLURM_CALL.search(call))]
+    assert names or not most, "strace saw no Slurm call"
+    measured = f"{len(names)} ({', '.join(names)})" if names else "0"
+    return Figure(f"Slurm calls: {work}", measured, f"at most {most}", len(names) <= most)
+
+
+def measure(stage, options):
+    if not shutil.which("strace"):
+        sys.exit("This section needs strace: `apt-get install strace`.")
+    project, grid = stage.plain(SIZE), [XP, "grid", "bench", "--no_monitoring"]
+    yield disk("a first submission", project, traced(project, *grid))
+    assert len(stage.cluster.queue()) == SIZE
+    yield disk("the grid again, all queued", project, traced(project, *grid))
+    queued = one_refresh(project)
+    yield disk("a refresh, all queued", project, queued)
+
+    for sig in sigs_of(project):
+        rows = [{"train": {"loss": 1 / (step + 1)}} for step in range(100)]
+        Link(project.outputs / "xps" / sig / "history.json").update_history(rows)
+    with_metrics = one_refresh(project)
+    yield disk("a refresh, all with metrics", project, with_metrics)
+    read = sum(int(match[1]) for call in with_metrics if (match := BYTES_OF_METRICS.search(call)))
+    assert read, "the refresh did not look at the metrics"
+    size = sum(path.stat().st_size for path in project.outputs.glob("xps/*/history.jsonl"))
+    yield Figure(
+        "metrics that a refresh reads when none were added",
+        f"{read / SIZE:.0f} of {size / SIZE:,.0f} bytes an XP, to see that it is the same file",
+        "at most 128 bytes",
+        read <= 128 * SIZE,
+    )
+
+    yield slurm("a refresh of 1,000 queued XPs", queued, 2)
+    stage.cluster.cancel_all()
+    yield slurm("the first look after they were cancelled", traced(project, *grid), 2)
+    assert {row["state"] for row in project.submit(name="bench")} == {"CANCELLED"}
+    yield slurm("a look once all have ended", traced(project, *grid), 0)
+    yield from on_a_slow_disk(stage.plain(SIZE))
+
+
+def on_a_slow_disk(project):
+    report, grid = project.scratch / "calls.json", ["grid", "bench", "--no_monitoring"]
+    for work in ("a first submission", "the grid again"):
+        timing = timed(project, sys.executable, SLOW_DISK, report, LATENCY, *grid)
+        assert len(project.cluster.queue()) == SIZE
+        waits = len(json.loads(report.read_text())["calls"]) * LATENCY
+        yield Figure(
+            f"{work}, if each call by path takes {duration(LATENCY)}",
+            f"{duration(timing.seconds)}; in turn, the calls alone would take {duration(waits)}",
+        )
