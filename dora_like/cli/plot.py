@@ -32,6 +32,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
     kind = (args.output or "png").rpartition(".")[2].lower()
     if kind not in _KINDS:
         raise UsageError(f"cannot write {args.output}: name a .png, .svg or .pdf file.")
+    path = args.output and query_flags.output_path(args.output)
     found = query_flags.find(args, project.registry)
     query_flags.warn_of_damage(found.shown)
     shown = [entry for entry in found.shown if entry.summary.rows]
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
                     {"sig": entry.sig, "metric": metric, "steps": steps, "values": values}
                 )
     if args.output:
-        files.write_whole(args.output, plot.as_image(panels, labels, args.log, kind))
+        files.write_whole(path, plot.as_image(panels, labels, args.log, kind))
         console.say(f"Wrote {args.output}.")
     if args.json:
         print_json(points)

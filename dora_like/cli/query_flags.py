@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 from collections.abc import Sequence
 
 from dora_like import console
@@ -23,6 +24,14 @@ def words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
+def output_path(text: str) -> str:
+    """The file is replaced whole, which must not happen to a device or to a link."""
+    path = os.path.realpath(text)
+    if os.path.exists(text) and not os.path.isfile(path):
+        raise UsageError(f"cannot write {text}: it is not a plain file. Name one.")
+    return path
+
+
 def add_query(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("targets", nargs="*", metavar="GRID|SIG", help="by default, every XP")
     add = parser.add_argument_group("which XPs").add_argument
@@ -41,7 +50,7 @@ def find(args: argparse.Namespace, registry: Registry) -> Found:
         raise UsageError("--best needs --sort METRIC.")
     for text in args.where:
         parse_filter(text)
-    gc.disable()  # What is read lives to the end, and collecting would take a fifth of the time.
+    gc.disable()  # What is read lives to the end, so collecting would only cost time.
     query = Query(args.where, args.sort, args.best, args.reverse, args.top)
     return query.run(entries.load(registry, args.targets))
 

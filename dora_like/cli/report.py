@@ -1,7 +1,6 @@
 """`xp report`: one page to send to a colleague."""
 
 import argparse
-import os
 
 from dora_like import console
 from dora_like.cli import options, query_flags
@@ -21,12 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
+    path = query_flags.output_path(args.output)
     found = query_flags.find(args, project.registry)
     if not found.shown:
         raise XPError("there is no XP to report on. `xp ls` lists them.")
     metric = args.metric and found.keys.find_metric(args.metric).name
     content = page.render(found, " ".join(args.targets) or project.root.name, metric).encode()
-    files.write_whole(path := os.path.abspath(args.output), content)
+    files.write_whole(path, content)
     query_flags.warn_of_damage(found.shown)
     if args.json:
         print_json({"path": path, "bytes": len(content), "xps": len(found.shown)})

@@ -109,7 +109,7 @@ def _failures(shown: Sequence[Entry]) -> list[dict[str, Any]]:
             groups.setdefault((state.value, _VARYING.sub("", entry.sheep.reason)), []).append(entry)
         if entry.problem:
             groups.setdefault(("DAMAGED", ""), []).append(entry)
-    failures = []
+    failures: list[dict[str, Any]] = []
     for (kind, _), group in sorted(groups.items(), key=lambda item: -len(item[1])):
         first, damaged = group[0], kind == "DAMAGED"
         failures.append(

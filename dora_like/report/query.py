@@ -207,10 +207,9 @@ def filtered(entries: Sequence[Entry], keys: Keys, filters: Iterable[str]) -> li
 
 def ranking(values: Sequence[Any], reverse: bool) -> list[int]:
     """Row numbers: numbers first, then text. Gaps and NaN come last either way."""
-    numbers, texts, gaps = [], [], []
-    for row, value in enumerate(values):
-        is_gap = value is None or value != value
-        (gaps if is_gap else numbers if is_number(value) else texts).append(row)
+    gaps = [row for row, value in enumerate(values) if value is None or value != value]
+    numbers = [row for row, value in enumerate(values) if is_number(value)]
+    texts = sorted(set(range(len(values))).difference(gaps, numbers))
     numbers.sort(key=values.__getitem__, reverse=reverse)
     texts.sort(key=lambda row: str(values[row]), reverse=reverse)
     return numbers + texts + gaps

@@ -79,7 +79,7 @@ class Survey:
             lambda: (config := records.read_whole_config(registry, sig)) and vars(config),
             lambda: [attempt.start.argv for attempt in read_attempts(registry, sig)],
         ]
-        needed = set()
+        needed: set[str] = set()
         for source in sources:
             with suppress(files.DamagedFile):
                 for word in _SIGNATURE.findall(json.dumps(source())):

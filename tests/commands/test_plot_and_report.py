@@ -95,6 +95,13 @@ def test_report_works_in_chromium_and_keeps_text_as_text(project):
         assert words in seen["text"]
 
 
+def test_report_replaces_only_a_plain_file(project):
+    small_sweep(project)
+    os.mkfifo(project.root / "pipe")
+    assert "not a plain file" in project.xp("report", "-o", "pipe", code=2).stderr
+    assert (project.root / "pipe").is_fifo()
+
+
 @pytest.mark.slow
 def test_report_thins_long_curves_and_keeps_their_spikes(tmp_path):
     assert measure_report(tmp_path, count=2, rows=10_000)["points"] <= 1500

@@ -73,7 +73,7 @@ def _verdicts(ticket: jobs.Ticket, ranks: int) -> list[tuple[str, bool, str]]:
     reports = [
         files.read_record(f"{ticket.folder}/rank-{rank}.json") or {} for rank in range(ranks)
     ]
-    verdicts = []
+    verdicts: list[tuple[str, bool, str]] = []
     for step in STEPS:
         said = [report[step] for report in reports if step in report]
         errors = [text for passed, text in said if not passed]
