@@ -59,7 +59,7 @@ class Observer:
         for name in {look.job.backend for look in silent}:
             self._ask_accounts(name, [look for look in silent if look.job.backend == name])
         files.overlapped(self._complete, [look for look in looks if look.attempts or look.open])
-        overlays.add_parents(everyone)
+        overlays.add_parents(everyone, registry)
         return [look.sheep for look in looks[:asked]]
 
     def _ask_queue(self, name: str, looks: list[Look]) -> None:

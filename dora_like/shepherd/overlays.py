@@ -3,15 +3,18 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 
-from dora_like.registry.attempts import Attempt, Outcome
-from dora_like.registry.files import CannotWrite
+from dora_like.registry.attempts import Attempt, Outcome, read_attempts
+from dora_like.registry.files import CannotWrite, DamagedFile
 from dora_like.registry.history import History
 from dora_like.registry.states import LIVE, RETRYABLE, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.shepherd.diagnosis import hint_for
 from dora_like.shepherd.sheep import Sheep
 from dora_like.worker import claim
+
+_OUT_OF_DATE = "out of date"
 
 
 def add_totals(sheep: Sheep, attempts: Sequence[Attempt], registry: Registry) -> None:
@@ -57,6 +60,7 @@ def add_foreground(
     if done:
         sheep.status, sheep.reason, sheep.hint = State.COMPLETED, "", ""
         sheep.log_pattern, sheep.rank = done[-1].start.log, 0
+        sheep.done_by_hand = True
     elif not for_grid and not job and (outcome := runs[-1].outcome):
         sheep.status = State.CANCELLED if outcome.end == "cancelled" else State.FAILED
         sheep.reason, sheep.hint = outcome.reason, hint_for(outcome.reason)
@@ -83,9 +87,17 @@ def _shows_as_running(sheep: Sheep, attempt: Attempt, registry: Registry) -> boo
     return True
 
 
-def add_parents(everyone: Mapping[str, Sheep]) -> None:
+def add_parents(everyone: Mapping[str, Sheep], registry: Registry) -> None:
     """A child whose job died with its parent's is WAITING, not failed."""
     done: set[str] = set()
+
+    @cache
+    def completed_at(sig: str) -> float:
+        with suppress(DamagedFile):
+            if everyone[sig].status is State.COMPLETED:
+                outcomes = (attempt.outcome for attempt in read_attempts(registry, sig))
+                return max((outcome.ended for outcome in outcomes if outcome), default=0)
+        return time.time()
 
     def visit(sheep: Sheep) -> None:
         if sheep.job and sheep.job.parents and sheep.xp.sig not in done:
@@ -94,6 +106,9 @@ def add_parents(everyone: Mapping[str, Sheep]) -> None:
             for parent in parents:
                 visit(parent)
             _follow(sheep, parents)
+            if sheep.status is State.PENDING:  # It queues only once it is free to start.
+                ends = map(completed_at, sheep.job.parents)
+                sheep.pending_since = max(sheep.pending_since, *ends)
 
     for sheep in everyone.values():
         visit(sheep)
@@ -102,17 +117,21 @@ def add_parents(everyone: Mapping[str, Sheep]) -> None:
 def _follow(sheep: Sheep, parents: list[Sheep]) -> None:
     job = sheep.job
     assert job
-    rerun = [p for p in parents if job.parents[p.xp.sig] != (p.job.token if p.job else "")]
-    if sheep.status in SUCCEEDED and rerun:
-        sheep.reason = f"out of date: parent {rerun[0].xp.sig} was submitted again"
-    broken = [p for p in parents if p.status is not State.COMPLETED and not p.may_change]
+    rerun = [p for p in parents if job.parents[p.xp.sig] != p.version]
+    stale = [f"parent {p.xp.sig} was submitted again" for p in rerun]
+    stale += [f"so is parent {p.xp.sig}" for p in parents if _OUT_OF_DATE in p.reason]
+    if sheep.status in SUCCEEDED and stale:  # The plan reads a stopped XP's own reason.
+        sheep.reason = "; ".join(filter(None, [sheep.reason, f"{_OUT_OF_DATE}: {stale[0]}"]))
+    unfinished = [p for p in parents if p.status is not State.COMPLETED]
+    if sheep.reason == "Dependency" and job.backend == "local" and not unfinished:
+        sheep.reason = "Resources"
+    broken = [p for p in unfinished if not p.may_change]
+    jobless = [p for p in unfinished if not p.live_ids and p.status is not State.UNKNOWN]
     died_unstarted = sheep.status in RETRYABLE and not sheep.ran and not job.cancelled
-    if not (sheep.status is State.WAITING or (died_unstarted and (broken or rerun))):
+    if not (sheep.status is State.WAITING or (died_unstarted and (broken or jobless or rerun))):
         return
-    sheep.status, sheep.hint = State.WAITING, ""
-    unfinished = broken or [p for p in parents if p.status is not State.COMPLETED]
-    if unfinished:
-        sheep.reason = f"parent {unfinished[0].xp.sig} is {unfinished[0].status}"
-        sheep.stuck = bool(broken)
+    sheep.status, sheep.hint, sheep.stuck = State.WAITING, "", bool(broken)
+    if late := broken or unfinished:
+        sheep.reason = f"parent {late[0].xp.sig} is {late[0].status}"
     elif died_unstarted or sheep.reason.startswith("parent "):
         sheep.reason = "its parents have completed"

@@ -94,9 +94,11 @@ def decide(sheep: Sheep, wanted: Wanted, rules: SubmitRules, now: float = 0.0) -
         if state is State.STOPPED and wanted.in_full and str(wanted.stop_rule) not in sheep.reason:
             return act(Verb.SUBMIT, "stopped by a rule that this grid does not have")
         return act(Verb.KEEP, state.lower())
-    changes = differences(sheep, wanted.slurm)
+    changes = differences(sheep, wanted)
     if rules.replace:
         return act(Verb.REPLACE, "--replace")
+    if rules.retry and sheep.job and sheep.job.cancelled and not sheep.job.resubmit:
+        return act(Verb.REPLACE, "being cancelled, and --retry")
     if changes and rules.update:
         return act(Verb.REPLACE, changes)
     if changes and rules.update_pending and state is State.PENDING:
@@ -108,18 +110,22 @@ def decide(sheep: Sheep, wanted: Wanted, rules: SubmitRules, now: float = 0.0) -
     return replace(act(Verb.KEEP, changes or state.lower()), differs=bool(changes))
 
 
-def differences(sheep: Sheep, wanted: SlurmConfig) -> str:
+def differences(sheep: Sheep, wanted: Wanted) -> str:
     """Between the values that were asked for then and now, not the fitted ones."""
     if sheep.job is None:
         return ""
     # Dora recorded every value that it knew, and a partition of its own by default.
     before = {**_DEFAULTS, **sheep.job.slurm} if sheep.job.token else sheep.job.slurm
-    return ", ".join(
+    changes = [
         f"{key}: {before[key]} -> {value}"
-        for key, value in vars(wanted).items()
+        for key, value in vars(wanted.slurm).items()
         if key in before and before[key] != value and key not in _NOT_IN_THE_JOB
         if sheep.job.token or value not in (None, "", [])
-    )
+    ]
+    # Not replaced unasked: a grid that only lists the XP must not start it before its parents.
+    if sheep.reason == "Dependency" and (freed := sheep.job.parents.keys() - set(wanted.parents)):
+        changes.append(f"after: {' '.join(sorted(freed))} -> None")
+    return ", ".join(changes)
 
 
 def _with_parents(
@@ -131,10 +137,14 @@ def _with_parents(
 ) -> Action:
     sheep, verbs = action.sheep, {p: planned[p].verb for p in wanted.parents if p in planned}
     if action.verb is Verb.KEEP and sheep.status is State.PENDING and not sheep.ran and sheep.job:
-        if resent := [sig for sig, verb in verbs.items() if verb in SENDS]:
+        # Slurm may take a minute to kill a job that waits for its parent's old one.
+        waited = sheep.job.parents
+        resent = [sig for sig, verb in verbs.items() if verb in SENDS]
+        resent += [p for p in wanted.parents if p in waited and waited[p] != observed[p].version]
+        if resent:
             action = Action(Verb.REPLACE, sheep, f"parent {resent[0]} is submitted again", wanted)
-        elif sheep.job.token and sheep.job.parents.keys() != set(wanted.parents):
-            action = Action(Verb.REPLACE_PENDING, sheep, "its parents changed", wanted)
+        elif sheep.job.token and waited.keys() < {*waited, *wanted.parents}:
+            action = Action(Verb.REPLACE_PENDING, sheep, "it has a new parent", wanted)
     for sig in wanted.parents if action.verb in SENDS else ():
         parent, verb = observed[sig], verbs.get(sig, Verb.KEEP)
         can_wait_for = parent.live_ids and parent.job and parent.job.backend == backend

@@ -99,7 +99,7 @@ class Sender:
             slurm=slurm.asked(),
             members=[{"sig": xp.sig, "argv": xp.argv, "excluded": xp.excluded} for xp in xps],
             name=f"{package}_{xps[0].sig[:8] if len(xps) == 1 else 'array'}_{token}",
-            parents={parent.xp.sig: parent.job.token if parent.job else "" for parent in parents},
+            parents={parent.xp.sig: parent.version for parent in parents},
             code=program.code,
             git=program.git,
         )
@@ -207,6 +207,7 @@ class Sender:
         job.attempts_before = old.attempts_before if old and not has_ended else sheep.last_attempt
         jobs.write_job(self.registry, sheep.xp.sig, job)
         sheep.job, sheep.live_ids, sheep.status = job, [], State.WAITING
+        sheep.done_by_hand = False
 
     def _cancel_replaced(self, batch: Sequence[Action]) -> None:
         cancel_jobs(self.registry, [job for action in batch for job in action.sheep.orphans])

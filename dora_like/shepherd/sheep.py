@@ -29,6 +29,7 @@ class Sheep:
     adopted: bool = False  # Its job was found by its token, with no receipt.
     damage: str = ""  # Why its job had to be recovered from the tickets.
     in_foreground: bool = False  # An `xp run` holds it, or may.
+    done_by_hand: bool = False  # An `xp run` completed it, and not its job.
     stuck: bool = False  # It has not ended, and waiting will not change that.
 
     def state(self) -> State:
@@ -43,6 +44,11 @@ class Sheep:
         """Whether it is worth watching."""
         waits = self.status in LIVE or self.status in (State.WAITING, State.UNKNOWN)
         return waits and not self.stuck
+
+    @property
+    def version(self) -> str:
+        """What a child records of its parent, so as to see later that it was run again."""
+        return "xp run" if self.done_by_hand else self.job.token if self.job else ""
 
     @property
     def log(self) -> Path | None:

@@ -10,6 +10,7 @@ from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.dora_jobs import read_dora_job
 from dora_like.registry.jobs import Job, Ticket, read_job
 from dora_like.registry.store import Registry
 
@@ -67,7 +68,8 @@ class Here:
             # A follow-up job starts after an `scancel` too. A requeue by hand is meant to run.
             if end == "cancelled" and attempt.start.token == job.token and self.slurm.dependents:
                 raise XPError("it was cancelled.")
-        for parent in self.ticket.parents:
+        has_started = any(attempt.start.token == job.token for attempt in since)
+        for parent in () if has_started else self.ticket.parents:
             if not _has_completed(self.registry, parent):
                 raise XPError(f"its parent {parent} has not completed.")
         return True
@@ -75,7 +77,7 @@ class Here:
 
 def _has_completed(registry: Registry, sig: str) -> bool:
     job, attempts = read_job(registry, sig), read_attempts(registry, sig)
-    if job is None and not attempts:
+    if job is None and read_dora_job(registry, sig):
         return True  # Dora ran it, and the plan saw it completed.
     since = [attempt for attempt in attempts if not job or attempt.number > job.attempts_before]
     return any(attempt.completes(job.excluded if job else None) for attempt in since)

@@ -76,6 +76,33 @@ def test_a_job_pending_for_too_long_is_given_up_unless_it_waits_for_a_parent():
     assert decide(one, asked, SubmitRules(), now=1061).verb is Verb.KEEP
 
 
+def test_retry_covers_a_job_that_is_still_being_cancelled():
+    one = sheep(State.RUNNING)
+    one.job.cancelled = "cancelled with xp"
+    assert decide(one, wanted(one), SubmitRules()).verb is Verb.KEEP
+    assert decide(one, wanted(one), SubmitRules(retry=True)).verb is Verb.REPLACE
+
+
+@pytest.mark.parametrize(
+    "token, parents, rules, verb",
+    [
+        ("t", ("a",), {}, Verb.KEEP),
+        ("newer", ("a",), {}, Verb.REPLACE),
+        ("t", ("a", "c"), {}, Verb.REPLACE_PENDING),
+        ("t", (), {}, Verb.KEEP),
+        ("t", (), {"update_pending": True}, Verb.REPLACE_PENDING),
+    ],
+)
+def test_a_pending_child_follows_its_parents_and_loses_one_only_on_request(
+    token, parents, rules, verb
+):
+    observed = {sig: sheep(State.RUNNING, sig) for sig in "ac"}
+    child = observed["b"] = sheep(State.PENDING, "b", ("a",), reason="Dependency")
+    observed["a"].job.token = token
+    [action] = plan([wanted(child, parents=parents)], observed, SubmitRules(**rules), (), "slurm")
+    assert action.verb is verb
+
+
 def test_a_cycle_is_refused():
     a, b = sheep(State.NEW, "a"), sheep(State.NEW, "b")
     listed = [wanted(a, parents=("b",)), wanted(b, parents=("a",))]

@@ -85,7 +85,7 @@ class SlurmBackend:
 
     def submit(self, order: Order) -> Receipt:
         with _refusals_explained():
-            receipt = commands.patiently(_executor(order).send)
+            receipt = commands.patiently(lambda: self._send(order))
         for _ in range(order.ticket.slurm.get("dependents", 0)):
             try:
                 receipt.ids += commands.patiently(_executor(order, receipt.ids).send).ids
@@ -93,6 +93,19 @@ class SlurmBackend:
                 console.warn(f"job {receipt.ids[0]} lacks some of its follow-up jobs: {error}")
                 break
         return receipt
+
+    def _send(self, order: Order) -> Receipt:
+        """Some Slurms refuse to wait for a parent that they have just forgotten. The child checks
+        the parent's records in any case."""
+        try:
+            return _executor(order).send()
+        except commands.Refused as error:
+            if "dependency problem" not in str(error):
+                raise
+        known = [
+            job for job, seen in zip(order.after, self.queue(order.after), strict=True) if seen
+        ]
+        return _executor(replace(order, after=known)).send()
 
     def queue(self, jobs: Sequence[Job]) -> list[list[Seen]]:
         def ask(group: list[Job]) -> str:
