@@ -1,17 +1,22 @@
 """`xp launch`: submit one XP, outside any grid."""
 
 import argparse
+from contextlib import suppress
 
 from dora_like import console
 from dora_like.cli import options
 from dora_like.entry.project import Project
 from dora_like.errors import XPError
+from dora_like.grid import acting, monitor
 from dora_like.grid.submission import Submission
+from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import SUCCEEDED
+from dora_like.registry.store import Registry
 from dora_like.report import logs
 from dora_like.report.details import describe, details
 from dora_like.report.rows import print_json
 from dora_like.shepherd.plan import Wanted
+from dora_like.shepherd.sheep import Sheep
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,37 +38,43 @@ def run(args: argparse.Namespace, project: Project) -> int:
         argv = main.schema.merge(main.get_argv_from_sig(args.from_sig), argv)
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv)
-    lookup.check()
-    wanted = [Wanted(xp, main.schema.slurm(argv).updated(options.resources(args)), in_full=False)]
+    if args.clear or not args.cancel:  # Drift must not keep anyone from stopping a job.
+        lookup.check()
+    slurm, rules = main.schema.slurm(argv).updated(options.resources(args)), options.rules(args)
+    wanted = [Wanted(xp, slurm, _parents(main.registry, xp.sig), in_full=False)]
     submission = Submission(
         main, lookup, project.root, wanted, wanted, "", args.backend or "", not args.no_git_save
     )
     if args.dry_run:
         return _preview(args, submission)
-    if args.clear:
-        if not (args.yes or console.confirm(f"Delete the checkpoints and metrics of {xp.sig}?")):
-            raise XPError("nothing was cleared.")
-        submission.shepherd.clear([xp])
-    if args.cancel:
-        console.say("Cancelled." if submission.shepherd.cancel([xp]) else "It has no live job.")
-        submission.observe()
-    else:
-        limit = main.dora.max_gpu_hours if args.max_gpu_hours is None else args.max_gpu_hours
-        submission.apply(options.rules(args), limit, args.yes)
-        if not args.json:
-            console.say(describe(details(submission.flock[0])))
-        if submission.flock[0].may_change and (args.attach or not (args.no_tail or args.json)):
-            _follow(args, submission)
+    acting.carry_out(submission, rules, args.cancel, args.clear, args.max_gpu_hours, args.yes)
+    if not (args.cancel or args.json):
+        console.say(describe(details(submission.flock[0])))
+        if submission.flock[0].is_done() and not (args.clear or args.retry or args.replace_done):
+            flag = "--replace_done" if submission.flock[0].status in SUCCEEDED else "--retry"
+            console.say(f"It has ended. {flag} submits it again.")
+    follows = args.attach or not (args.no_tail or args.json)
+    if follows and not args.cancel and monitor.may_progress(submission):
+        _follow(args, submission)
     [sheep] = submission.flock
     if args.json:
         print_json(details(sheep))
     return int(args.check and sheep.status not in SUCCEEDED)
 
 
+def _parents(registry: Registry, sig: str) -> tuple[str, ...]:
+    """An XP of a pipeline stays in it."""
+    with suppress(XPError):  # The XP's state will name the damaged file.
+        if job := read_or_recover_job(registry, sig):
+            return tuple(job.parents)
+    return ()
+
+
 def _preview(args: argparse.Namespace, submission: Submission) -> int:
     from dora_like.grid.preview import Preview
 
-    preview = Preview(submission, submission.plan(options.rules(args)))
+    actions = acting.planned(submission, options.rules(args), args.cancel, args.clear)
+    preview = Preview(submission, actions)
     text = "\n".join(filter(None, [args.verbose and preview.scripts(), preview.text()]))
     submission.lookup.commit()
     if args.json:
@@ -74,14 +85,18 @@ def _preview(args: argparse.Namespace, submission: Submission) -> int:
 
 
 def _follow(args: argparse.Namespace, submission: Submission) -> None:
-    from dora_like.grid.monitor import follow
+    def look() -> Sheep:
+        submission.observe()
+        monitor.tend(submission)
+        submission.flock[0].stuck = not monitor.may_progress(submission)
+        return submission.flock[0]
 
     [sheep] = submission.flock
     try:
         if args.no_tail:
-            follow(submission, lambda _: None, None)
+            monitor.follow(submission, None, None)
         else:
-            logs.tail(sheep, None, lambda: submission.tend() if not sheep.live_ids else None)
+            logs.tail(sheep, None, look)
     except KeyboardInterrupt:
         if args.attach:
             submission.shepherd.cancel([sheep.xp], "its `xp launch --attach` was interrupted")
@@ -89,6 +104,5 @@ def _follow(args: argparse.Namespace, submission: Submission) -> None:
         else:
             console.say(f"\nThe job goes on. `xp info --sig {sheep.xp.sig} -t` follows it again.")
         raise
-    submission.observe()
     [sheep] = submission.flock
     console.say(": ".join(filter(None, [f"XP {sheep.xp.sig} is {sheep.status}", sheep.reason])))

@@ -14,6 +14,12 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def hours(text: str) -> float:
+    if not float(text) >= 0:  # NaN would let any plan through.
+        raise ValueError(text)
+    return float(text)
+
+
 def add_submission(parser: argparse.ArgumentParser) -> None:
     def switch(*flags: str, help: str) -> None:
         group.add_argument(*flags, action="store_true", help=help)
@@ -30,7 +36,7 @@ def add_submission(parser: argparse.ArgumentParser) -> None:
     )
     switch("--dry_run", help="print the plan and submit nothing; with -v, the scripts too")
     group.add_argument(
-        "--max_gpu_hours", type=float, metavar="H", help="ask before a plan that could use more"
+        "--max_gpu_hours", type=hours, metavar="H", help="ask before a plan that could use more"
     )
     switch("-y", "--yes", help="answer yes to --clear and to max_gpu_hours")
     group = parser.add_argument_group("resources")

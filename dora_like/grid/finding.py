@@ -50,7 +50,8 @@ def load_explorer(project: Project, name: str) -> Explorer:
         raise XPError(f"there is no grid named {name}.{advice}")
     # Bytecode is matched to its source by size and whole seconds, so a quick edit could be missed.
     spec = importlib.util.find_spec(known[name])
-    assert spec and spec.origin
+    if not (spec and spec.origin):
+        raise XPError(f"{known[name]} cannot be imported: another package has its folder's name.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(
         compile(Path(spec.origin).read_bytes(), spec.origin, "exec", dont_inherit=True),

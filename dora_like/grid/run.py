@@ -1,6 +1,7 @@
 """Running a grid: for `xp grid`, scripts and notebooks."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,16 +13,17 @@ from dora_like.conf import SlurmConfig, SubmitRules
 from dora_like.console import plural
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
-from dora_like.grid import patterns
+from dora_like.grid import acting, patterns
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.launcher import Launcher, Listing
+from dora_like.grid.monitor import Screen, follow
 from dora_like.grid.submission import Submission
 from dora_like.grid.view import View
-from dora_like.registry import grids, records
+from dora_like.registry import grids, records, rungs
 from dora_like.registry.names import name_of
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report.rows import print_json, row_json
-from dora_like.shepherd.plan import Verb, parents_first
+from dora_like.shepherd.plan import parents_first
 from dora_like.shepherd.sheep import Sheep
 
 
@@ -105,13 +107,11 @@ def run(
             patterns.checked_index(index, len(submission.wanted))
     if (args.folder, args.log, args.tail) != (None, None, None):
         _open(submission, args)
-    elif args.dry_run:
+        return submission.flock
+    _warn_if_nothing_stops(submission)
+    if args.dry_run:
         _preview(submission, rules, view, args)
-    elif args.cancel and not args.clear:
-        _cancel(submission, view, args)
     else:
-        if args.clear:
-            _clear(submission, args)
         _apply(submission, rules, view, args)
     return submission.flock
 
@@ -130,7 +130,7 @@ def _read(
     listing = Listing(main, lookup, (slurm or main.get_slurm_config()).checked())
     explorer(Launcher(listing))
     listing.look_up()
-    if not (args.cancel and not args.clear):  # Drift must not keep anyone from stopping jobs.
+    if args.clear or not args.cancel:  # Drift must not keep anyone from stopping jobs.
         lookup.check()
     listed, registry = list(listing.wanted.values()), main.registry
     for one in listed:
@@ -138,7 +138,8 @@ def _read(
             one.parents = tuple(sorted({_parent(registry, listing, sig) for sig in one.parents}))
     parents_first(listed)
     wanted = listed
-    dropped = [s for s in dict.fromkeys([*before.sigs, *before.dropped]) if s not in listing.wanted]
+    needed = {sig for one in listed for sig in (one.xp.sig, *one.parents)}
+    dropped = [sig for sig in dict.fromkeys([*before.sigs, *before.dropped]) if sig not in needed]
     if args.patterns:
         rows = patterns.select([name_of(one.xp.delta) for one in listed], args.patterns)
         wanted = [listed[row] for row in rows]
@@ -167,6 +168,24 @@ def _matches(registry: Registry, sig: str, wanted: list[str]) -> bool:
     return patterns.matches(name, wanted) and not any(map(str.isdecimal, wanted))
 
 
+def _warn_if_nothing_stops(submission: Submission) -> None:
+    if any(len(bracket.sigs) == 1 for bracket in submission.brackets):
+        console.warn(
+            "an early-stopping rule covers only one XP, so stops nothing. Each call starts a new\n"
+            "comparison: make it once, outside the loop."
+        )
+    ruled = {sig for bracket in submission.brackets for sig in bracket.sigs}
+    for name in grids.names(submission.registry) if ruled else ():
+        if name != submission.name and (
+            shared := ruled & {*grids.linked(submission.registry, name)}
+        ):
+            for bracket in rungs.read_brackets(submission.registry, name):
+                shared -= set(bracket.sigs)
+            if shared:
+                count = plural(len(shared), "XP")
+                console.warn(f"{count} will not stop early: the grid {name} has no rule for them.")
+
+
 def _show(submission: Submission, view: View, args: RunGridArgs) -> None:
     if args.json:
         print_json(view.json(submission.flock))
@@ -189,22 +208,17 @@ def _open(submission: Submission, args: RunGridArgs) -> None:
 def _preview(submission: Submission, rules: SubmitRules, view: View, args: RunGridArgs) -> None:
     from dora_like.grid.preview import Preview
 
-    preview = Preview(submission, submission.plan(rules))
+    preview = Preview(submission, acting.planned(submission, rules, args.cancel, args.clear))
     text, scripts = preview.text(), preview.scripts() if args.verbose else ""
     submission.lookup.commit()  # So that every signature that is printed works with --sig.
     if args.init:
         with submission.registry.lock():
             grids.link(submission.registry, submission.name, (o.xp.sig for o in submission.listed))
-    if args.cancel or args.clear:
-        text = f"Dry run. {plural(len(submission.wanted), 'XP')} would be "
-        text += "cleared and submitted again." if args.clear else "cancelled, where live."
     if args.json:
         console.say(scripts) if scripts else None
         by_sig = {action.sheep.xp.sig: action for action in preview.actions}
         rows = view.json(submission.flock)
-        rows += [
-            row_json(a.sheep) for a in preview.actions if a.verb is Verb.CANCEL and not a.wanted
-        ]
+        rows += [row_json(action.sheep) for action in preview.actions if not action.wanted]
         print_json([{**row, **preview.fields(by_sig[row["sig"]])} for row in rows])
     elif not args.silent:
         started = any(sheep.job or sheep.attempts for sheep in submission.flock)
@@ -212,51 +226,25 @@ def _preview(submission: Submission, rules: SubmitRules, view: View, args: RunGr
         print("\n".join(filter(None, [table, scripts, text])))
 
 
-def _cancel(submission: Submission, view: View, args: RunGridArgs) -> None:
-    dropped = [action.sheep.xp for action in submission.plan(SubmitRules()) if not action.wanted]
-    cancelled = submission.shepherd.cancel([*(one.xp for one in submission.wanted), *dropped])
-    console.say(f"Cancelled {plural(len(cancelled), 'XP')}.")
-    submission.observe(with_dropped=False)
-    _show(submission, view, args)
-
-
-def _clear(submission: Submission, args: RunGridArgs) -> None:
-    count = plural(len(submission.wanted), "XP")
-    question = f"Cancel {count}, delete their checkpoints and metrics, and start them again?"
-    if not (args.yes or console.confirm(question)):
-        raise XPError("nothing was cleared.")
-    submission.shepherd.clear([one.xp for one in submission.wanted])
-
-
 def _apply(submission: Submission, rules: SubmitRules, view: View, args: RunGridArgs) -> None:
-    limit = submission.main.dora.max_gpu_hours if args.max_gpu_hours is None else args.max_gpu_hours
     try:
-        submission.apply(rules, limit, args.yes)
+        acting.carry_out(submission, rules, args.cancel, args.clear, args.max_gpu_hours, args.yes)
     except XPError:
         if submission.observed and any(sheep.job for sheep in submission.flock):
             submission.observe(with_dropped=False)
             _show(submission, view, args)
         raise
-    if not args.monitor or not any(sheep.may_change for sheep in submission.flock):
+    if args.cancel or not args.monitor:
         _show(submission, view, args)
         return
-    from dora_like.grid.monitor import Screen, follow
-
-    screen, quiet = Screen(args.jupyter), args.json or args.silent
-
-    def draw(footer: str) -> None:
-        states = [(sheep.status, sheep.reason) for sheep in submission.flock]
-        if not quiet and (screen.is_due(states) or not footer):
-            screen.show(
-                view.text(submission.flock, fit_height=screen.redraws and bool(footer)), footer
-            )
-
+    quiet = args.json or args.silent
     try:
-        follow(submission, draw, args.interval)
+        follow(submission, None if quiet else Screen(view, args.jupyter), args.interval)
     except KeyboardInterrupt:
+        command = shlex.join(["xp", "grid", submission.name, *args.patterns])
         console.say(
-            f"\nThe jobs go on. `xp grid {submission.name}` follows them again, and "
-            f"`xp grid {submission.name} --cancel` ends them."
+            f"\nThe jobs go on. `{command}` follows them again, and `{command} --cancel` ends them."
         )
         raise
-    _show(submission, view, args) if args.json else draw("")
+    if quiet:
+        _show(submission, view, args)

@@ -58,18 +58,19 @@ class View:
     def _histories(self, flock: Sequence[Sheep]) -> list[list[dict[str, Any]]]:
         return files.overlapped(lambda sheep: self._reader(sheep).rows(), flock)
 
-    def _order(self, summaries: Sequence[Summary]) -> list[int]:
+    def _order(self, flock: Sequence[Sheep], summaries: Sequence[Summary]) -> list[int]:
         values = [summary.last for summary in summaries]
         if self._best:
             for last, summary in zip(values, summaries, strict=True):
                 last.update(summary.max if self._reverse else summary.min)
-        return sorted_rows(values, self._sort, self._reverse)
+        is_to_come = any(s.may_change for s in flock) and all(self._sort not in v for v in values)
+        return sorted_rows(values, None if is_to_come else self._sort, self._reverse)
 
     def json(self, flock: Sequence[Sheep]) -> list[dict[str, Any]]:
         summaries = self._summaries(flock)
         for problem in self._problems(flock, summaries):
             console.warn(problem)
-        return [row_json(flock[row], summaries[row]) for row in self._order(summaries)]
+        return [row_json(flock[row], summaries[row]) for row in self._order(flock, summaries)]
 
     def text(self, flock: Sequence[Sheep], fit_height: bool = False) -> str:
         summaries, explorer = self._summaries(flock), self._explorer
@@ -84,7 +85,7 @@ class View:
             ]
         else:
             metrics = [{"epoch": one.rows, **one.merged} if one.rows else {} for one in summaries]
-        rows = [table.Row(n, names[n], flock[n], metrics[n]) for n in self._order(summaries)]
+        rows = [table.Row(n, names[n], flock[n], metrics[n]) for n in self._order(flock, summaries)]
         # Not shutil's, which believes a COLUMNS that was exported in another window.
         size = os.get_terminal_size(sys.stdout.fileno()) if sys.stdout.isatty() else None
         return table.render(
@@ -94,7 +95,7 @@ class View:
             explorer.get_grid_metrics(),
             problems,
             colors=explorer.get_colors() if console.is_fancy(sys.stdout) else None,
-            width=size and size.columns or None,  # A terminal may not know its size, and say 0.
+            width=size.columns if size and size.columns else None,  # Some terminals say 0.
             height=size.lines - 2 if size and size.lines and fit_height else None,
         )
 

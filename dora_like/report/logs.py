@@ -1,5 +1,6 @@
 """Printing and following an XP's log."""
 
+import codecs
 import re
 import sys
 import time
@@ -16,7 +17,7 @@ _TAIL_BYTES = 1 << 14
 _POLL = 0.2
 _LONGEST_PAUSE = 30  # Seconds between two looks at the job's state.
 # Colours are kept. Other sequences could retitle the terminal or write to its clipboard.
-_UNSAFE = re.compile(rb"\x1b(?!\[[\d;]*[mK])|\xc2[\x80-\x9f]|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]")
+_UNSAFE = re.compile(r"\x1b(?!\[[\d;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x80-\x9f]")
 
 
 def _path(sheep: Sheep, rank: int | None) -> Path | None:
@@ -24,14 +25,15 @@ def _path(sheep: Sheep, rank: int | None) -> Path | None:
 
 
 def _copy(path: Path, start: int) -> int:
-    """Returns where it stopped."""
+    """Returns where it stopped: before a character that is only half written."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     with open(path, "rb") as file:
         file.seek(start)
         while chunk := file.read(1 << 20):
-            chunk = _UNSAFE.sub(b"?", chunk) if sys.stdout.isatty() else chunk
-            sys.stdout.write(chunk.decode(errors="replace"))
+            text = decoder.decode(chunk)
+            sys.stdout.write(_UNSAFE.sub("?", text) if sys.stdout.isatty() else text)
         sys.stdout.flush()
-        return file.tell()
+        return file.tell() - len(decoder.getstate()[0])
 
 
 def show(sheep: Sheep, rank: int | None) -> None:
@@ -43,24 +45,24 @@ def show(sheep: Sheep, rank: int | None) -> None:
     _copy(path, 0)
 
 
-def tail(sheep: Sheep, rank: int | None, tend: Callable[[], None] = lambda: None) -> Sheep:
-    """Follow the log, across requeues, until the XP ends. Returns the XP as it ended."""
+def tail(sheep: Sheep, rank: int | None, look: Callable[[], Sheep] | None = None) -> None:
+    """Follow the log, across requeues, until the XP ends. `look` gives the XP as it is now."""
     observer = Observer(Registry(sheep.xp.dora))
     places: dict[Path, int] = {}
-    pause, look_at = 1.0, time.monotonic() + 1
-    if not sheep.may_change and not ((path := _path(sheep, rank)) and path.exists()):
-        show(sheep, rank)
+    pause, look_at, said = 1.0, time.monotonic() + 1, ""
     while True:
         path = sheep.log_of(rank or 0) if places else _path(sheep, rank)
+        state = " ".join(filter(None, [sheep.status, sheep.reason and f"({sheep.reason})"]))
         if path and path.exists():
             if path not in places:
                 console.say(f"==> {path} <==")
             places[path] = _copy(path, places.get(path, max(path.stat().st_size - _TAIL_BYTES, 0)))
+        elif sheep.may_change and said != state:
+            console.say(f"XP {sheep.xp.sig} is {(said := state)}. Waiting for its log.")
         if not sheep.may_change:
-            return sheep
+            return None if places or look else show(sheep, rank)
         time.sleep(_POLL)
         if time.monotonic() > look_at:
-            tend()
-            [sheep] = observer.observe([sheep.xp])
+            sheep = look() if look else observer.observe([sheep.xp])[0]
             pause = min(pause * 1.3, _LONGEST_PAUSE)
             look_at = time.monotonic() + pause

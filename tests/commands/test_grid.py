@@ -53,7 +53,8 @@ def test_a_failed_xp_waits_for_retry_and_a_completed_one_for_replace_done(either
 
 def test_update_pending_spares_what_runs_and_update_does_not(either_project):
     project = either_project
-    body = "launcher.slurm_(time={}, array_parallelism=1)\nfor s in (1, 2): launcher(seed=s, gate='gate')"
+    body = "launcher.slurm_(time={}, array_parallelism=1).bind_(gate='gate')\n"
+    body += "for s in (1, 2): launcher(seed=s)"
     project.grid(body.format(20))
     first = project.submit()
     wait_until(lambda: project.events("start"))
@@ -192,6 +193,7 @@ def test_a_dry_run_for_another_site_warns_and_its_signatures_work(project):
         ("launcher()", ["grid", "../g"], 1, "not a grid's name"),
         ("launcher()", ["grid", "g", "-l", "4"], 1, "no row 4"),
         ("launcher()", ["grid", "g", "-g", "-1"], 1, "gpus=-1"),
+        ("launcher()", ["grid", "g", "--max_gpu_hours", "nan"], 2, "--max_gpu_hours"),
         ("launcher()", ["info", "--sig", "abc"], 1, "no XP in"),
         ("launcher()", ["info", "-j", "7"], 1, "has had the job 7"),
         ("launcher()\nb = launcher.bind(sed=1)\nb(lr=1)", ["grid", "g"], 1, "grids/g.py:7: "),
@@ -231,6 +233,7 @@ def test_an_explorer_chooses_the_columns_and_trim_cuts_the_histories(project):
 
             def process_history(self, history):
                 best = min(row["train"]["loss"] for row in history)
+                history[0]["train"]["loss"] = -1  # Later refreshes must not see this.
                 return {"fit": {"best": best, "rows": len(history)}}
 
         @Mine
@@ -239,7 +242,7 @@ def test_an_explorer_chooses_the_columns_and_trim_cuts_the_histories(project):
             launcher(steps=2, lr=1, text="\\x1b[2J")
         """,
     )
-    project.finish("--check")
+    assert "-1.00" not in project.xp("grid", "g", "--check").stdout
 
     def cells(*flags):
         text = project.xp("grid", "g", *flags).stdout
@@ -262,3 +265,49 @@ def test_a_plan_over_max_gpu_hours_is_refused_until_confirmed(project):
     assert states(project.finish("seed=1")) == ["COMPLETED"]
     project.xp("grid", "g", "--max_gpu_hours", "1", input="no\n", code=1)
     assert states(project.finish("-D", input="y\n")) == ["COMPLETED"] * 2
+
+
+@pytest.mark.slow
+def test_a_job_that_is_launched_for_a_dropped_xp_is_not_the_grids_to_cancel(project):
+    project.train().grid("launcher(gate='gate')")
+    [row] = project.submit()
+    project.grid("pass")
+    project.submit()
+    project.xp("launch", "-f", row["sig"], "--retry", "--no_tail")
+    project.submit()
+    project.open_gate()
+    assert project.wait_for(row["sig"], "COMPLETED", "CANCELLED")["state"] == "COMPLETED"
+
+
+@pytest.mark.slow
+def test_clear_deletes_nothing_for_a_refused_plan_and_with_cancel_submits_nothing(project):
+    project.train().grid("launcher()")
+    [row] = project.finish()
+    project.xp("grid", "g", "--clear", "--max_gpu_hours", "1", input="n\n", code=1)
+    project.xp(
+        "grid", "g", "--clear", "--yes", "-g", "9", code=1, env={"CUDA_VISIBLE_DEVICES": "0"}
+    )
+    for command in (["grid", "g"], ["launch"]):
+        shown = project.xp(*command, "--clear", "--dry_run").stdout
+        assert "submit 1" in shown and "deleted first" in shown
+        assert "keep 1" in project.xp(*command, "--cancel", "-D", "--dry_run").stdout
+    assert project.info(row["sig"])["steps"] == 2
+    [row] = project.json("grid", "g", "--clear", "--cancel", "--yes")
+    assert (row["state"], row["steps"]) == ("NEW", 0)
+
+
+@pytest.mark.slow
+def test_a_monitor_does_not_send_an_xp_that_the_grid_has_changed_since(project):
+    body = "launcher.after(launcher(gate='gate')).slurm(time={})(seed=1)"
+    project.train().grid(body.format(20))
+    parent = project.start(XP, "run", "--", "--gate=gate")
+    wait_until(lambda: project.events("start"))
+    monitor = project.start(XP, "grid", "g")
+    assert "index" in monitor.stdout.readline()
+    project.grid(body.format(30))
+    assert states(project.submit()) == ["RUNNING", "WAITING"]
+    project.open_gate()
+    assert "other settings" in monitor.communicate(timeout=120)[1] and parent.wait() == 0
+    assert len(project.events("start")) == 1
+    child = project.finish("--check")[1]
+    assert project.info(child["sig"])["slurm"] == {"time": 30}

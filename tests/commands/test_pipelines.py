@@ -1,5 +1,7 @@
+import json
+
 import pytest
-from harness import states, wait_until
+from harness import Project, states, wait_until
 
 PIPELINE = """
 pre = launcher(text="pre", gate="gate", fail="bad data", fail_times=1)
@@ -90,3 +92,97 @@ def test_a_registered_parent_with_no_job_is_refused(project):
     project.grid("launcher.after('97d170e1')(seed=1)")
     assert "nothing will run it" in project.xp("grid", "g", code=1).stderr
     assert not (project.outputs / "tickets").exists()
+
+
+CHAIN = """
+pre = launcher(text="pre", gate="gate", fail="bad data", fail_times=1)
+launcher.after(launcher.after(pre)(seed=1))(seed=2)
+"""
+
+
+def chain_whose_first_xp_failed(project):
+    project.grid(CHAIN)
+    project.open_gate()
+    rows = project.finish()
+    assert states(rows) == ["FAILED", "WAITING", "WAITING"]
+    return [row["sig"] for row in rows]
+
+
+@pytest.mark.slow
+def test_a_parent_that_is_retried_alone_leaves_its_descendants_waiting(project):
+    _, middle, _ = chain_whose_first_xp_failed(project.train())
+    project.finish("--retry", "--check", "text=pre")
+    # Nothing will send the middle one, so there is nothing to follow.
+    [last] = project.finish("seed=2", timeout=60)
+    assert (last["state"], last["reason"]) == ("WAITING", f"parent {middle} is WAITING")
+    assert states(project.finish()) == ["COMPLETED"] * 3
+
+    project.finish("--replace_done", "text=pre")
+    assert all("out of date" in row["reason"] for row in project.submit()[1:])
+
+
+@pytest.mark.slow
+def test_a_failed_parent_that_is_completed_by_hand_frees_its_children(either_project):
+    project = either_project
+    pre, *_ = chain_whose_first_xp_failed(project)
+    project.xp("run", "-f", pre)
+    rows = project.json("grid", "g", "--dry_run")
+    assert states(rows) == ["COMPLETED", "WAITING", "WAITING"]
+    rows = project.finish("--check")
+    assert [row["reason"] for row in rows] == [""] * 3
+
+
+@pytest.mark.slow
+def test_a_child_keeps_its_parents_under_launch_and_in_a_grid_that_only_lists_it(project):
+    project.train().grid("launcher.after(launcher(gate='gate', fail='x'))(seed=1)")
+    project.grid("launcher(seed=1)", name="overview")
+    parent, child = project.submit()
+    assert project.json("launch", "-f", child["sig"])["job_id"] == child["job_id"]
+    assert project.submit(name="overview")[0]["job_id"] == child["job_id"]
+    project.open_gate()
+    project.wait_for(child["sig"], "WAITING")
+    launched = project.json("launch", "-f", child["sig"])
+    assert launched["reason"] == f"parent {parent['sig']} is FAILED"
+    assert not project.events("start", child["sig"])
+
+
+@pytest.mark.slow
+def test_a_parent_that_is_now_named_by_its_signature_is_not_dropped(project):
+    project.train().grid("launcher(gate='gate')")
+    [parent] = project.submit()
+    project.grid(f"launcher.after({parent['sig']!r})(seed=1)")
+    project.submit()
+    project.open_gate()
+    project.finish("--check")
+
+
+def test_max_pending_counts_from_when_the_parents_completed(slurm_project):
+    project = slurm_project.train()
+    project.grid("""
+pre = launcher(gate='gate')
+launcher.after(pre).slurm(partition='parked', max_pending=60)(seed=1)
+""")
+    parent, child = project.submit()
+    record = project.outputs / "xps" / child["sig"] / ".xp/job.json"
+    job = json.loads(record.read_text())
+    record.write_text(json.dumps({**job, "created": job["created"] - 7200}))
+    project.open_gate()
+    project.wait_for(parent["sig"], "COMPLETED")
+    assert project.json("grid", "g", "--dry_run")[1]["action"] == "keep"
+
+
+def test_a_parent_that_slurm_forgets_just_before_sbatch_is_no_obstacle(new_cluster, tmp_path):
+    project = Project(tmp_path / "project", new_cluster(EXTRA_CONF="MinJobAge=2")).train()
+    project.grid("launcher(gate='gate')")
+    [parent] = project.submit()
+    forgotten = f"while scontrol show job {parent['job_id']} >/dev/null 2>&1; do sleep 0.5; done"
+    # Our Slurm takes such a dependency. Others refuse it.
+    script = f"""
+    [ "$1" = --test-only ] && exec $REAL "$@"
+    touch $SCRATCH/gate; {forgotten}; script=$(cat)
+    [[ $script == *afterok:* ]] && echo "sbatch: error: Job dependency problem" >&2 && exit 1
+    $REAL <<< "$script"
+    """
+    project.wrap_command("sbatch", script)
+    project.grid("launcher.after(launcher(gate='gate'))(seed=1)")
+    project.finish("--check")
