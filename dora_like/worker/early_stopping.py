@@ -53,9 +53,12 @@ class Referee:
     def __init__(self, here: Here, announce: Callable[[str], None]) -> None:
         self.registry, self.sig, self.token = here.registry, here.sig, here.ticket.token
         self.announce, self.stopped, self.warned = announce, False, False
-        self.history = History(f"{self.registry.folder(self.sig)}/{self.registry.dora.history}")
+        self.history = self._history_of(self.sig)
         self.read_rules()
         self.recorded = rungs.read_rungs(self.registry, self.sig)
+
+    def _history_of(self, sig: str) -> History:
+        return History(f"{self.registry.folder(sig)}/{self.registry.dora.history}")
 
     def read_rules(self) -> None:
         self.brackets, self.wanted_in_full = rungs.brackets_of(self.registry, self.sig)
@@ -85,19 +88,20 @@ class Referee:
 
     def _decide(self, bracket: rungs.Bracket, rows: int) -> None:
         rule, ours = bracket.rule, self.recorded.setdefault(str(bracket.rule), {})
-        values = [flatten(row).get(rule.metric) for row in self.history.rows()]
-        for rung in rule.rungs(rows):
-            # A metric that is not pushed with every row counts at its first value from the rung on.
-            value = next((value for value in values[rung - 1 :] if _is_number(value)), None)
-            if value is None:
-                return
-            ours.setdefault(str(rung), {"value": value})
+        rung = rule.rungs(rows)[-1]
+        if (value := _value_at(self.history, rule.metric, rung)) is None:
+            return
+        ours.setdefault(str(rung), {"value": value})
         # Ours is recorded first, so that of two XPs that arrive together one sees the other.
         rungs.write_rungs(self.registry, self.sig, self.recorded)
 
         def value_of(sig: str) -> Any:
             theirs = rungs.read_rungs(self.registry, sig).get(str(rule), {})
-            return theirs.get(str(rung), {}).get("value")
+            if str(rung) in theirs:
+                return theirs[str(rung)].get("value")
+            # It may have been here before the rule was, or under `xp run`.
+            history = self._history_of(sig)
+            return _value_at(history, rule.metric, rung) if history.summary().rows >= rung else None
 
         found = files.overlapped(value_of, [sig for sig in bracket.sigs if sig != self.sig])
         others = [value for value in found if _is_number(value)]
@@ -123,6 +127,12 @@ class Referee:
     def leave_if_stopped(self) -> None:
         if self.stopped and not stop.was_heeded():
             raise StoppedEarly
+
+
+def _value_at(history: History, metric: str, rung: int) -> float | None:
+    """A metric that is not pushed with every row counts at its first value from the rung on."""
+    values = (flatten(row).get(metric) for row in history.rows()[rung - 1 :])
+    return next(filter(_is_number, values), None)
 
 
 def _is_number(value: Any) -> bool:

@@ -89,3 +89,40 @@ def test_a_metric_that_never_appears_is_reported_and_stops_nothing(project):
         "not seen train.los, so stops nothing. Did you mean train.loss?"
         in project.xp("grid", "g").stdout
     )
+
+
+@pytest.mark.slow
+def test_an_xp_that_ran_before_the_rule_is_compared_too(project):
+    """The newcomer writes its history as flashy does: in place, and whole."""
+    project.train().xp("run", "--", "--lr=1", "--steps=8")
+    flashy = (
+        "xp.link.load(); rows = xp.link.history\n"
+        "while len(rows) < 8: rows.append({'train': {'loss': 9}}); xp.link.update_history(rows)"
+    )
+    project.grid(f"{ONE_AT_A_TIME}\n{RULE}\nlauncher(lr=1)\nlauncher(before={flashy!r})")
+    assert [(row["state"], row["steps"]) for row in project.finish()] == [
+        ("COMPLETED", 8),
+        ("STOPPED", 2),
+    ]
+
+
+@pytest.mark.slow
+def test_a_stopped_child_stays_stopped_when_its_parent_is_run_again(project):
+    project.train().grid(f"""
+{ONE_AT_A_TIME}
+launcher = launcher.after(launcher(text='pre'))
+{RULE}
+for lr in (1, 2): launcher(lr=lr)
+""")
+    assert states(project.finish()) == ["COMPLETED", "COMPLETED", "STOPPED"]
+    project.finish("--replace_done", "text=pre")
+    stopped = project.json("grid", "g", "--dry_run")[2]
+    assert stopped["action"] == "keep" and "out of date" in stopped["reason"]
+
+
+def test_a_rule_that_cannot_stop_an_xp_is_reported(project):
+    project.train().grid("for lr in (1, 2): launcher.early_stop('train.loss')(lr=lr)")
+    project.grid("launcher(lr=2)", name="full")
+    project.xp("grid", "full", "--dry_run", "--init")
+    said = project.xp("grid", "g", "--dry_run").stderr
+    assert "covers only one XP" in said and "1 XP will not stop early: the grid full" in said
