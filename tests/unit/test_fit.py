@@ -59,6 +59,7 @@ def test_gpus_become_a_shape(values, shape):
         ({"partition": "small", "gpus": 16, "cpus_per_gpu": 10}, "at most 2 would fit"),
         ({"partition": "mian"}, "Did you mean main?"),
         ({"partition": "cpu"}, "1 GPU does not fit partition cpu (1 node with no GPU)"),
+        ({"partition": "cpu"}, "A CPU job has gpus=0"),
         ({"gpu_type": "v100"}, "Partition big"),
         ({"constraint": "volta"}, "no node of partition main"),
         ({"gpus": 3, "gpus_per_node": 2}, "not a multiple"),

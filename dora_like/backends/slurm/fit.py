@@ -170,6 +170,8 @@ def _explain(slurm: SlurmConfig, site: Sequence[Nodes], names: list[str]) -> str
     sizes = [n for n in nearest if any(fits(replace(free, gpus=n), name) for name in names)]
     *some, last = [str(size) for size in sorted(sizes[:6])] or ["none"]
     advice = f"It can give {', '.join(some)} or {last}." if some else f"It can give {last}."
+    if not any(nodes.gpus for nodes in ours):
+        advice = "A CPU job has gpus=0."
     others = sorted({nodes.partition for nodes in site} - set(names))
     if other := next((name for name in others if fits(slurm, name)), None):
         advice += f" Partition {describe(other)} can give {slurm.gpus}."
