@@ -14,7 +14,7 @@ from typing import Any
 
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry import argparse_flags, argparse_merge
-from dora_like.entry.argparse_parse import Parsed, defaults_of, parse
+from dora_like.entry.argparse_parse import Parsed, all_actions, defaults_of, parse
 from dora_like.entry.main import DecoratedMain
 from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
@@ -72,6 +72,12 @@ class ArgparseSchema(FlagSchema):
             if _differs(value, defaults.get(key)):
                 delta.append((key, plain))
         given = sorted(parsed.given.keys() - hidden)
+        # An excluded flag's own action may have set other keys, and then it tells XPs apart.
+        if (custom := [key for key in sorted(hidden) if parsed.given.get(key)]) and any(
+            key not in parsed.given and _differs(values[key], _converted_default(self.parser, key))
+            for key, _ in delta
+        ):
+            given += custom
         arguments = [[key, parsed.given[key] or config.get(key)] for key in given]
         named = frozenset(key for key in given if key in config)
         computed = frozenset(config)
@@ -111,6 +117,14 @@ class ArgparseSchema(FlagSchema):
 
     def bypass(self, function: Callable[..., Any], argv: Sequence[str]) -> Any:
         return self.parser.parse_args(argv)
+
+
+def _converted_default(parser: argparse.ArgumentParser, key: str) -> Any:
+    for action in all_actions(parser):
+        if action.dest == key and isinstance(action.default, str):
+            is_file = type(action.type).__name__ == "FileType"
+            return action.default if is_file else parser._get_value(action, action.default)
+    return parser.get_default(key)
 
 
 def _differs(value: Any, default: Any) -> bool:

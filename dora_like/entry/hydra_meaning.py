@@ -7,6 +7,7 @@ from dora_like.entry.hydra_compose import Composer, searchpath_of
 from dora_like.entry.hydra_overrides import Override, last_wins, parse
 from dora_like.entry.hydra_tree import Branch, differences, name_of, plain
 from dora_like.errors import XPError
+from dora_like.registry.identity import same
 from dora_like.registry.meaning import Meaning
 from dora_like.registry.signature import signature
 
@@ -86,6 +87,7 @@ class Reading:
                 inside = [leaf for leaf, _ in _leaves(key, value)]
                 (dropped.update if is_excluded(key) else dropped.difference_update)(inside)
         dropped.intersection_update(config)
+        dropped -= self._reaching(dropped, delta)
         for key in dropped:
             del config[key], resolved[key]
         named, arguments = self._named(config, is_excluded)
@@ -100,6 +102,26 @@ class Reading:
             computed=frozenset(key for key in self._chosen.computed - named if key in config),
             sig=self._doras_signature(is_excluded),
         )
+
+    def _reaching(self, dropped: set[str], delta: Pairs) -> set[str]:
+        """The excluded keys whose arguments change another key, through an interpolation."""
+        given = {override.key for override in (*self._choices, *self._values)}
+        if all(key in given for key, _ in delta):
+            return set()
+        reaching, resolved = set(), self.tree.flat[1]
+        for override in self._values:
+            own = {key for key in dropped if _overlaps(key, override.key)}
+            if not own:
+                continue
+            others = [line for line in self.argv if line != override.line]
+            try:
+                without = Reading(self._composer, others, self._environment).tree.flat[1]
+            except XPError:  # Another argument needs this one.
+                continue
+            changed = {k for k in resolved if k not in without or not same(without[k], resolved[k])}
+            if changed - dropped:
+                reaching |= own & changed
+        return reaching
 
     def _named(
         self, config: dict[str, Any], is_excluded: Callable[[str], bool]
@@ -120,11 +142,16 @@ class Reading:
                 while leaf and leaf not in config:  # `weights.0=1` sets a part of one leaf.
                     leaf = leaf.rpartition(".")[0]
                 if leaf:
-                    named.add(leaf)
                     arguments[key] = plain(value)
+                if leaf == key:  # The rest of a list is still a default, and can drift.
+                    named.add(leaf)
         for line in self._searchpath:
             arguments["hydra.searchpath"] = parse(line).value
         return frozenset(named), arguments
+
+
+def _overlaps(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")
 
 
 def _as_pair(choice: Override) -> tuple[str, Any]:

@@ -200,7 +200,7 @@ class Recorded:
         if (sig := shared.find(dora, prefix)) is None:
             return None
         request = self.request(shared.read_argv(dora, sig))
-        short = signature(request.meaning.delta)
+        short = request.meaning.sig or signature(request.meaning.delta)
         if not (sig.startswith(short) and identity.longest(request, short).startswith(sig)):
             raise XPError(
                 f"the shared entry {shared.entry_path(dora, sig)} does not match its signature: "

@@ -1,5 +1,6 @@
 """A signature always means one config. Each edit writes a real module and imports it."""
 
+import argparse
 import importlib.util
 import json
 import pickle
@@ -13,7 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from dora_like import XPError
+from dora_like import XPError, argparse_main
 from dora_like.entry.lookup import Drift
 from dora_like.registry import records
 from dora_like.registry.signature import signature
@@ -117,6 +118,20 @@ def test_a_grids_last_run_shows_drift_under_another_signature(tmp_path):
     _, lookup = grid(program(tmp_path, a=2, b=1), "--a=2")
     with pytest.raises(Drift, match="b: 1 -> 5"):
         one(program(tmp_path, a=2, b=5), "--a=2", previous=lookup.found)
+
+
+def test_an_excluded_flag_whose_action_sets_another_key_keeps_its_own_xp(tmp_path):
+    class Quick(argparse.Action):
+        def __call__(self, parser, namespace, *_):
+            namespace.epochs = 1
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--debug", nargs=0, action=Quick)
+    parser.add_argument("--epochs", type=int, default=9)
+    main = argparse_main(parser, dir=tmp_path, exclude=["debug"])(lambda: None)
+    first, lookup = grid(main, "", "--debug")
+    again, _ = grid(main, "", "--debug", previous=lookup.found)
+    assert [xp.sig for xp in again] == [xp.sig for xp in first] == [EMPTY, "b02fe36b"]
 
 
 def test_added_and_removed_keys_are_reported_once(tmp_path, capsys):
