@@ -11,7 +11,8 @@ from hydra._internal.grammar.utils import escape_special_characters
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, grammar_parser
+from omegaconf.errors import GrammarParseError
 
 from dora_like.errors import XPError
 
@@ -106,10 +107,10 @@ def _reads_as(line: str, value: Any) -> bool:
         return False
 
 
-def literal(value: Any, interpolate: bool = False) -> str:
-    """Text that Hydra reads as this value. `${` stays text, unless `interpolate`."""
+def literal(value: Any) -> str:
+    """Text that Hydra reads as this value. `${key}` is an interpolation, as it is in Dora."""
     if OmegaConf.is_config(value):
-        return literal(OmegaConf.to_container(value), interpolate=True)
+        return literal(OmegaConf.to_container(value))
     if isinstance(value, Enum):
         value = value.value if isinstance(value, str | int) else value.name  # As JSON has them.
     elif isinstance(value, os.PathLike):
@@ -121,16 +122,26 @@ def literal(value: Any, interpolate: bool = False) -> str:
     if isinstance(value, int | float):
         return repr(value).lower()
     if isinstance(value, str):
-        return QuotedString(value if interpolate else escape(value), Quote.double).with_quotes()
+        return QuotedString(_well_formed(value), Quote.double).with_quotes()
     if isinstance(value, list | tuple | range):
-        return "[" + ", ".join(literal(item, interpolate) for item in value) + "]"
+        return "[" + ", ".join(literal(item) for item in value) + "]"
     if isinstance(value, Mapping):
-        items = (f"{_dict_key(key)}: {literal(item, interpolate)}" for key, item in value.items())
+        items = (f"{_dict_key(key)}: {literal(item)}" for key, item in value.items())
         return "{" + ", ".join(items) + "}"
     raise XPError(
         f"Hydra cannot be given {value!r}, of type {type(value).__name__}. "
         "Use numbers, text, None, lists and dicts."
     )
+
+
+def _well_formed(text: str) -> str:
+    """A `${` that OmegaConf could not read as an interpolation is text."""
+    try:
+        if "${" in text:
+            grammar_parser.parse(text)
+    except GrammarParseError:
+        return escape(text)
+    return text
 
 
 def _dict_key(key: Any) -> str:

@@ -97,4 +97,4 @@ def _set(parent: DictConfig, key: str, value: Any) -> None:
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
-    return [f"++{key}={literal(value, interpolate=True)}" for key, value in values.items()]
+    return [f"++{key}={literal(value)}" for key, value in values.items()]

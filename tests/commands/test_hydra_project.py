@@ -73,7 +73,7 @@ def test_hydras_own_commands_make_no_xp(project):
 
 
 def test_a_grids_values_reach_the_program(project):
-    text = 'é "it\'s" 100% $HOME ${lr}\\\n'
+    text = 'é "it\'s" 100% $HOME ${lr\\\n'
     project.grid(f"launcher.bind(db='b', lr=5)(lr=1e-8, text={text!r}, depth=[None, False])")
     rows = project.finish()
     assert states(rows) == ["COMPLETED"], project.logs()

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from omegaconf import MISSING, OmegaConf
 
 from dora_like.errors import XPError
+from dora_like.registry.signature import signature
 
 PLAIN, NESTED, LINKED = map(fixture_schema, ["plain", "nested", "linked"])
 
@@ -265,7 +266,7 @@ def test_arguments_and_groups_change_the_slurm_config(conf, monkeypatch):
     assert schema.slurm(["slurm.time=5"]).time == 5
 
 
-TEXT = st.text("\\\"'${}%\n\t ,=:é中a1?", max_size=8).filter(lambda text: text != "???")
+TEXT = st.text("\\\"'$}%\n\t ,=:é中a1?", max_size=8).filter(lambda text: text != "???")
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | TEXT | st.text(max_size=5),
     lambda inner: (
@@ -279,10 +280,18 @@ VALUES = st.recursive(
 @pytest.mark.slow
 @settings(max_examples=150)
 @given(VALUES)
-@example([False, None, -1, 1e-8, float("-inf"), float("nan"), "${seed}", "\\${a}\\", "é\n", ""])
+@example([False, None, -1, 1e-8, float("-inf"), float("nan"), "${a b", "$a\\", "é\n", ""])
 def test_a_launchers_value_arrives_as_given(value):
     cfg = PLAIN.build(PLAIN.to_argv({"tag": value}), {})
     assert repr(OmegaConf.to_container(cfg, resolve=True)["tag"]) == repr(value)
+
+
+def test_a_launchers_interpolation_gives_doras_signature_and_a_backslash_makes_it_text(conf):
+    schema = conf.write(config="name: a\ntag: x\nopt: {a: x}")
+    values = [{"tag": "${name}"}, {"tag": ["${name}"]}, {"opt": {"a": "${name}"}}]
+    sigs = [signature(delta(schema, *schema.to_argv(value))) for value in values]
+    assert sigs == ["67574dcb", "29f49b27", "90174274"]  # From dora-search.
+    assert schema.build(schema.to_argv({"tag": "\\${name}"}), {}).tag == "${name}"
 
 
 def test_a_launcher_writes_groups_paths_and_enums(conf):
