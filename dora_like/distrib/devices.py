@@ -1,6 +1,7 @@
 """Which accelerators a process sees."""
 
 import os
+import subprocess
 from collections.abc import Sequence
 
 from dora_like.errors import XPError
@@ -25,7 +26,7 @@ def _listed(variable: str) -> list[str] | None:
         first, _, last = item.partition("-")
         if first.isdecimal() and last.isdecimal():  # Neuron takes ranges.
             devices += map(str, range(int(first), int(last) + 1))
-        elif item not in ("", "-1", "NoDevFiles"):
+        elif item not in ("", "NoDevFiles") and not item.startswith("-"):
             devices.append(item)
     return devices
 
@@ -34,6 +35,19 @@ def allotted() -> int | None:
     """How many devices the environment gives this process, or None if it does not say."""
     lists = [found for name in (*VARIABLES, _ROCR) if (found := _listed(name)) is not None]
     return len(lists[0]) if lists else None
+
+
+def visible_gpus() -> tuple[str, list[str]]:
+    """The variable that selects devices here, and those that we may use. Imports no torch."""
+    for name in VARIABLES:
+        if (listed := _listed(name)) is not None:
+            return name, listed
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return VARIABLES[0], []
+    return VARIABLES[0], [index for index in answer.stdout.split() if index.isdecimal()]
 
 
 def count() -> int:

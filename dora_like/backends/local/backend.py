@@ -41,7 +41,7 @@ class LocalBackend:
         return 1000
 
     def fit(self, slurm: SlurmConfig) -> Shape:
-        from dora_like.backends.local.slots import visible_gpus
+        from dora_like.distrib.devices import visible_gpus
 
         tasks = 1 if slurm.one_task_per_node else max(slurm.gpus, 1)
         shape = Shape(1, slurm.gpus, tasks, minutes=slurm.time)

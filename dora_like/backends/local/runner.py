@@ -15,6 +15,7 @@ from dora_like.backends.local import REQUEUE_STATUS, slots
 from dora_like.backends.local.backend import LocalBackend, job_id
 from dora_like.backends.protocol import signal_lead
 from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.distrib.devices import visible_gpus
 from dora_like.registry import files, local_jobs, processes
 from dora_like.registry.jobs import Job, Ticket
 from dora_like.registry.states import LIVE, State
@@ -36,7 +37,7 @@ class Runner:
     def __init__(self, ticket: Ticket, after: list[Job]) -> None:
         self.ticket, self.after, self.slurm = ticket, after, SlurmConfig(**ticket.slurm)
         self.backend = LocalBackend(Registry(DoraConfig().update(ticket.dora)))
-        self.variable, gpus = slots.visible_gpus()
+        self.variable, gpus = visible_gpus()
         self.on_gpus = bool(gpus and self.slurm.gpus)
         cores = [str(core) for core in range(slots.cores())]
         self.pool = slots.Pool("gpu", gpus) if self.on_gpus else slots.Pool("core", cores)

@@ -5,26 +5,9 @@ A slot is a locked file on a local disk, so the kernel frees it when its last ho
 
 import fcntl
 import os
-import subprocess
 
 from dora_like import env
 from dora_like.errors import XPError
-
-DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-
-
-def visible_gpus() -> tuple[str, list[str]]:
-    """The variable that selects GPUs here, and those that we may use."""
-    for variable in DEVICE_VARIABLES:
-        if variable in os.environ:
-            named = env.names(os.environ[variable])
-            return variable, [device for device in named if not device.startswith("-")]
-    try:
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return DEVICE_VARIABLES[0], []
-    return DEVICE_VARIABLES[0], [index for index in listed.stdout.split() if index.isdecimal()]
 
 
 def cores() -> int:
