@@ -87,7 +87,7 @@ def supervise(
 ) -> int:
     """Run the commands to their end. The first one's status is the run's."""
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda number, _: signals.append(number))
     children: list[subprocess.Popen[bytes]] = []

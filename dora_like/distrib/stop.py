@@ -21,6 +21,7 @@ _callbacks: list[Callable[[], Any]] = []
 _callback_thread: Any = None
 _program = 0  # The pid of a job's program.
 _heeded = False
+_listened_to = False
 
 
 def should_stop() -> bool:
@@ -93,6 +94,11 @@ def _wait_readable(descriptor: int, milliseconds: int | None) -> bool:
     return bool(poll.poll(milliseconds))
 
 
+def is_listened_to() -> bool:
+    """Whether the program has called `should_stop` or `on_preemption`."""
+    return _listened_to
+
+
 def was_heeded() -> bool:
     """Whether the program has seen that it was asked to stop."""
     return _heeded
@@ -118,6 +124,8 @@ def enter_job() -> None:
 
 def _listen() -> None:
     """Until now SIGTERM has ended the program at once, even one that hangs in native code."""
+    global _listened_to
+    _listened_to = True
     if _program == os.getpid() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         with suppress(ValueError):  # Not the main thread.
             signal.signal(signal.SIGTERM, _on_sigterm)

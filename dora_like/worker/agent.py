@@ -26,6 +26,7 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from dora_like import console, env
 from dora_like.distrib import network
 from dora_like.errors import XPError
+from dora_like.registry.attempts import Attempt
 from dora_like.worker.board import FIRST_IS_LOST, Board
 from dora_like.worker.order import ENDING_SIGNALS, Order, work
 from dora_like.worker.rounds import Member, Rounds
@@ -85,8 +86,8 @@ class Agent(LocalElasticAgent):
             board = Board(PrefixStore(f"xp{number * static}", group.store), silence)
             members = board.gather(me, group.group_rank, group.group_world_size)
             with board.beating():
-                self._prepare(order, board, members, rounds)
-                failures = self._work(board, order.xp.dora.shutdown_timeout)
+                attempt = self._prepare(order, board, members, rounds)
+                failures = self._work(board, attempt, order.xp.dora.shutdown_timeout)
                 decision = board.conclude(failures, rounds)
             if decision.reason and board.position == 0:
                 again = decision.status is None
@@ -95,7 +96,8 @@ class Agent(LocalElasticAgent):
                 return decision.status
             number += 1
 
-    def _prepare(self, order: Order, board: Board, members: list[Member], rounds: Rounds) -> None:
+    def _prepare(self, order: Order, board: Board, members: list[Member], rounds: Rounds) -> str:
+        """Agree on the ranks and on where they meet. Returns the attempt's folder."""
         group, config = self._worker_group, order.xp.dora.elastic
         if board.position == 0:
             reached = [member.first_at for member in members if member.first_at]
@@ -104,7 +106,7 @@ class Agent(LocalElasticAgent):
             with network.listen(False, order.master_port or 0) as probe:
                 port = probe.getsockname()[1]
             attempt = rounds.open(members)
-            board.post("start", [attempt.folder, attempt.start.restart, master, port])
+            board.post("start", [attempt.folder, rounds.number, master, port])
         folder, restart, group.master_addr, group.master_port = board.read("start")
         # torch orders hosts by address. Ours follow the plan, with rank 0 on the first.
         group.group_rank = board.position
@@ -117,8 +119,9 @@ class Agent(LocalElasticAgent):
         variables["TORCHELASTIC_RESTART_COUNT"] = str(restart)
         variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
         group.spec.args = (order, variables)
+        return folder
 
-    def _work(self, board: Board, patience: float) -> dict[int, int]:
+    def _work(self, board: Board, attempt: str, patience: float) -> dict[int, int]:
         """Run the workers until the round is over. Returns the statuses of those that failed."""
         group, pids, done = self._worker_group, {}, False
         handlers = {number: signal.getsignal(number) for number in ENDING_SIGNALS}
@@ -134,23 +137,28 @@ class Agent(LocalElasticAgent):
             ranks = {w.global_rank: processes[w.id] for w in group.workers if w.id in processes}
             while True:
                 time.sleep(group.spec.monitor_interval)
-                over = board.is_over() or (board.position == 0 and self._is_joined())
+                over = board.is_over()
                 failed = {rank: code for rank, p in ranks.items() if (code := p.exitcode)}
                 if failed or over:
-                    return failed
+                    break
+                if board.position == 0 and group.spec.rdzv_handler.num_nodes_waiting():
+                    board.count("joined", 1)
+                    break
                 result = None if done else self._monitor_workers(group)
                 if result and result.state is WorkerState.SUCCEEDED:
                     done = True
                     board.count("done", 1)
                 elif result and result.state is not WorkerState.HEALTHY:
                     failed = {rank: failure.exitcode for rank, failure in result.failures.items()}
-                    return failed or {group.workers[0].global_rank: 1}
+                    failed = failed or {group.workers[0].global_rank: 1}
+                    break
+            if failed:
+                Attempt.read(attempt).mark_failed()  # Then SIGTERM is no request to save.
+            board.count("over", 1)  # Now, so that every host ends its workers at the same time.
+            return failed
         finally:
             if self._pcontext:
                 self._pcontext.close(signal.SIGTERM, min(patience, board.patience()))
             for pid in pids.values():
                 with suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
-
-    def _is_joined(self) -> bool:
-        return bool(self._worker_group.spec.rdzv_handler.num_nodes_waiting())

@@ -84,11 +84,12 @@ class Board:
         """Every agent that is left gets the same answer."""
         size = len(self._members)
         self.post(f"failures/{self.position}", list(failures.items()))
-        self.count("over", 1)
         if self.position == 0:
             for other in range(size):
                 if self._await(f"failures/{other}", other):
                     failures.update(self.read(f"failures/{other}"))
+            if self.count("joined"):
+                failures = {}  # They lost their peers, which we ended to take in a host.
             lost = [self._members[other] for other in sorted(self._lost)]
             all_done = self.count("done") == size
             self.post("decision", vars(rounds.decide(self._members, lost, failures, all_done)))

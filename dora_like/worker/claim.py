@@ -22,7 +22,7 @@ from dora_like.registry.attempts import (
     read_attempts,
 )
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
-from dora_like.registry.files import DamagedFile
+from dora_like.registry.files import DamagedFile, temporary_name
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
@@ -88,6 +88,9 @@ def _holder(registry: Registry, sig: str, attempts: list[Attempt], start: Start)
         held = attempt.start
         if held.token and (held.token, held.job_id) == (start.token, start.job_id):
             continue
+        same_job = held.job_id and (held.cluster, held.job_id) == (start.cluster, start.job_id)
+        if same_job and not held.token and held.restart < start.restart:
+            continue  # A hand-written job that Slurm has requeued.
         alive = is_alive(registry, attempt)
         if alive is not False:
             who = f"job {held.job_id}" if held.token else f"process {held.pid} on {held.host}"
@@ -157,6 +160,14 @@ def inherited(registry: Registry, sig: str) -> Attempt | None:
         attempt = Attempt.read(folder)
         return attempt if attempt.outcome is None else None
     return None
+
+
+def link_latest(registry: Registry, sig: str) -> None:
+    """Point `latest` at the logs, where Dora's users look for them."""
+    latest = f"{registry.folder(sig)}/{registry.dora.shep.latest_submitit}"
+    with suppress(OSError):
+        os.symlink(registry.dora.shep.submitit_folder, link := temporary_name(latest))
+        os.replace(link, latest)
 
 
 def release(registry: Registry, sig: str, attempt: Attempt, outcome: Outcome) -> None:

@@ -159,6 +159,8 @@ def _elect(order: Order, me: Member, rounds: Rounds, path: Path) -> None:
                 holders: list[Attempt] = claim.unfinished(read_attempts(registry, order.sig))
                 if alone or me.position == 0 or any(a.start.launch != launch for a in holders):
                     raise
+        elif not order.force:
+            foreground.refuse_if_held(registry, order.sig, launch)
         if config.rdzv_endpoint:
             return
         time.sleep(0.3)

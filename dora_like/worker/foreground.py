@@ -1,16 +1,16 @@
 """Running an XP in this very process, as one of however many ranks its launcher started."""
 
 import os
-import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from dora_like import distrib, env
 from dora_like.backends import git
-from dora_like.distrib import devices
+from dora_like.distrib import devices, stop
 from dora_like.distrib.spec import DistribSpec, export, get_distrib_spec, launch_id
 from dora_like.errors import XPError
 from dora_like.registry import files, processes
@@ -18,6 +18,7 @@ from dora_like.registry.attempts import Attempt, Outcome, Report, Start, read_at
 from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.worker import claim
+from dora_like.worker.endings import Terminated, signals_obeyed
 from dora_like.worker.tee import output_copied_to
 from dora_like.worker.tracebacks import one_line, show_error
 
@@ -27,14 +28,6 @@ _OF_ONE_ATTEMPT = (
     "NODE_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID",
     "TORCHELASTIC_USE_AGENT_STORE",
 )  # fmt: skip
-
-
-class Terminated(SystemExit):
-    """SIGTERM or SIGHUP, raised so that the attempt gets an outcome."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
-        self.signal = signal.Signals(number).name
 
 
 def run(
@@ -55,7 +48,8 @@ def run(
         spec = own_spec()
         devices.restrict(registry.dora.devices)
         if spec.rank:
-            return run_rank(registry, _attempt_of_rank_0(registry, xp, spec), spec.rank, program)
+            attempt = _attempt_of_rank_0(registry, xp, spec, force)
+            return run_rank(registry, attempt, spec.rank, program)
         gpus = count_gpus(spec)
         start = new_start(
             registry, xp, commit, world_size=spec.world_size, gpus=gpus, launch=launch_id(),
@@ -63,7 +57,7 @@ def run(
         )  # fmt: skip
         attempt = claim.take(registry, xp.sig, start)
         try:
-            link_latest(xp)
+            claim.link_latest(registry, xp.sig)
             return run_rank(registry, attempt, 0, program)
         finally:
             if os.getpid() == start.pid:
@@ -103,11 +97,11 @@ def count_gpus(spec: DistribSpec) -> int:
 
 
 def new_start(registry: Registry, xp: XP, commit: dict[str, Any] | None, **fields: Any) -> Start:
-    if job_id := os.environ.get("SLURM_JOB_ID"):
-        if "SLURM_ARRAY_TASK_ID" in os.environ:
-            job_id = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
-        cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
-        fields.update(job_id=job_id, backend="slurm", cluster=cluster)
+    if os.environ.get("SLURM_JOB_ID"):
+        from dora_like.backends.slurm import inside
+
+        fields.update(backend="slurm", job_id=inside.job_id(), restart=inside.restart_count())
+        fields.update(cluster=os.environ.get("SLURM_CLUSTER_NAME", ""))
     commit = git.describe(".", registry.dir) if commit is None else commit
     return claim.start_here(xp.argv, xp.excluded, log=new_log(xp), git=commit, **fields)
 
@@ -117,14 +111,14 @@ def new_log(xp: XP) -> str:
     return os.path.relpath(xp.submitit / name, xp.dora.dir)
 
 
-def link_latest(xp: XP) -> None:
-    with suppress(OSError):
-        link = files.temporary_name(xp.folder / xp.dora.shep.latest_submitit)
-        os.symlink(xp.dora.shep.submitit_folder, link)
-        os.replace(link, xp.folder / xp.dora.shep.latest_submitit)
+def refuse_if_held(registry: Registry, sig: str, launch: str) -> None:
+    """For a process that waits for the first of its launch, which srun may have let die alone."""
+    for attempt in claim.unfinished(read_attempts(registry, sig)):
+        if attempt.start.launch != launch and claim.is_alive(registry, attempt):
+            raise claim.Busy(f"XP {sig} is held by another attempt. See `xp info --sig {sig}`.")
 
 
-def _attempt_of_rank_0(registry: Registry, xp: XP, spec: DistribSpec) -> Attempt:
+def _attempt_of_rank_0(registry: Registry, xp: XP, spec: DistribSpec, force: bool) -> Attempt:
     launch, timeout = launch_id(), registry.dora.elastic.rdzv_timeout
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
@@ -133,6 +127,8 @@ def _attempt_of_rank_0(registry: Registry, xp: XP, spec: DistribSpec) -> Attempt
             if claim.is_alive(registry, found) is not False:
                 return found
             time.sleep(0.2)  # A killed run, which torchrun gave the same id.
+        if not force:
+            refuse_if_held(registry, xp.sig, launch)
         if spec.source != "env":  # srun leaves the other ranks running.
             for ended in read_attempts(registry, xp.sig)[-1:]:
                 if ended.start.launch == launch and ended.outcome and ended.outcome.reason:
@@ -144,12 +140,27 @@ def run_rank(registry: Registry, attempt: Attempt, rank: int, program: Callable[
     """Call `program` with its output logged, and report how it ended."""
     log = registry.dir / attempt.start.log.replace("{rank}", str(rank))
     report, pid = Report(rank, processes.hostname(), "ok"), os.getpid()
+
+    def may_save() -> bool:
+        """A launcher also sends SIGTERM when another rank has failed."""
+        return stop.is_listened_to() and not attempt.is_marked_failed()
+
     try:
-        with output_copied_to(log), _termination_raised():
+        with output_copied_to(log), signals_obeyed(may_save) as asked:
             try:
-                return program()
+                result = program()
+                if not stop.was_heeded():
+                    return result
+            except SystemExit as leaving:
+                if leaving.code not in (None, 0) or not (asked or stop.was_heeded()):
+                    raise
             finally:
                 report.time = time.time()
+            stopped = Terminated(asked[0] if asked else None)
+            if os.getpid() == pid:
+                attempt.report(replace(report, result="interrupted", signal=stopped.signal))
+                _let_others_save(attempt, registry.dora.elastic.rdzv_timeout)
+            raise stopped
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | Terminated):
             report.result, report.signal = "interrupted", getattr(error, "signal", "SIGINT")
@@ -164,28 +175,17 @@ def run_rank(registry: Registry, attempt: Attempt, rank: int, program: Callable[
     finally:
         if os.getpid() == pid:  # A process that the program forked has no say.
             attempt.report(report)
+            if report.result == "error":
+                attempt.mark_failed()
 
 
-@contextmanager
-def _termination_raised() -> Iterator[None]:
-    pid = os.getpid()
-
-    def terminate(number: int, _frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        if os.getpid() != pid:  # multiprocessing ends its children with SIGTERM.
-            os.kill(os.getpid(), number)
-        raise Terminated(number)
-
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
-    with suppress(ValueError):  # Not the main thread.
-        for number in numbers:
-            signal.signal(number, terminate)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            if signal.getsignal(number) is terminate:
-                signal.signal(number, signal.SIG_DFL)
+def _let_others_save(attempt: Attempt, timeout: float) -> None:
+    """A launcher kills every rank once one has left with an error."""
+    deadline = time.monotonic() + timeout
+    while len(attempt.reports()) < attempt.start.world_size:
+        if attempt.is_marked_failed() or time.monotonic() > deadline:
+            return
+        time.sleep(0.2)
 
 
 def _conclude(registry: Registry, sig: str, attempt: Attempt) -> None:
@@ -197,7 +197,7 @@ def _conclude(registry: Registry, sig: str, attempt: Attempt) -> None:
 
 def _await_reports(attempt: Attempt, timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    with suppress(Terminated), _termination_raised():  # The launcher's answer to a failed rank.
+    with suppress(Terminated), signals_obeyed():  # The launcher's answer to a failed rank.
         while len(reports := attempt.reports()) < attempt.start.world_size:
             if not reports or any(report.result != "ok" for report in reports):
                 deadline = min(deadline, time.monotonic() + _CULPRIT_WAIT)
@@ -213,7 +213,7 @@ def judge(reports: Sequence[Report], world_size: int) -> Outcome:
 
     blamed = verdict.culprit(reports)
     signals = {report.signal for report in reports} - {""}
-    silent = sorted(set(range(world_size)) - {report.rank for report in reports})
+    silent = verdict.Evidence(world_size, reports, 1).silent
     if blamed and not (verdict.is_echo(blamed.error) and (signals or silent)):
         where = f"rank {blamed.rank} on {blamed.host}: " if world_size > 1 else ""
         return Outcome("failed", where + blamed.error, blamed.rank)
@@ -222,7 +222,7 @@ def judge(reports: Sequence[Report], world_size: int) -> Outcome:
     if silent:
         echo = f" (rank {blamed.rank}: {blamed.error})" if blamed else ""
         return Outcome("failed", f"rank {silent[0]} was killed, or never started{echo}", silent[0])
-    return Outcome("cancelled", f"ended by {min(signals)}")
+    return Outcome("cancelled", f"ended by {min(signals, default='a signal')}")
 
 
 def exit_status(program: Callable[[], Any], shutdown_timeout: float) -> int:

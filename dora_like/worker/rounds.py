@@ -1,6 +1,5 @@
 """The first agent's books. Each start of the workers is a round, and an attempt of the XP."""
 
-import signal
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 from dora_like.errors import XPError
 from dora_like.registry.attempts import Attempt, Outcome, Report, attempt_numbers, create_attempt
 from dora_like.registry.store import Registry
-from dora_like.worker import claim, foreground
+from dora_like.worker import claim, foreground, verdict
 from dora_like.worker.order import Order
 
 
@@ -37,7 +36,8 @@ class Rounds:
         self._order, self._registry = order, Registry(order.xp.dora)
         self.attempt: Attempt | None = None  # None on any host but the first.
         self._outcome: Outcome | None = None  # Withheld until the next attempt holds the claim.
-        self._restarts = 0
+        self._restarts = 0  # Those that a failure has spent.
+        self.number = 0  # Of the current round.
 
     def claim(self, launch: str, me: Member) -> None:
         order = self._order
@@ -46,7 +46,7 @@ class Rounds:
             world_size=me.workers,
         )  # fmt: skip
         self.attempt = claim.take(self._registry, order.sig, start)
-        foreground.link_latest(order.xp)
+        claim.link_latest(self._registry, order.sig)
 
     def open(self, members: Sequence[Member]) -> Attempt:
         assert self.attempt
@@ -56,13 +56,13 @@ class Rounds:
             self.attempt.amend(start)
             return self.attempt
         start.started, start.log = time.time(), foreground.new_log(self._order.xp)
-        start.restart += 1
         number = attempt_numbers(self._registry, self._order.sig)[-1] + 1
         following = create_attempt(self._registry, self._order.sig, number, start)
         if following is None:
             raise XPError(f"another run of XP {self._order.sig} started during a restart.")
         self.attempt.end(self._outcome)
         self.attempt, self._outcome = following, None
+        self.number += 1
         return following
 
     def decide(
@@ -100,13 +100,9 @@ class Rounds:
         reports = {report.rank: report for report in self.attempt.reports()}
         for rank, code in failures.items():
             if rank not in reports or reports[rank].result != "error":
-                how = (
-                    f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
-                )
                 # A rank that died without a word most likely went first.
-                reports[rank] = Report(
-                    rank, hosts[rank], "error", how, time=self.attempt.start.started
-                )
+                how, when = verdict.describe_status(code), self.attempt.start.started
+                reports[rank] = Report(rank, hosts[rank], "error", how, time=when)
                 self.attempt.report(reports[rank])
         return replace(
             foreground.judge([replace(r, signal="") for r in reports.values()], len(hosts)),

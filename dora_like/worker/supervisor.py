@@ -97,10 +97,7 @@ def _link_log(here: Here, rank: int) -> None:
         os.makedirs(logs, exist_ok=True)
         os.symlink(os.path.relpath(log, logs), f"{logs}/{os.path.basename(log)}")
     if rank == 0:
-        with suppress(OSError):
-            link = files.temporary_name(f"{folder}/{shep.latest_submitit}")
-            os.symlink(shep.submitit_folder, link)
-            os.replace(link, f"{folder}/{shep.latest_submitit}")
+        claim.link_latest(here.registry, here.sig)
 
 
 class Supervisor:
@@ -212,9 +209,7 @@ class Supervisor:
         elif status == 0:
             report.result = "ok"  # It left through os._exit(0), or replaced itself.
         else:
-            names = {number.value: number.name for number in signal.Signals}
-            died = f"killed by {names.get(-status, f'signal {-status}')}"
-            report.error = died if status < 0 else f"exit status {status}"
+            report.error = verdict.describe_status(status)
         return report
 
     def _wait_for_other_ranks(self) -> None:

@@ -1,12 +1,14 @@
 """Copying what a process prints to a log, native code and children included."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from dora_like.distrib import stop
 from dora_like.registry import files
 
 _DRAIN_WAIT = 0.5  # Seconds. A child that outlives the program keeps `tee` running.
@@ -35,11 +37,16 @@ def output_copied_to(log: Path) -> Iterator[None]:
 def _copied(descriptors: tuple[int, ...], log: Path) -> Iterator[None]:
     real = os.dup(descriptors[0])
     readable, writable = _terminal_like(real) if os.isatty(real) else os.pipe()
-    # A process, since a thread would lose the last words of a crash. Its session spares it Ctrl-C.
-    tee = subprocess.Popen(
-        ["tee", "-a", log], stdin=readable, stdout=real, stderr=subprocess.DEVNULL,
-        env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"}, start_new_session=True,
-    )  # fmt: skip
+    # A process, since a thread would lose the last words of a crash. Slurm may signal every
+    # process of a job, and this one must stay while the program saves. It ends with its input.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, stop.SIGNALS)
+    try:
+        tee = subprocess.Popen(
+            ["tee", "-a", log], stdin=readable, stdout=real, stderr=subprocess.DEVNULL,
+            env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"}, start_new_session=True,
+        )  # fmt: skip
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     for descriptor in descriptors:
         os.dup2(writable, descriptor)
     os.close(readable)

@@ -1,6 +1,7 @@
 """How an attempt ended, and whether its job goes back in the queue. No I/O."""
 
 import re
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,13 @@ class Evidence:
 
 def is_echo(error: str) -> bool:
     return bool(_ECHO.search(error))
+
+
+def describe_status(status: int) -> str:
+    """As in "exit status 3". A negative one is a signal."""
+    names = {-number.value: number.name for number in signal.Signals}
+    died = f"killed by {names.get(status, f'signal {-status}')}"
+    return died if status < 0 else f"exit status {status}"
 
 
 def culprit(reports: Sequence[Report]) -> Report | None:
