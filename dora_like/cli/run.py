@@ -16,7 +16,8 @@ from dora_like.conf import DoraConfig
 from dora_like.distrib.spec import get_distrib_spec, launch_id
 from dora_like.entry.main import DecoratedMain
 from dora_like.entry.project import Project
-from dora_like.errors import UsageError, XPError
+from dora_like.entry.project_search import NoProject
+from dora_like.errors import UsageError
 from dora_like.registry.xp import XP
 from dora_like.worker import claim, foreground
 
@@ -38,13 +39,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> int:
-    main, root, argv = _script(args, project) if args.script else _program(args, project)
+    main, root, argv = _program(args, project)
     if main.schema.bypasses(argv):
         main.schema.bypass(main.main, argv)
         return 0
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv)
     lookup.check()
+    if xp.sig in lookup.damaged:
+        raise XPError(lookup.damaged[xp.sig])
     hosts, elastic = _arrange(args, main, xp)
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
@@ -56,6 +59,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
 
             Shepherd(main.registry).clear([xp])
             main.init_xp(xp)
+    elif args.clear:
+        args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
     if not (elastic or args.git_save):
         sys.argv[1:] = xp.argv
         commit = git.describe(root, main.dora.dir)
@@ -77,29 +82,31 @@ def run(args: argparse.Namespace, project: Project) -> int:
 
 
 def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, Path, list[str]]:
-    main, argv = project.main, args.argv
-    if args.from_sig:
-        argv = main.schema.merge(main.get_argv_from_sig(args.from_sig), argv)
-    return main, project.root, argv
+    if args.script and args.from_sig:
+        raise UsageError("--script and --from_sig contradict each other. Give one.")
+    if args.script:
+        return _script(project, args.script, args.argv)
+    if not args.from_sig:
+        return project.main, project.root, args.argv
+    earlier = project.xp(args.from_sig)
+    if earlier.argv and dict(earlier.delta).get("script") == earlier.argv[0]:
+        path, *arguments = earlier.argv
+        return _script(project, str(project.root / path), [*arguments, *args.argv])
+    main = project.main
+    return main, project.root, main.schema.merge(main.get_argv_from_sig(args.from_sig), args.argv)
 
 
-def _script(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, Path, list[str]]:
+def _script(project: Project, path: str, argv: list[str]) -> tuple[DecoratedMain, Path, list[str]]:
     from dora_like.entry import script
 
-    if args.from_sig:
-        raise UsageError("--script and --from_sig contradict each other. Give one.")
-    if not os.path.isfile(args.script):
-        raise UsageError(f"--script {args.script}: there is no such file.")
+    if not os.path.isfile(path):
+        raise UsageError(f"--script {path}: there is no such file.")
     try:
-        root = project.root
-    except XPError as error:
-        if "no project found" not in str(error):
-            raise
+        root, script.main.dora = project.root, replace(project.dora, exclude=[])
+    except NoProject:
         root = Path.cwd()
-    else:
-        script.main.dora = replace(project.dora, exclude=[])
     script.schema.root = str(root)
-    return script.main, root, [os.path.relpath(args.script, root), *args.argv]
+    return script.main, root, [os.path.relpath(path, root), *argv]
 
 
 def _arrange(args: argparse.Namespace, main: DecoratedMain, xp: XP) -> tuple["list[Host]", bool]:

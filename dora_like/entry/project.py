@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from dora_like import console, env
 from dora_like.conf import DoraConfig
 from dora_like.entry.project_memory import Memory, watching
-from dora_like.entry.project_search import Location, locate
+from dora_like.entry.project_search import Location, NoProject, locate, locate_registry
 from dora_like.errors import XPError
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.worker.pythonpath import expose_dora, import_folders, put_first
@@ -35,7 +35,13 @@ class Project:
 
     @cached_property
     def _location(self) -> Location:
-        return locate(*self._asked, self._typed_in)
+        """Its `module` is empty where there is a registry and no project."""
+        try:
+            return locate(*self._asked, self._typed_in)
+        except NoProject:
+            if found := locate_registry(self._typed_in):
+                return found
+            raise
 
     @property
     def root(self) -> Path:
@@ -53,18 +59,19 @@ class Project:
     @cached_property
     def main(self) -> "DecoratedMain":
         """Imports the user's code. What that raises goes to the caller as it is."""
+        if not self._location.module:
+            locate(*self._asked, self._typed_in)  # Raises NoProject.
         memory = self._memory
         # From the root, so that a relative `dir` is the same registry in every subfolder.
         os.chdir(self.root)
         try:
             with watching() as inputs:
                 main = self._import()
+                main.place(self._location.dir)
                 dora = main.dora
                 inputs.paths.update(map(os.path.abspath, main.schema.files()))
         finally:
             os.chdir(self._typed_in)
-        if self._dir:
-            dora.dir = self._dir
         inputs.paths.add(str(self.root / "pyproject.toml"))
         inputs.paths.add(sys.modules[self._location.module].__file__ or "")
         memory.keep(dora, inputs)
@@ -92,11 +99,6 @@ class Project:
                 raise
         return self.main.get_xp_from_sig(prefix)
 
-    @property
-    def _dir(self) -> Path | None:
-        folder = self._location.settings.get("dir")
-        return self.root / os.path.expanduser(folder) if folder else None
-
     @cached_property
     def _memory(self) -> Memory:
         # A memory is checked in the same environment as the import sees.
@@ -107,15 +109,17 @@ class Project:
 
     @cached_property
     def _dora_for_reading(self) -> DoraConfig:
+        if self._location.dir and not self._location.module:
+            return DoraConfig(dir=self._location.dir)
         last, still_holds = self._memory.recall()
         if last and still_holds:
             return last
-        if not self._dir:
+        if not self._location.dir:
             return self.main.dora
         dora = last or DoraConfig()
-        dora.dir = self._dir
+        dora.dir = self._location.dir
         if _reads_as_usual(dora):
-            return DoraConfig(dir=self._dir)
+            return DoraConfig(dir=self._location.dir)
         try:
             return self.main.dora
         except Exception as error:

@@ -12,12 +12,35 @@ _SETTINGS = ("main", "grids", "dir")
 _HOW_TO_NAME = 'pass -P PACKAGE, or set main = "PACKAGE.train" under [tool.xp] in pyproject.toml'
 
 
+class NoProject(XPError):
+    """No `main` was named, and none is here."""
+
+
 @dataclass
 class Location:
     root: Path
     module: str
     function: str = "main"
     settings: dict[str, str] = field(default_factory=dict)  # From [tool.xp].
+
+    @property
+    def dir(self) -> Path | None:
+        folder = self.settings.get("dir")
+        return self.root / os.path.expanduser(folder) if folder else None
+
+
+def configured_dir(module: str, here: Path) -> Path | None:
+    """The `[tool.xp] dir` that `xp`, typed here, would give the `main` of this module."""
+    home, settings = _nearest_settings([here, *here.parents])
+    if home is None:
+        return None
+    configured = settings.get("main", "").partition(":")[0]
+    package = _package_of(module)
+    # Not for a `main` that a test or a one-off script defines, with a `dir` of its own.
+    is_project = module.endswith(".train") or (package and package == _package_of(configured))
+    if module == configured or (is_project and _root_of(module, [home])):
+        return Location(home, module, settings=settings).dir
+    return None
 
 
 def locate(package: str, main_module: str, here: Path) -> Location:
@@ -47,6 +70,14 @@ def locate(package: str, main_module: str, here: Path) -> Location:
             settings.pop("grids", None)  # They drive the other package.
         return Location(home, module, function or "main", settings)
     return Location(_root_of(module, folders) or here, module, function or "main")
+
+
+def locate_registry(here: Path) -> Location | None:
+    """With no project, the folder in which `xp run --script` has left XPs, or is set to."""
+    folders = [here, *here.parents]
+    home, settings = _nearest_settings(folders)
+    home = home or next((each for each in folders if os.path.isdir(each / "outputs/xps")), None)
+    return Location(home, "", settings={"dir": "outputs", **settings}) if home else None
 
 
 def _package_of(target: str) -> str:
@@ -80,7 +111,7 @@ def _search(folders: list[Path], main_module: str) -> str:
             )
         if os.path.exists(folder / ".git"):
             break
-    raise XPError(
+    raise NoProject(
         f"no project found: no package in {folders[0]} or above has a {main_module}.py.\n"
         f"Go to your project, or {_HOW_TO_NAME}. `xp init DIR` makes a new one."
     )

@@ -67,7 +67,7 @@ class Order:
         expose_dora()
         sys.argv[1:] = self.argv
         main = getattr(import_module(module), name)
-        main.dora.elastic = dora.elastic
+        main.dora.update(self.settings)  # Flags have changed some, and a plain script has none.
         if not self.code:
             os.chdir(self.typed_in)
         return main.run_job(dora, self.sig, self.argv)

@@ -61,7 +61,7 @@ def test_traceback_is_shown_whole_once_and_logged(project):
     assert attempts(project)[0]["reason"] == "ValueError: boom"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2])
 def test_interrupted_run_is_cancelled(project, number):
     process = project.train().start(XP, "run", "--", "--gate", "never")
     await_events(project, "start", 1, process)
@@ -70,12 +70,47 @@ def test_interrupted_run_is_cancelled(project, number):
     assert ends(project) == [(1, "cancelled")]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
+def test_program_that_listens_is_asked_to_stop_and_has_not_completed(project, number):
+    process = project.train().start(XP, "run", "--", "--polite", "--gate", "never")
+    await_events(project, "looping", 1, process)
+    process.send_signal(number)
+    assert finished(process)[0] == 128 + number
+    assert len(project.events("stop")) == len(project.events("callback")) == 1
+    assert [(a["end"], a["reason"]) for a in attempts(project)] == [
+        ("cancelled", f"ended by {number.name}")
+    ]
+
+
+def test_log_goes_on_while_the_program_saves_even_if_every_process_is_signalled(project):
+    program(
+        project,
+        "import psutil",
+        "xp.should_stop()",
+        "for process in (*psutil.Process().children(), psutil.Process()): process.terminate()",
+        "print('saved', xp.should_stop())",
+    )
+    assert project.xp("run", code=143).stdout == log_of(project) == "saved True\n"
+
+
+def test_sigterm_after_another_ranks_failure_asks_nobody_to_save(project):
+    command = [XP, "run", "--", "--polite", "--gate=never", "--before=assert rank == 0"]
+    rank_0 = project.train().start(*command, env={"RANK": "0", "WORLD_SIZE": "2"})
+    project.run(*command, env={"RANK": "1", "WORLD_SIZE": "2"}, code=1)
+    await_events(project, "looping", 1, rank_0)
+    rank_0.terminate()
+    assert finished(rank_0)[0] == 143
+    assert not project.events("callback") and ends(project) == [(2, "failed")]
+
+
 def test_second_run_is_refused_unless_forced(project):
     first = project.train().start(XP, "run", "--", "--gate", "gate")
     await_events(project, "start", 1, first)
     assert f"process {first.pid}" in project.xp("run", "--", "--gate", "gate", code=1).stderr
     direct = [sys.executable, "-c", "from proj.train import main; main()", "--gate", "gate"]
     assert project.run(*direct, code=1).stderr.startswith("error: XP ")
+    later_rank = {"RANK": "1", "WORLD_SIZE": "2"}  # It would wait for a rank 0 that was refused.
+    assert "is held" in project.xp("run", "--", "--gate", "gate", env=later_rank, code=1).stderr
     project.xp("run", "--force", "--", "--gate", "gate", "--show")
     assert ends(project) == [(1, None), (1, "completed")]
 
@@ -234,4 +269,9 @@ def test_script_is_an_xp_named_by_its_path_and_arguments_even_with_no_project(pr
     ):
         done = project.xp("run", "--script", path, "--", "--x", word)
         assert done.stdout == f"__main__ ['--x', '{word}']\n"
-    assert len(list(project.outputs.glob("xps/*"))) == 2
+    rows = project.json("ls", cwd="tools")
+    assert [row["state"] for row in rows] == ["COMPLETED"] * 2
+    sig = next(row["sig"] for row in rows if "a b" in row["name"])
+    assert project.xp("run", "-f", sig, cwd="tools").stdout == "__main__ ['--x', 'a b']\n"
+    assert project.info(sig)["attempts"] == 3
+    assert "no project found" in project.xp("run", code=1).stderr

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -73,6 +74,43 @@ def test_agents_can_meet_at_an_endpoint_and_restart_together(project, backend):
     results = [finished(agent) for agent in agents]
     assert [code for code, _ in results] == [0, 0], results
     assert ends(project) == [(2, "failed"), (2, "completed")]
+
+
+def test_host_that_joins_spends_no_restart_though_workers_lose_their_peers(project):
+    command = [XP, "run", "--min_nodes=2", "--max_nodes=3", *QUICK, "--", "--ddp", "--gate=gate"]
+    agents = [project.train().start(*command) for _ in range(2)]
+    await_events(project, "looping", 2, *agents)
+    agents.append(project.start(*command))
+    await_events(project, "looping", 5, *agents)
+    project.open_gate()
+    assert [finished(agent)[0] for agent in agents] == [0] * 3
+    assert ends(project) == [(2, "preempted"), (3, "completed")]
+
+
+def test_agent_that_is_signalled_lets_its_workers_save(project):
+    toy = ["--polite", "--gate=never"]
+    agent = project.train().start(XP, "run", "--ddp_workers=2", *QUICK, "--", *toy)
+    await_events(project, "looping", 2, agent)
+    agent.send_signal(signal.SIGUSR2)
+    assert finished(agent)[0] == 128 + signal.SIGUSR2
+    assert len(project.events("stop")) == len(project.events("callback")) == 2
+    assert ends(project) == [(2, "cancelled")]
+
+
+def test_script_under_an_agent_gets_the_projects_settings(project):
+    train = project.train().root / "proj/train.py"
+    train.write_text(train.read_text().replace('exclude=["show"]', "work_in_folder=True"))
+    project.write("go.py", "open('here', 'w')")
+    project.xp("run", "--script=go.py", "--ddp_workers=1")
+    assert len(list(project.outputs.glob("xps/*/here"))) == 1
+
+
+def test_agent_sees_that_its_workers_have_ended_only_at_its_next_look(project):
+    agent = project.train().start(XP, "run", "--monitor_interval=3600", *QUICK)
+    await_death(project, [await_events(project, "end", 1, agent)[0]["pid"]])
+    with pytest.raises(subprocess.TimeoutExpired):
+        agent.wait(2)  # Twenty looks, by default.
+    assert ends(project) == [(1, None)]
 
 
 def test_agent_gives_up_when_too_few_hosts_come(project):
