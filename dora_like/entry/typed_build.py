@@ -17,6 +17,8 @@ from dora_like.entry.typed_values import from_words, has_own_syntax, type_name
 from dora_like.errors import XPError
 from dora_like.registry.signature import jsonable
 
+SWITCHED_OFF = ("none", "null", "false")
+
 
 class Building:
     """`unused` ends as the flags that belong to no selected variant. `defaults` holds what each
@@ -65,7 +67,7 @@ class Building:
     def _section(self, section: Section, path: str, default: Any) -> Any:
         switch = " ".join(self.unused[path]).lower() if path in self.unused else None
         self.unused.pop(path, None)
-        if switch in ("none", "null", "false") and section.optional:
+        if switch in SWITCHED_OFF and section.optional:
             self.defaults[path] = default
             self.selected[path] = "none"
             return None

@@ -13,7 +13,7 @@ from typing import Any
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry import typed_fields, typed_values
 from dora_like.entry.argparse_main import FlagMain, FlagSchema, program_arguments
-from dora_like.entry.typed_build import Building
+from dora_like.entry.typed_build import SWITCHED_OFF, Building
 from dora_like.entry.typed_fields import REQUIRED, Field, is_model, leaves_of, section_of
 from dora_like.errors import XPError, did_you_mean
 from dora_like.registry.identity import same
@@ -59,8 +59,6 @@ class TypedSchema(FlagSchema):
             if _FLAG.match(argument):
                 name, has_value, value = argument[2:].partition("=")
                 path = self._path(name)
-                if has_value and value.lower() in ("none", "null"):
-                    flags = {k: v for k, v in flags.items() if not k.startswith(f"{path}.")}
                 flags = {k: v for k, v in flags.items() if not path.startswith(f"{k}.")}
                 flags[path] = [value] if has_value else []
                 words = None if has_value else flags[path]
@@ -68,6 +66,8 @@ class TypedSchema(FlagSchema):
                 raise XPError(f"{argument!r} follows no flag. Arguments look like --key value.")
             else:
                 words.append(argument)
+            if " ".join(flags[path]).lower() in SWITCHED_OFF:
+                flags = {k: v for k, v in flags.items() if not k.startswith(f"{path}.")}
         return flags
 
     def describe(self, argv: Sequence[str]) -> Meaning:
@@ -112,6 +112,8 @@ class TypedSchema(FlagSchema):
             if not isinstance(value, Mapping):
                 inner = typed_fields.fields_of(type(value)).values()
                 value = {each.name: getattr(value, each.name) for each in inner if each.keyword}
+            if not value:  # No field would switch it on.
+                yield f"--{path}=true"
             yield from self.to_argv({f"{path}.{name}": item for name, item in value.items()})
             return
         plain = jsonable(value)
@@ -119,10 +121,12 @@ class TypedSchema(FlagSchema):
         if plain is None and all(field.annotation is str for field in fields):
             raise XPError(f"--{path} takes str, not None.")
         with suppress(ValueError):
-            options = typed_fields.options_of(fields[0].annotation)
-            is_ambiguous = isinstance(plain, str) and {str, Any, object} & set(options)
-            if is_ambiguous and typed_values.from_text(fields[0].annotation, text) != plain:
-                text = json.dumps(plain)
+            # Quotes keep "none" or "3" from meaning what another member of a union would read.
+            read = jsonable(typed_values.from_text(fields[0].annotation, text))
+            if isinstance(plain, str) and read != plain:
+                quoted = json.dumps(plain)
+                if jsonable(typed_values.from_text(fields[0].annotation, quoted)) == plain:
+                    text = quoted
         yield f"--{path}={text}"
 
     def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:

@@ -32,10 +32,12 @@ def from_text(annotation: Any, text: str) -> Any:
         return _text_as(options[0], text)
     if type(None) in options and text.lower() in ("none", "null"):
         return None
-    if str in options and text.startswith('"'):  # How to say the text "none", or "3".
+    if text.startswith('"'):  # How to say the text "none", or "3".
         with suppress(ValueError):
-            return json.loads(text)
-    for option in sorted(options, key=lambda each: (each is str, _origin(each) in _SEQUENCES)):
+            return from_data(annotation, json.loads(text))
+    # The kinds that read the most come last: "1" is an int before it is true.
+    last = (str, *_SEQUENCES, bool)
+    for option in sorted(options, key=lambda each: [_origin(each) is kind for kind in last]):
         with suppress(ValueError):
             return _text_as(option, text)
     raise ValueError
@@ -104,7 +106,8 @@ def _data_as(kind: Any, data: Any) -> Any:
         given.pop("", None)
         return kind.model_validate(given) if is_pydantic(kind) else kind(**given)
     is_basic = origin in (bool, int, float, str, type(None), dict, abc.Mapping, *_SEQUENCES)
-    if is_basic or is_model(kind) or not isinstance(data, str):
+    # `type("x")` would quietly give `str`, and a name in a flag must never import code.
+    if is_basic or is_model(kind) or origin is type or not isinstance(data, str):
         raise ValueError
     if hasattr(kind, "fromisoformat"):
         return kind.fromisoformat(data)

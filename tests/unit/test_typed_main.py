@@ -1,10 +1,10 @@
 """Typed configs, as dataclasses and as pydantic models."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Literal, NewType
+from typing import Any, Literal, NewType
 
 import pydantic
 import pytest
@@ -17,6 +17,9 @@ from dora_like import XPError, typed_main
 class Precision(enum.Enum):
     HALF = 16
     FULL = 32
+
+
+Norm = enum.Enum("Norm", "NONE BATCH")
 
 
 @dataclass
@@ -146,6 +149,36 @@ def test_pydantics_aliases_unions_and_own_types():
     values = {"wait": "PT1M", "seed": 3, "loader": Torch(workers=7), "stages": [Ema(lr=2)]}
     cfg = main.get_xp(main.value_to_argv(values)).cfg
     assert dict(cfg) == values | {"wait": timedelta(minutes=1)}
+
+
+@both
+@pytest.mark.parametrize("off", ["--ema none", "--ema=None", "--ema false"])
+def test_switching_a_section_off_drops_its_earlier_fields(config, off):
+    assert main_of(config).get_xp(["--ema.decay=0.5", *off.split()]).cfg.ema is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Literal["none", "mean"] | None, "none"),
+        (Norm | None, Norm.NONE),
+        (Path | None, Path("none")),
+        (bool | int, 1),
+        (bool | int, True),
+        (int | str, "3"),
+        (Any, "3"),
+        (Ema | None, {}),
+    ],
+)
+def test_a_launchers_value_is_not_read_as_another_member_of_its_union(kind, value):
+    main = main_of(make_dataclass("Config", [("x", kind, None)]))
+    arrived = main.get_xp(main.value_to_argv({"x": value})).cfg.x
+    assert repr(arrived) == repr(Ema() if value == {} else value)
+
+
+def test_a_flag_cannot_name_a_class():
+    with pytest.raises(XPError, match="--x takes type"):
+        main_of(make_dataclass("Config", [("x", type, int)])).get_xp(["--x=float"])
 
 
 def test_required_and_ambiguous_fields_are_named():
