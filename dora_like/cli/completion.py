@@ -64,4 +64,6 @@ def _script(shell: str) -> str:
                 action.nargs = None  # Or shtab would offer it for every later word too.
     body = 'compgen -W "$({})" -- "$1"' if shell == "bash" else "compadd -- $({})"
     helpers = [f"_xp_{kind}() {{ {body.format(_ASK.format(kind))}; }}" for kind in _KINDS]
-    return str(shtab.complete(top, shell, preamble="\n".join(helpers)))
+    script = shtab.complete(top, shell, preamble="\n".join(helpers))
+    # With shtab's `(*)`, zsh completes only the first of several words.
+    return re.sub(r'(?m)^  "\(\*\)::?', '  "*:', script) if shell == "zsh" else str(script)
