@@ -27,7 +27,7 @@ LAST_WORDS = 10  # Seconds from a program's last line to its outcome, on a busy 
 # The grids grow while the faults go on, so that there is always something to submit.
 GRID = """
 import os, pathlib
-launcher.slurm_(partition="scavenge", gpus=0, cpus_per_task=10, mem_per_gpu=1)
+launcher.slurm_(partition="scavenge", gpus=0, cpus_per_task=6, mem_per_gpu=1)
 for seed in range(pathlib.Path(os.environ["SCRATCH"], "released").stat().st_size):
     if seed % 3 != {skipped}:
         launcher.slurm(gpus=4 if seed % 20 == 7 else 0, time=60 + seed % 2)(seed=seed)
@@ -72,15 +72,20 @@ class Chaos:
         host = "node5" if dice.random() < 0.1 else "login"
         self.grid(f"g{dice.randrange(3)}", *flags, command=command, host=host)
 
+    def busy_node(self, dice):
+        """By the programs' notes, since the controller may be down."""
+        recent = sorted({event["host"] for event in self.project.events()[-30:]}) or NODES
+        return recent[int(dice.random() * len(recent))]
+
     def preempt(self, dice):
-        node = dice.choice(NODES)
+        node = self.busy_node(dice)
         self.say(f"a job of higher priority asks for {node}")
         flags = ("--job-name=urgent", "--exclusive", f"--nodelist={node}", "--output=/dev/null")
         sent = self.cluster.run("sbatch", *flags, "--wrap=sleep 1", check=False)
         self.counts["preempting jobs"] += bool(sent)
 
     def crash(self, dice):
-        node, seconds = dice.choice(NODES), dice.uniform(5, 45)
+        node, seconds = self.busy_node(dice), dice.uniform(5, 45)
         self.say(f"{node} crashes, for {seconds:.0f} s")
         began = time.time()
         self.cluster.minislurm("crash", node)
@@ -108,7 +113,7 @@ class Chaos:
             fault(dice)
 
     def storm(self, seed):
-        faults = [(self.submit, 4)] * 3 + [(self.preempt, 30), (self.crash, 35), (self.outage, 45)]
+        faults = [(self.submit, 4)] * 3 + [(self.preempt, 20), (self.crash, 30), (self.outage, 45)]
         self.release(1)
         with ThreadPoolExecutor(len(faults)) as pool:
             running = [pool.submit(self.repeat, *f, f"{seed}/{n}") for n, f in enumerate(faults)]

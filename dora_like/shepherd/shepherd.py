@@ -9,7 +9,7 @@ from dora_like import console
 from dora_like.backends.protocol import NoNodesNow, QueueFull
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.registry import files, jobs
+from dora_like.registry import jobs
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP

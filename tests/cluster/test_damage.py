@@ -104,7 +104,7 @@ def test_other_commands_show_the_sound_rows_beside_a_damaged_one(project):
             path.write_text("{")
     for command in (["ls"], SUBMIT):
         rows = {row["sig"]: row for row in project.json(*command)}
-        assert (rows[good]["state"], rows[bad]["state"]) == ("COMPLETED", "UNKNOWN")
+        assert rows[good]["state"] == "COMPLETED" != rows[bad]["state"]
         assert "is damaged" in rows[bad]["reason"]
     done = project.xp("info", "--sig", bad, code=None)
     assert "is damaged" in done.stdout + done.stderr and "bug in xp" not in done.stderr

@@ -221,6 +221,15 @@ def test_a_job_that_completes_as_it_is_replaced_does_not_run_again(slurm_project
     assert_each_ran_once(project, project.finish("--replace"))
 
 
+def test_a_job_that_is_restarted_after_every_rank_succeeded_does_not_run_again(slurm_project):
+    project = slurm_project.train()
+    dies = "scontrol requeue $SLURM_JOB_ID; kill -9 $PPID"  # Before the job's last step.
+    project.wrap_command("srun", f'$REAL "$@" || exit; [ $SLURM_RESTART_COUNT ] && exit; {dies}')
+    sweep(project, [1])
+    assert_each_ran_once(project, project.finish())
+    assert "has completed already" in project.logs()
+
+
 def test_a_refresh_asks_slurm_twice_at_most_and_not_at_all_once_every_xp_has_ended(slurm_project):
     project, cluster = slurm_project.train(), slurm_project.cluster
     project.grid(f"""
