@@ -37,14 +37,35 @@ class DecoratedMain:
         self._sources = Sources(function.__module__, schema.declares_defaults)
         self._recorded = Recorded(schema, self._sources.digest)
         self._lookups: WeakSet[Lookup] = WeakSet()
+        self._is_placed = False
 
     @property
     def dora(self) -> DoraConfig:
+        if not _is_being_defined(self.main.__module__):
+            self._place_by_default()
         return self.schema.dora
 
     @dora.setter
     def dora(self, dora: DoraConfig) -> None:
+        self._is_placed |= not _is_being_defined(self.main.__module__)
         self.schema.dora = dora
+
+    def place(self, folder: Path | None) -> None:
+        """Settle the registry: this folder, or else the one that the program gives."""
+        self._is_placed = True
+        if folder:
+            self.schema.dora.dir = folder
+
+    def _place_by_default(self) -> None:
+        """Outside `xp`, use the registry that it would, or that of the program that started us."""
+        if not self._is_placed:
+            from dora_like.entry.project_search import configured_dir
+
+            here = Path.cwd()
+            folder = configured_dir(self.target.partition(":")[0], here)
+            self.place(folder)
+            if folder or self.schema.dora.dir.is_relative_to(here):
+                self._use_parents_registry()
 
     @property
     def registry(self) -> Registry:
@@ -61,6 +82,7 @@ class DecoratedMain:
             return self.schema.bypass(self.main, argv)
         xp = None
         try:
+            self._place_by_default()
             xp = self._inherited(argv) or self._register(argv)
             return foreground.run(self.registry, xp, functools.partial(self.run_xp, xp))
         except XPError as error:
@@ -85,18 +107,20 @@ class DecoratedMain:
         pid, _, rest = env.PARENT.get().partition(" ")
         target, _, folder = rest.partition(" ")
         if target == self.target and pid != str(os.getpid()):
-            self.dora.dir = Path(folder)
+            self.place(Path(folder))
 
     def lookup(
         self, on_drift: str | None = None, previous: Mapping[str, str] | None = None
     ) -> Lookup:
         self.schema.refresh()
+        self._place_by_default()
         lookup = Lookup(self._recorded, on_drift, previous)
         self._lookups.add(lookup)
         return lookup
 
     def _find(self, argv: Sequence[str]) -> tuple[Lookup, XP]:
         self.schema.refresh()
+        self._place_by_default()
         lookup = Lookup(self._recorded)
         xp = lookup.find(argv)
         lookup.check()
@@ -196,9 +220,15 @@ class DecoratedMain:
 
     def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str]) -> Any:
         """Run a ticket's XP with its recorded values, in the registry that it was submitted to."""
-        self.dora.dir, self.dora.xps = dora.dir, dora.xps
-        self.dora.git_save = dora.git_save
+        self.place(dora.dir)
+        self.dora.xps, self.dora.git_save = dora.xps, dora.git_save
         return self.run_xp(self._recorded.for_job(sig, argv))
+
+
+def _is_being_defined(module: str) -> bool:
+    """`[tool.xp] dir` beats what the module itself assigns, and not what its importer does."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    return bool(spec) and (module == "__main__" or getattr(spec, "_initializing", False))
 
 
 def _import_main(defined_in: str, target: str) -> Any:

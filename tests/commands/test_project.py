@@ -1,6 +1,7 @@
 """Finding the project, and remembering where its registry is."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -146,3 +147,22 @@ def test_configured_dir_is_read_though_the_code_is_broken_or_was_never_imported(
     project.write("proj/paths.py", "syntax error")
     elsewhere = {"XP_CACHE_DIR": str(project.scratch / "another")}
     assert folder(project) == folder(project, env=elsewhere) == f"{project.root}/results/xps/{SIG}"
+
+
+def test_configured_dir_is_also_the_registry_of_python_and_of_scripts(project):
+    ending = "main.dora.dir = 'assigned'\nif __name__ == '__main__':\n    main()\n"
+    package(project).write("proj/train.py", TRAIN + ending)
+    project.write("pyproject.toml", "[tool.xp]\ndir = 'results'")
+    project.run(sys.executable, "-m", "proj.train")
+    assert folder(project) == f"{project.root}/results/xps/{SIG}"
+    script = """if True:
+        import argparse, sys
+        sys.path.insert(0, "..")
+        from proj.train import main, argparse_main
+        print(main.get_xp([]).folder.parents[1])
+        main.dora.dir = "../chosen"
+        print(main.get_xp([]).folder.parents[1])
+        print(argparse_main(argparse.ArgumentParser(), dir="../own")(lambda: 0).dora.dir)
+    """
+    printed = project.run(sys.executable, "-c", script, cwd="proj").stdout.split()
+    assert printed == [str(project.root / name) for name in ("results", "chosen", "own")]
