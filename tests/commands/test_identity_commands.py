@@ -54,6 +54,17 @@ def test_drift_exits_1_and_changes_nothing_until_a_choice_is_made(project):
     assert project.submit()[0]["sig"] == fork["sig"]
 
 
+def test_xp_whose_config_cannot_be_checked_is_refused_before_any_attempt(project):
+    project.train().xp("run")
+    for path in project.outputs.glob("xps/*/.xp/*.json"):
+        if path.name in ("record.json", "config.json"):
+            path.write_text("{")
+    before = sorted(project.outputs.glob("xps/**/*"))
+    for flags in ([], ["-d"], ["--clear"]):
+        assert "cannot be checked" in project.xp("run", *flags, code=1).stderr
+    assert sorted(project.outputs.glob("xps/**/*")) == before
+
+
 def test_a_queued_job_never_runs_with_an_edited_default(project):
     project.env["XP_LOCAL_CORES"] = "1"
     project.train().grid("launcher(gate='gate')\nlauncher(seed=1, lr=0.1)\nlauncher(seed=2)")
