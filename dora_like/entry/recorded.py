@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from dora_like import console
-from dora_like.entry import notes
+from dora_like.entry import notes, secrets
 from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
 from dora_like.registry import files, identity, records
@@ -34,11 +34,15 @@ class Recorded:
         # The arguments that `from_sig` handed out. They lead back to their XP, whatever their hash.
         self.reproduced: dict[str, str] = {}
 
+    @cached_property
+    def _secrets(self) -> frozenset[str]:
+        return secrets.secrets()
+
     def registry(self) -> Registry:
         return Registry(self._schema.dora)
 
     def request(self, argv: Sequence[str]) -> Request:
-        meaning = self._schema.describe(argv)
+        meaning = secrets.without(self._secrets, self._schema.describe(argv))
         return Request(meaning, self._code() if meaning.computed else "")
 
     def _request_for(self, ledger: Ledger, sig: str, argv: Sequence[str]) -> Request:

@@ -156,6 +156,16 @@ def test_a_default_may_differ_between_machines(tmp_path, monkeypatch):
         assert main.run_job(main.dora, EMPTY, [])["device"] == "cuda"
 
 
+def test_a_default_that_is_a_secret_variable_is_never_recorded_and_no_drift(tmp_path, monkeypatch):
+    for edit, token in enumerate(["hunter2-first", "hunter2-second"]):
+        monkeypatch.setenv("HF_TOKEN", token)
+        monkeypatch.setenv("DEVICE", token)
+        main = program(tmp_path, **{f"key{edit}": 1})
+        assert main.run_job(main.dora, one(main).sig, [])["device"] == token
+        assert main.get_xp_from_sig(EMPTY).cfg.device == token
+    assert b"hunter2" not in b"".join(on_disk(tmp_path).values())
+
+
 def test_naming_the_old_default_does_not_make_an_edit_look_machine_dependent(tmp_path):
     one(program(tmp_path, a=1))
     main = program(tmp_path, a=2)
