@@ -10,6 +10,7 @@ from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 
 _IMPORT = re.compile(rb"^[^\n#]*import[^\n(]*(?:\([^)]*\))?", re.MULTILINE)
+_ENTRY_POINT = re.compile(rb"\b(?:argparse|hydra|typed)_main\b")
 
 
 def list_files(top: str, dora: DoraConfig) -> list[str]:
@@ -70,18 +71,27 @@ def grid_files(top: str, names: list[str], grid_dirs: list[Path]) -> set[str]:
     given = {f"{path}/" for each in grid_dirs for path in paths_inside(top, each)}
     usual = {found[0] for name in names if (found := re.match(r"(.*/)?grids/", name))}
     folders = tuple(given | usual)
-    modules = [name for name in names if name.endswith(".py") and os.path.isfile(f"{top}/{name}")]
+    sources = [n for n in names if n.endswith((".py", ".yaml")) and os.path.isfile(f"{top}/{n}")]
     grids = {
         name
-        for name in modules
+        for name in sources
         if name.startswith(folders)
+        and name.endswith(".py")
         and not os.path.basename(name).startswith("_")
-        and b"explorer" in Path(top, name).read_bytes()
+        and b"explorer" in (source := Path(top, name).read_bytes())
+        and not _ENTRY_POINT.search(source)
     }
     packages = {os.fsencode(Path(folder).name) for folder in folders}
     stems = {os.fsencode(Path(name).stem) for name in grids}
-    for name in modules if grids else []:
+    dotted = [os.fsencode(".".join(Path(name).with_suffix("").parts[-2:])) for name in grids]
+    # As in `import_module("proj.grids.big")`, or Hydra's `_target_: proj.grids.big.Model`.
+    by_name = re.compile(
+        rb"""(?:["']|_target_: *)(?:\w*\.)*(?:%s)\b(?!\.py)""" % b"|".join(map(re.escape, dotted))
+    )
+    for name in sources if grids else []:
         source, is_beside = Path(top, name).read_bytes(), name.startswith(folders)
+        if name not in grids and by_name.search(source):
+            return set()
         if name in grids or not (is_beside or any(package in source for package in packages)):
             continue
         for statement in _IMPORT.findall(source):

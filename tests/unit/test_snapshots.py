@@ -105,6 +105,26 @@ def test_grid_file_that_the_program_imports_is_code(repo, line):
     assert "WIDTH = 2" in (save(repo) / "proj/sweeps/g.py").read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("proj/conf/model.yaml", "_target_: proj.sweeps.g.Model"),
+        ("proj/train.py", "load('proj.sweeps.g')"),
+    ],
+)
+def test_grid_file_that_the_program_names_in_text_is_code(repo, name, text):
+    repo.write(name, text)
+    save(repo)
+    repo.write("proj/sweeps/g.py", "WIDTH = 2  # explorer")
+    assert "WIDTH = 2" in (save(repo) / "proj/sweeps/g.py").read_text()
+
+
+def test_entry_point_among_the_grids_is_code(repo):
+    for width in "12":
+        repo.write("proj/sweeps/g.py", f"@argparse_main(parser)  # explorer {width}")
+        assert (save(repo) / "proj/sweeps/g.py").read_text().endswith(width)
+
+
 def test_links_follow_saved_code_and_still_reach_what_is_not_saved(repo):
     repo.write("data/set", "samples")
     (repo.root / "proj/alias.py").symlink_to(repo.root / "proj/train.py")
