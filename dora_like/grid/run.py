@@ -11,6 +11,7 @@ from typing import Any
 from dora_like import console
 from dora_like.conf import SlurmConfig, SubmitRules
 from dora_like.console import plural
+from dora_like.entry import notes
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.grid import acting, patterns
@@ -140,6 +141,12 @@ def _read(
     wanted = listed
     needed = {sig for one in listed for sig in (one.xp.sig, *one.parents)}
     dropped = [sig for sig in dict.fromkeys([*before.sigs, *before.dropped]) if sig not in needed]
+    if dropped and not before.found and (fresh := listing.wanted.keys() - before.sigs):
+        console.warn(
+            f"{name} no longer lists {notes.some(dropped)}, and now lists "
+            f"{notes.some(sorted(fresh))}. If Dora ran it last and you have changed nothing, Dora "
+            "misread a launcher's value: docs/moving-from-dora.md says how to keep its XPs."
+        )
     if args.patterns:
         rows = patterns.select([name_of(one.xp.delta) for one in listed], args.patterns)
         wanted = [listed[row] for row in rows]

@@ -99,6 +99,17 @@ def test_what_dora_pickled_into_a_checkpoint_loads(project):
     assert python(project, load).stdout == "4c234bbd 1.0 4c234bbd [] 1\n4c234bbd {} default\n"
 
 
+def test_first_run_of_doras_grid_says_when_its_xps_are_not_those_listed_now(project):
+    project.train(TRAIN).grid("launcher(lr=1)")
+    links = project.outputs / "grids/g"
+    links.mkdir(parents=True)
+    (links / "97d170e1").symlink_to("../../xps/97d170e1")
+    said = project.xp("grid", "g", "--dry_run").stderr
+    assert "no longer lists 97d170e1, and now lists 4c234bbd" in said
+    project.grid("launcher(lr=1)\nlauncher()")
+    assert "no longer lists" not in project.xp("grid", "g", "--dry_run").stderr
+
+
 def test_log_progress_logs_after_the_steps_that_update_announces(project):
     code = """
         import logging, dora_like.compat
