@@ -1,6 +1,7 @@
 """Where code snapshots are kept. A folder in `codes/` is whole, because it was renamed there."""
 
 import os
+from contextlib import suppress
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
@@ -13,8 +14,15 @@ def codes_folder(dora: DoraConfig) -> str:
     return os.path.join(dora.dir, "codes")
 
 
-def write_place(code: str, place: str) -> None:
-    files.write_record(f"{code}/{RECORD}", {"place": place})
+def write_record(code: str, place: str, digest: str) -> None:
+    files.write_record(f"{code}/{RECORD}", {"place": place, "digest": digest})
+
+
+def read_digest(code: str) -> str | None:
+    """Of its content when it was saved."""
+    with suppress(files.DamagedFile):
+        return (files.read_record(f"{code}/{RECORD}") or {}).get("digest")
+    return None
 
 
 def read_place(code: str) -> str:

@@ -69,15 +69,18 @@ class _Checkout:
         self.grids = grid_files(top, self.names, grid_dirs)
 
     def save(self) -> str:
-        folder = self._folder_for(self.top)
+        folder = self._folder_for(self._digest(self.top))
         if os.path.isdir(folder):
             return folder
         draft = files.temporary_name(folder)
         try:
             self._copy_to(draft)
-            folder = self._folder_for(draft)  # A file may have been edited meanwhile.
-            _run_commands(self.dora.post_git_save_commands, draft, self.top)
-            codes.write_place(draft, self.place)
+            digest = self._digest(draft)  # A file may have been edited meanwhile.
+            folder = self._folder_for(digest)
+            if commands := self.dora.post_git_save_commands:
+                _run_commands(commands, draft, self.top)
+                digest = self._digest(draft)
+            codes.write_record(draft, self.place, digest)
             try:
                 os.rename(draft, folder)
             except OSError:
@@ -87,15 +90,21 @@ class _Checkout:
             shutil.rmtree(draft, ignore_errors=True)
         return folder
 
-    def _folder_for(self, source: str) -> str:
+    def _folder_for(self, digest: str) -> str:
+        """Passes over a snapshot that a job, or someone through a `code` link, has edited."""
+        folder = f"{codes.codes_folder(self.dora)}/{digest}"
+        if os.path.isdir(folder) and codes.read_digest(folder) != self._digest(folder):
+            return self._folder_for(_short_hash(digest))
+        return folder
+
+    def _digest(self, source: str) -> str:
         contents = {
             name: _hash_file(f"{source}/{name}")
             for name in self.names
             if name not in self.grids and name not in self.links
         }
-        described = json.dumps([self.place, self.dora.post_git_save_commands, self.links, contents])
-        name = hashlib.sha256(described.encode()).hexdigest()[:20]
-        return f"{codes.codes_folder(self.dora)}/{name}"
+        described = [self.place, self.dora.post_git_save_commands, self.links, contents]
+        return _short_hash(json.dumps(described))
 
     def _link_target(self, name: str) -> str:
         """A link to saved code follows it into the snapshot. Any other still leads where it did."""
@@ -116,17 +125,21 @@ class _Checkout:
             os.symlink(target, f"{draft}/{name}")
 
 
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
 def _hash_file(path: str) -> str:
-    with open(path, "rb") as file:
+    """Empty for a file that is gone."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
         digest = hashlib.sha256(b"x" if os.fstat(file.fileno()).st_mode & 0o100 else b"-")
         while chunk := file.read(1 << 20):
             digest.update(chunk)
-    return digest.hexdigest()
+        return digest.hexdigest()
+    return ""
 
 
 def _run_commands(commands: list[str], draft: str, top: str) -> None:
-    if not commands:
-        return
     environ = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
     twins = [entry.replace(top, draft, 1) for entry in inherited_path() if entry.startswith(top)]
     environ["PYTHONPATH"] = os.pathsep.join([*twins, *inherited_path()])

@@ -24,7 +24,7 @@ def run_elsewhere(registry, sig, argv=()):
 
 
 def add_snapshot(registry, name):
-    codes.write_place(folder := f"{registry.dir}/codes/{name}", "")
+    codes.write_record(folder := f"{registry.dir}/codes/{name}", "", name)
     return folder
 
 

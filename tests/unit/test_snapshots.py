@@ -125,6 +125,18 @@ def test_entry_point_among_the_grids_is_code(repo):
         assert (save(repo) / "proj/sweeps/g.py").read_text().endswith(width)
 
 
+@pytest.mark.parametrize("commands", [[], ["echo built >> proj/train.py"]])
+def test_snapshot_that_was_edited_is_left_to_its_jobs_and_given_to_no_other(repo, commands):
+    first = save(repo, post_git_save_commands=commands)
+    saved = (first / "proj/train.py").read_text()
+    assert save(repo, post_git_save_commands=commands) == first
+    (first / "proj/train.py").write_text("a quick fix")
+    second = save(repo, post_git_save_commands=commands)
+    assert (second / "proj/train.py").read_text() == saved
+    assert (first / "proj/train.py").read_text() == "a quick fix"
+    assert save(repo, post_git_save_commands=commands) == second
+
+
 def test_links_follow_saved_code_and_still_reach_what_is_not_saved(repo):
     repo.write("data/set", "samples")
     (repo.root / "proj/alias.py").symlink_to(repo.root / "proj/train.py")
