@@ -116,7 +116,7 @@ class Submission:
     def apply(self, rules: SubmitRules, max_gpu_hours: float | None, confirmed: bool) -> None:
         """Everything that can refuse does so before the first write."""
         actions = self.plan(rules)
-        coming = _coming(actions)
+        coming = [a for a in _coming(actions) if a.verb is not Verb.HOLD or not a.sheep.stuck]
         if coming:
             self.check(actions, max_gpu_hours, confirmed)
             self._save_code()

@@ -131,7 +131,8 @@ def _follow(sheep: Sheep, parents: list[Sheep]) -> None:
     if not (sheep.status is State.WAITING or (died_unstarted and (broken or jobless or rerun))):
         return
     sheep.status, sheep.hint, sheep.stuck = State.WAITING, "", bool(broken)
-    if late := broken or unfinished:
+    waits_for_parents = died_unstarted or sheep.reason.startswith("parent ")  # Not a full queue.
+    if late := broken or jobless or (waits_for_parents and unfinished):
         sheep.reason = f"parent {late[0].xp.sig} is {late[0].status}"
-    elif died_unstarted or sheep.reason.startswith("parent "):
+    elif waits_for_parents:
         sheep.reason = "its parents have completed"

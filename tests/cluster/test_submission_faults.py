@@ -306,3 +306,16 @@ def test_a_job_can_submit_a_grid(slurm_project):
     outer = project.finish(name="outer")
     assert len(list(project.outputs.glob("tickets/*"))) == 2
     assert_each_ran_once(project, outer + project.finish())
+
+
+def test_a_pipeline_goes_through_a_cap_and_says_what_holds_each_child(slurm_project, cap_of_three):
+    project = slurm_project.train()
+    project.grid("""
+parents = [launcher(seed=seed, gate='gate') for seed in (1, 2, 3)]
+launcher.after(launcher.after(*parents)(seed=4))(seed=5)
+""")
+    child, grandchild = project.submit()[3:]
+    assert child["reason"] == "the queue takes no more of your jobs"
+    assert grandchild["reason"] == f"parent {child['sig']} is WAITING"
+    project.open_gate()
+    assert [row["attempts"] for row in project.finish("--check")] == [1] * 5
