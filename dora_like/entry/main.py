@@ -218,11 +218,15 @@ class DecoratedMain:
                 if self.dora.work_in_folder:
                     os.chdir(before)
 
-    def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str]) -> Any:
+    def defaults_digest(self) -> str:
+        """Stands for the code that gives the defaults. A ticket takes it to `run_job`."""
+        return self._sources.digest()
+
+    def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str], defaults: str = "") -> Any:
         """Run a ticket's XP with its recorded values, in the registry that it was submitted to."""
         self.place(dora.dir)
         self.dora.xps, self.dora.git_save = dora.xps, dora.git_save
-        return self.run_xp(self._recorded.for_job(sig, argv))
+        return self.run_xp(self._recorded.for_job(sig, argv, defaults))
 
 
 def _is_being_defined(module: str) -> bool:

@@ -156,8 +156,9 @@ class Recorded:
         last_run = records.nest(read_hydra_config(registry, sig))
         return XP(registry.dora, sig, argv, [], make_cfg=lambda: last_run)
 
-    def for_job(self, sig: str, argv: Sequence[str]) -> RunnableXP:
-        """The XP of a ticket, whatever its arguments would hash to today."""
+    def for_job(self, sig: str, argv: Sequence[str], defaults: str = "") -> RunnableXP:
+        """The XP of a ticket, whatever its arguments would hash to today. `defaults` stands for
+        the code at submission: the record may have moved on to later code, and a snapshot not."""
         ledger = Ledger(self.registry())
         try:
             record = ledger.record(sig) or ledger.rebuild(sig)
@@ -170,13 +171,17 @@ class Recorded:
         if record.config == request.config:
             return self.xp(sig, request.meaning, record.delta)
         # An edit cannot be told from a default that is right for this machine and must be kept.
-        if unexplained := {
+        unexplained = {
             key: (old, new)
             for key, (old, new) in found.drifted.items()
             if key in request.meaning.computed
             and identity.default_digest(key, new) not in record.declined
-        }:
+        }
+        if unexplained and not (defaults and defaults == request.code):
             raise XPError(notes.job_drift(sig, unexplained))
+        for key in unexplained:
+            del found.drifted[key]
+            found.machine_dependent.append(key)
         values = identity.recorded_values(request, ledger.config(sig), found, with_removed=True)
         if rank() == 0:
             self._note_from_job(ledger, sig, request, found, values)

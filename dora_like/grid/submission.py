@@ -99,6 +99,7 @@ class Submission:
 
         typed_in = env.ORIGINAL_DIR.get() or os.getcwd()
         program = Program(self.main.target, self.main.package, str(self.root), typed_in)
+        program.defaults = self.main.defaults_digest()
         if program.main.startswith("__main__:"):
             raise XPError("a job imports `main` by name. Define it in a module of your project.")
         self.registry.dora = replace(self.registry.dora, git_save=self._saves_code)

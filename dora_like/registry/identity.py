@@ -222,6 +222,8 @@ def revised(
         removed={key: value for key, value in kept.items() if key not in values},
     )
     changed = difference.added or difference.removed or accept
+    # A job may still run older code, from its snapshot.
+    replaced = {default_digest(key, old) for key, (old, _) in difference.drifted.items() if accept}
     return (
         replace(
             record,
@@ -229,6 +231,7 @@ def revised(
             resolved=digest(json.dumps(resolved)),
             arguments=dict.fromkeys(record.arguments, "") if changed else record.arguments,
             machine_dependent=sorted({*record.machine_dependent, *difference.machine_dependent}),
+            declined=sorted({*record.declined, *replaced}),
         ),
         new,
     )

@@ -46,6 +46,7 @@ class Ticket:
     name: str  # The job's. It ends with the token.
     parents: dict[str, str] = field(default_factory=dict)  # Signature to the token waited for.
     code: str = ""  # The snapshot, if there is one.
+    defaults: str = ""  # The digest of the code whose defaults were checked at submission.
     git: dict[str, Any] = field(default_factory=dict)
     created: float = field(default_factory=time.time)
 

@@ -39,7 +39,7 @@ class Record:
     named: list[str] = field(default_factory=list)
     machine_dependent: list[str] = field(default_factory=list)
     choices: dict[str, str] = field(default_factory=dict)  # "keep" or "fork", by drift.
-    declined: list[str] = field(default_factory=list)  # Digests of the defaults that "keep" hides.
+    declined: list[str] = field(default_factory=list)  # Digests of overruled defaults.
     created: float = field(default_factory=time.time)
 
 

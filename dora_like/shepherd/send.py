@@ -43,6 +43,7 @@ class Program:
     package: str
     root: str
     typed_in: str
+    defaults: str = ""
     code: str = ""
     git: dict[str, Any] = field(default_factory=dict)
 
@@ -95,6 +96,7 @@ class Sender:
             main=program.main,
             root=program.root,
             typed_in=program.typed_in,
+            defaults=program.defaults,
             dora=self.registry.dora.to_json(),
             slurm=slurm.asked(),
             members=[{"sig": xp.sig, "argv": xp.argv, "excluded": xp.excluded} for xp in xps],

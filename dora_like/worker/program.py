@@ -32,7 +32,8 @@ def run_program(here: Here, tell: Callable[..., None]) -> int:
         early_stopping.watch(here, lambda reason: tell(stopped=reason))
         module, _, name = here.ticket.main.partition(":")
         sys.argv[1:] = here.argv
-        getattr(import_module(module), name).run_job(dora, here.sig, here.argv)
+        main = getattr(import_module(module), name)
+        main.run_job(dora, here.sig, here.argv, here.ticket.defaults)
     except early_stopping.StoppedEarly:
         return 0
     except BaseException as error:

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from checkouts import commit_all, saving_project
+from checkouts import TRAIN, commit_all, saving_project
 from harness import states
 
 pytestmark = pytest.mark.slow
@@ -87,3 +87,16 @@ def test_copies_of_the_program_in_a_snapshot_use_the_real_registry(project):
     commit_all(project.root)
     folder = f"{project.outputs}/xps/97d170e1"
     assert project.xp("run", "--git_save").stdout.split() == ["copy", folder, "spawned", folder]
+
+
+@pytest.mark.slow
+def test_queued_job_keeps_its_machines_default_after_the_grid_ran_with_edited_code(project):
+    flag = 'parser.add_argument("--device", default="cuda" if "codes" in os.getcwd() else "cpu")'
+    source = TRAIN.replace("\n\n\n@", f"\n{flag}\n\n\n@")
+    saving_project(project).train(source).grid("launcher(gate='gate')\nlauncher(seed=1)")
+    project.env["XP_LOCAL_CORES"] = "1"
+    first, queued = (row["sig"] for row in project.submit())
+    project.wait_for(first, "RUNNING")
+    assert project.train(source + "# An edit.\n").submit()[1]["state"] == "PENDING"
+    project.open_gate()
+    assert project.wait_for(queued, "COMPLETED", "FAILED")["state"] == "COMPLETED"

@@ -166,6 +166,15 @@ def test_a_default_that_is_a_secret_variable_is_never_recorded_and_no_drift(tmp_
     assert b"hunter2" not in b"".join(on_disk(tmp_path).values())
 
 
+def test_a_job_in_its_snapshot_survives_an_accepted_edit(tmp_path):
+    saved = program(tmp_path, a=1)
+    one(saved)
+    one(program(tmp_path, a=2), on_drift="accept")
+    assert saved.run_job(saved.dora, EMPTY, [], saved.defaults_digest())["a"] == 2
+    with pytest.raises(Drift, match="a: 2 -> 3"):
+        one(program(tmp_path, a=3))
+
+
 def test_naming_the_old_default_does_not_make_an_edit_look_machine_dependent(tmp_path):
     one(program(tmp_path, a=1))
     main = program(tmp_path, a=2)
