@@ -126,3 +126,13 @@ def test_a_rule_that_cannot_stop_an_xp_is_reported(project):
     project.xp("grid", "full", "--dry_run", "--init")
     said = project.xp("grid", "g", "--dry_run").stderr
     assert "covers only one XP" in said and "1 XP will not stop early: the grid full" in said
+
+
+@pytest.mark.slow
+def test_a_stop_ends_ranks_that_wait_in_a_collective(project):
+    project.train().xp("run", "--", "--lr=1", "--steps=8")
+    worse = "launcher.slurm(gpus=2, max_failures=1)(lr=2, ddp=True)"
+    project.grid(f"{ONE_AT_A_TIME}\n{RULE}\nlauncher(lr=1)\n{worse}")
+    row = project.finish("--check")[1]
+    assert (row["state"], row["steps"], row["attempts"]) == ("STOPPED", 2, 1)
+    assert len(project.events("joined")) == 2 and not project.events("end", row["sig"])

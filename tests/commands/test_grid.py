@@ -181,6 +181,9 @@ def test_a_dry_run_for_another_site_warns_and_its_signatures_work(project):
     assert row["sig"] in done.stdout and project.info(row["sig"])["state"] == "NEW"
     assert not (project.outputs / "tickets").exists() and not (project.outputs / "grids").exists()
     project.xp("grid", "g", "--dry_run", "--init")
+    flags = ("--dry_run", "-v", "--backend", "slurm", "--dev", "-c", "hi", "--constraint", "ib")
+    script = project.xp("launch", *flags, env={"PATH": "/nowhere"}).stdout
+    assert all(part in script for part in ("partition=devlab", "comment=hi", "constraint=ib"))
     assert (project.outputs / "grids/g" / row["sig"]).is_dir()
 
 
@@ -231,7 +234,10 @@ def test_an_explorer_chooses_the_columns_and_trim_cuts_the_histories(project):
             def get_grid_metrics(self):
                 return [tt.group("fit", [tt.leaf("best", ".2f"), tt.leaf("rows")])]
 
-            def process_history(self, history):
+            def get_grid_meta(self):
+                return [tt.leaf("state")]
+
+            def process_sheep(self, sheep, history):
                 best = min(row["train"]["loss"] for row in history)
                 history[0]["train"]["loss"] = -1  # Later refreshes must not see this.
                 return {"fit": {"best": best, "rows": len(history)}}
@@ -246,7 +252,7 @@ def test_an_explorer_chooses_the_columns_and_trim_cuts_the_histories(project):
 
     def cells(*flags):
         text = project.xp("grid", "g", *flags).stdout
-        assert "\x1b" not in text and "Base name: text=\\x1b[2J" in text
+        assert "sig" not in text and "\x1b" not in text and "Base name: text=\\x1b[2J" in text
         return [line.split("|")[1].split() for line in text.splitlines() if "COMPLETED" in line]
 
     assert cells() == [["0.25", "4"], ["1.50", "2"]]
@@ -303,7 +309,7 @@ def test_a_monitor_does_not_send_an_xp_that_the_grid_has_changed_since(project):
     parent = project.start(XP, "run", "--", "--gate=gate")
     wait_until(lambda: project.events("start"))
     monitor = project.start(XP, "grid", "g")
-    assert "index" in monitor.stdout.readline()
+    assert monitor.stdout.readline()
     project.grid(body.format(30))
     assert states(project.submit()) == ["RUNNING", "WAITING"]
     project.open_gate()

@@ -111,6 +111,7 @@ def chain_whose_first_xp_failed(project):
 @pytest.mark.slow
 def test_a_parent_that_is_retried_alone_leaves_its_descendants_waiting(project):
     _, middle, _ = chain_whose_first_xp_failed(project.train())
+    project.submit("--max_gpu_hours", "1")  # Nothing can be sent, so nothing is asked.
     project.finish("--retry", "--check", "text=pre")
     # Nothing will send the middle one, so there is nothing to follow.
     [last] = project.finish("seed=2", timeout=60)

@@ -34,6 +34,7 @@ def test_the_table_fits_and_redraws_in_place(project, terminal):
     wait_until(lambda: screen() != first)
     assert "more rows" in screen() and "PENDING (Resources)" in screen()
     assert "\x1b[36m" in screen("-e")
+    wait_until(lambda: "next look in 2 s" in screen(), what=screen)  # It began at 1 s.
     project.open_gate()
     wait_until(lambda: "left 0" in screen(), what=screen)
     assert screen().count("index") == 1 and screen().count("COMPLETED") == 20
@@ -50,6 +51,9 @@ def test_a_narrow_window_keeps_one_table_and_the_explorers_traceback(project, te
             def process_history(self, history):
                 return history[0]["typo"]
 
+            def get_colors(self):
+                return ["35"]
+
         @Broken
         def explorer(launcher):
             launcher(gate="gate", text="模型" * 30)
@@ -61,6 +65,7 @@ def test_a_narrow_window_keeps_one_table_and_the_explorers_traceback(project, te
         wait_until(lambda before=screen(): screen() != before)  # noqa: B008
     wait_until(lambda: screen().count("index") == 1, timeout=10, what=screen)
     assert "\nKeyError: 'typo'" in screen() and "left" not in screen()
+    assert "\x1b[35m" in screen("-e")
 
 
 def test_a_terminal_that_does_not_know_its_size_gets_the_whole_table(project):
