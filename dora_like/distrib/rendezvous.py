@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +49,15 @@ class Host:
         self._path, self._nonce = path, os.urandom(16).hex()
         self._door, listener = network.listen(local_only), network.listen(local_only)
         self.port: int = listener.getsockname()[1]
-        self.store = TCPStore(
-            network.LOOPBACK, self.port, is_master=True, master_listen_fd=listener.detach(),
-            timeout=timedelta(seconds=config.rdzv_timeout), wait_for_workers=False,
-            multi_tenant=True,
+        open_store = partial(
+            TCPStore, network.LOOPBACK, self.port, is_master=True, wait_for_workers=False,
+            timeout=timedelta(seconds=config.rdzv_timeout), multi_tenant=True,
+            master_listen_fd=listener.detach(),
         )  # fmt: skip
+        try:
+            self.store = open_store()
+        except NotImplementedError:  # In torch 2.4, only the older server takes a socket.
+            self.store = open_store(use_libuv=False)
         door = self._door.getsockname()[1]
         where = {"addresses": self.addresses, "port": self.port, "door": door}
         files.write_record(path, {**where, "world_size": size, "nonce": self._nonce})
