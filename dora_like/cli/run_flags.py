@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dora_like.conf import ElasticConfig
-from dora_like.errors import UsageError
+from dora_like.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from dora_like.distrib.hosts import Host
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _START_METHODS = ("spawn", "fork", "forkserver")
 # These also apply to ranks that meet through the rendezvous file, so they ask for no agent.
 _WITHOUT_AGENT = ("rdzv_timeout", "local_addr", "socket_ifname")
+_RDZV_COUNTS = ("last_call_timeout", "keep_alive_interval", "keep_alive_max_attempt")
 _NEED_HOSTS = ("include", "exclude", "num_nodes", "launcher", "launcher_args", "placement")
 
 
@@ -89,9 +90,20 @@ def with_flags(config: ElasticConfig, args: argparse.Namespace) -> ElasticConfig
         if not is_fine:
             where = f"--{name} " if name in given else f"dora.elastic.{name}="
             raise UsageError(f"{where}{getattr(config, name)} must be {wanted}.")
+    _check_rdzv_conf(config.rdzv_conf)
     if (args.master_port or 0) > 65535:
         raise UsageError(f"--master_port {args.master_port} must be at most 65535.")
     return config
+
+
+def _check_rdzv_conf(options: dict[str, Any]) -> None:
+    """torch ignores an option that it does not know, and each backend has its own."""
+    for key, value in options.items():
+        if key in _RDZV_COUNTS:
+            if not (str(value).isdecimal() and int(value)):
+                raise UsageError(f"--rdzv_conf {key}={value} must be a whole number, at least 1.")
+        elif not str(key).endswith("timeout") and (advice := did_you_mean(str(key), _RDZV_COUNTS)):
+            raise UsageError(f"--rdzv_conf has no option {key}.{advice}")
 
 
 def agent_flag(args: argparse.Namespace) -> str | None:

@@ -152,7 +152,7 @@ def plan(
     """`per_node` workers on each host, or `total` over all of them. By default one a slot."""
     if include and exclude:
         raise UsageError("--include and --exclude contradict each other. Give one.")
-    if include:
+    if include is not None:  # An empty one, from an unset variable, must not mean every host.
         hosts = list(_included(hosts, include))
     if exclude and not (hosts := list(_not_excluded(hosts, exclude))):
         raise UsageError("--exclude leaves no host.")
