@@ -6,9 +6,9 @@ from pathlib import Path
 from harness import TESTS, wait_until
 
 DDP = (TESTS / "fixtures/ddp.py").read_text()
-# Forked workers share the agent's import of torch, and a lost host is noticed in 8 s.
-QUICK = ["--start_method", "fork", "--rdzv_conf"]
-QUICK += ["last_call_timeout=2,keep_alive_interval=2,keep_alive_max_attempt=4"]
+# Forked workers share the agent's import of torch. A busy machine must not look like a lost host.
+QUICK = ["--start_method=fork", "--rdzv_conf=keep_alive_max_attempt=24"]
+NOTICES_LOSS = ["--start_method=fork", "--rdzv_conf=keep_alive_interval=4,last_call_timeout=20"]
 
 
 def attempts(project):

@@ -38,10 +38,12 @@ class Ended(BaseException):
 
 def serve(order: Order) -> int:
     """Returns the exit status."""
-    told = _obey_signals_and_launcher(order)
     rounds = Rounds(order)
+    told: list[Outcome] = []
     try:
         with ExitStack() as stack:
+            stack.callback(_mute_signals)
+            _obey_signals_and_launcher(order, told)
             me = _meet(order, rounds, stack)
             from dora_like.worker.agent import run_agent
 
@@ -56,13 +58,18 @@ def serve(order: Order) -> int:
         raise
 
 
-def _obey_signals_and_launcher(order: Order) -> list[Outcome]:
-    """Either raises `Ended` in the main thread. Returns a list that gets the launcher's reason."""
-    told: list[Outcome] = []
+def _mute_signals() -> None:
+    """Leaving must not be cut short. `insist` bounds it, and would not hear of ignored signals."""
+    for number in ENDING_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def _obey_signals_and_launcher(order: Order, told: list[Outcome]) -> None:
+    """Either raises `Ended` in the main thread. `told` gets the launcher's reason."""
 
     def on_signal(number: int, _frame: object) -> None:
-        for other in ENDING_SIGNALS:  # Ending the workers is bounded, and must not be cut short.
-            signal.signal(other, signal.SIG_IGN)
+        _mute_signals()
         if told:
             raise Ended(told[0], 1)
         name = signal.Signals(number).name
@@ -94,7 +101,6 @@ def _obey_signals_and_launcher(order: Order) -> list[Outcome]:
         variables = next(messages, {}).get("env", {})
         os.environ.update(variables)
         threading.Thread(target=listen, args=(messages,), daemon=True).start()
-    return told
 
 
 def _place(order: Order) -> list[Any]:
@@ -165,7 +171,8 @@ def _elect(order: Order, me: Member, rounds: Rounds, path: Path) -> None:
             return
         time.sleep(0.3)
     raise XPError(
-        f"the first host of XP {order.sig} did not answer at {path} in {config.rdzv_timeout:g} s. "
+        f"the first host of XP {order.sig} did not answer {me.host} in {config.rdzv_timeout:g} s, "
+        f"at the addresses in {path}.\nCheck the firewall, --master_addr and --socket_ifname. "
         "If it is gone, add --force on one host."
     )
 

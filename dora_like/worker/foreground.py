@@ -23,6 +23,7 @@ from dora_like.worker.tee import output_copied_to
 from dora_like.worker.tracebacks import one_line, show_error
 
 _CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report.
+_OUTCOME_WAIT = 20  # Seconds for rank 0 to write the outcome.
 _OF_ONE_ATTEMPT = (
     env.ATTEMPT.name, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK",
     "NODE_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID",
@@ -49,7 +50,12 @@ def run(
         devices.restrict(registry.dora.devices)
         if spec.rank:
             attempt = _attempt_of_rank_0(registry, xp, spec, force)
-            return run_rank(registry, attempt, spec.rank, program)
+            try:
+                return run_rank(registry, attempt, spec.rank, program)
+            except Terminated:
+                if stop.was_heeded():  # Our exit would get rank 0 killed before it has concluded.
+                    _wait(lambda: Attempt.read(attempt.folder).outcome, _OUTCOME_WAIT)
+                raise
         gpus = count_gpus(spec)
         start = new_start(
             registry, xp, commit, world_size=spec.world_size, gpus=gpus, launch=launch_id(),
@@ -145,6 +151,10 @@ def run_rank(registry: Registry, attempt: Attempt, rank: int, program: Callable[
         """A launcher also sends SIGTERM when another rank has failed."""
         return stop.is_listened_to() and not attempt.is_marked_failed()
 
+    def all_have_saved() -> bool:
+        """A launcher kills every rank once one has left with an error."""
+        return len(attempt.reports()) == attempt.start.world_size or attempt.is_marked_failed()
+
     try:
         with output_copied_to(log), signals_obeyed(may_save) as asked:
             try:
@@ -159,7 +169,7 @@ def run_rank(registry: Registry, attempt: Attempt, rank: int, program: Callable[
             stopped = Terminated(asked[0] if asked else None)
             if os.getpid() == pid:
                 attempt.report(replace(report, result="interrupted", signal=stopped.signal))
-                _let_others_save(attempt, registry.dora.elastic.rdzv_timeout)
+                _wait(all_have_saved, registry.dora.elastic.rdzv_timeout)
             raise stopped
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | Terminated):
@@ -179,12 +189,9 @@ def run_rank(registry: Registry, attempt: Attempt, rank: int, program: Callable[
                 attempt.mark_failed()
 
 
-def _let_others_save(attempt: Attempt, timeout: float) -> None:
-    """A launcher kills every rank once one has left with an error."""
+def _wait(condition: Callable[[], object], timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    while len(attempt.reports()) < attempt.start.world_size:
-        if attempt.is_marked_failed() or time.monotonic() > deadline:
-            return
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.2)
 
 

@@ -77,6 +77,8 @@ def work(order: Order, variables: dict[str, str]) -> None:
     """One worker of an agent."""
     os.setsid()  # The agent ends the whole group, and decides what Ctrl-C means.
     threading.Thread(target=_end_with_agent, daemon=True).start()
+    with open(os.devnull) as nothing:  # A child such as ffmpeg would read the launcher's messages.
+        os.dup2(nothing.fileno(), 0)
     os.environ.update(variables)
     console.verbose = order.verbose
     # Undo what the agent and multiprocessing set, so that the program starts as it would alone.

@@ -1,7 +1,17 @@
 """`xp run` across the cluster's nodes: under each launcher, by hand, and through faults."""
 
 import pytest
-from distributed import DDP, QUICK, attempts, await_death, await_events, by_rank, ends, finished
+from distributed import (
+    DDP,
+    NOTICES_LOSS,
+    QUICK,
+    attempts,
+    await_death,
+    await_events,
+    by_rank,
+    ends,
+    finished,
+)
 from harness import XP, Project
 
 LAUNCHERS = {
@@ -39,37 +49,36 @@ def test_ddp_trains_across_two_hosts(slurm_project, launcher):
     assert ends(project) == [(3, "completed")]
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_every_rank_ends_when_the_launcher_is_lost(slurm_project, launcher):
-    project = slurm_project.train()
+def signal_the_launcher(project, launcher, signal, *toy):
+    """Returns its exit status, once every worker has ended."""
     command = [XP, "run", "-H", "node1,node2", *LAUNCHERS[launcher], *QUICK, "--", "--gate=never"]
     script = 'echo $$ >"$SCRATCH/launcher"; exec "$@"'
-    process = project.start("sh", "-c", script, "sh", *command, env={"XP_FORWARD_ENV": "SCRATCH"})
-    workers = [event["pid"] for event in await_events(project, "start", 2, process)]
-    project.run("sh", "-c", 'kill -9 "$(cat "$SCRATCH/launcher")"')
-    finished(process)
+    env = {"XP_FORWARD_ENV": "SCRATCH"}
+    process = project.train().start("sh", "-c", script, "sh", *command, *toy, env=env)
+    workers = [event["pid"] for event in await_events(project, "looping", 2, process)]
+    project.run("sh", "-c", f'kill -{signal} "$(cat "$SCRATCH/launcher")"')
+    status = finished(process)[0]
     await_death(project, workers)
-    assert [(a["end"], a["reason"]) for a in attempts(project)] == [
+    return status
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_every_rank_ends_when_the_launcher_is_lost(slurm_project, launcher):
+    signal_the_launcher(slurm_project, launcher, "KILL")
+    assert [(a["end"], a["reason"]) for a in attempts(slurm_project)] == [
         ("failed", "the launcher was lost")
     ]
 
 
 def test_ctrl_c_ends_every_rank(slurm_project):
-    project = slurm_project.train()
-    command = [XP, "run", "-H", "node1,node2", *QUICK, "--", "--gate=never"]
-    process = project.start(
-        "sh",
-        "-c",
-        'echo $$ >"$SCRATCH/launcher"; exec "$@"',
-        "sh",
-        *command,
-        env={"XP_FORWARD_ENV": "SCRATCH"},
-    )
-    workers = [event["pid"] for event in await_events(project, "start", 2, process)]
-    project.run("sh", "-c", 'kill -INT "$(cat "$SCRATCH/launcher")"')
-    assert finished(process)[0] == 130
-    await_death(project, workers)
-    assert ends(project) == [(2, "cancelled")]
+    assert signal_the_launcher(slurm_project, "torch", "INT") == 130
+    assert ends(slurm_project) == [(2, "cancelled")]
+
+
+def test_warning_to_the_launcher_lets_every_rank_save(slurm_project):
+    assert signal_the_launcher(slurm_project, "slurm", "USR2", "--polite") == 140
+    assert len(slurm_project.events("stop")) == 2
+    assert ends(slurm_project) == [(2, "cancelled")]
 
 
 def test_plain_script_gets_torchs_variables_and_its_failure_ends_the_other_host(slurm_project):
@@ -113,17 +122,8 @@ def test_killed_worker_restarts_the_group_from_its_checkpoint(slurm_project):
 
 def test_run_goes_on_without_a_lost_host_and_takes_in_a_new_one(own_cluster_project):
     project = own_cluster_project
-    size = ["--min_nodes=2", "--max_nodes=3", "--rdzv_id=mine", *QUICK]
-    launcher = project.start(
-        XP,
-        "run",
-        "-H",
-        "node[1-3]",
-        *size,
-        "--rdzv_conf=last_call_timeout=8,keep_alive_interval=3",
-        "--",
-        "--gate=gate",
-    )
+    size = ["--min_nodes=2", "--max_nodes=3", "--rdzv_id=mine", *NOTICES_LOSS]
+    launcher = project.start(XP, "run", "-H", "node[1-3]", *size, "--", "--gate=gate")
     await_events(project, "halfway", 3, launcher)
     project.cluster.minislurm("crash", "node2")
     await_events(project, "halfway", 5, launcher)
@@ -140,7 +140,7 @@ def test_run_goes_on_without_a_lost_host_and_takes_in_a_new_one(own_cluster_proj
 
 def test_losing_the_first_host_ends_the_others(own_cluster_project):
     project = own_cluster_project.train()
-    command = [XP, "run", "--min_nodes=2", *QUICK, "--", "--gate=never"]
+    command = [XP, "run", "--min_nodes=2", *NOTICES_LOSS, "--", "--gate=never"]
     agents = {host: project.start(*command, host=host) for host in ("node1", "node2")}
     first, other = by_rank(await_events(project, "start", 2, *agents.values()))
     project.cluster.minislurm("crash", first["host"])

@@ -97,17 +97,17 @@ def test_agent_that_is_signalled_lets_its_workers_save(project):
     assert ends(project) == [(2, "cancelled")]
 
 
-def test_script_under_an_agent_gets_the_projects_settings(project):
+def test_script_under_an_agent_gets_the_projects_settings_and_no_input(project):
     train = project.train().root / "proj/train.py"
     train.write_text(train.read_text().replace('exclude=["show"]', "work_in_folder=True"))
-    project.write("go.py", "open('here', 'w')")
-    project.xp("run", "--script=go.py", "--ddp_workers=1")
-    assert len(list(project.outputs.glob("xps/*/here"))) == 1
+    project.write("go.py", "open('here', 'w').write(open(0).read())")
+    project.xp("run", "--script=go.py", "--ddp_workers=1", input="for the agent alone")
+    assert [path.read_text() for path in project.outputs.glob("xps/*/here")] == [""]
 
 
-def test_agent_sees_that_its_workers_have_ended_only_at_its_next_look(project):
-    agent = project.train().start(XP, "run", "--monitor_interval=3600", *QUICK)
-    await_death(project, [await_events(project, "end", 1, agent)[0]["pid"]])
+def test_agent_sees_a_dead_worker_only_at_its_next_look(project):
+    agent = project.train().start(XP, "run", "--monitor_interval=3600", *QUICK, "--", "--fail=KILL")
+    await_death(project, [await_events(project, "start", 1, agent)[0]["pid"]])
     with pytest.raises(subprocess.TimeoutExpired):
         agent.wait(2)  # Twenty looks, by default.
     assert ends(project) == [(1, None)]

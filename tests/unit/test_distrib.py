@@ -96,6 +96,6 @@ def test_guest_with_another_nonce_is_not_counted_and_all_learn_who_is_missing(tm
         stranger = pool.submit(rendezvous.knock, stale, 2)
         guest = pool.submit(rendezvous.join, path, 1, 3, 60)
         with pytest.raises(XPError, match="rank 2 never came"):
-            host.gather(3, 2)
+            host.gather(3, 5)
         assert stranger.result() is None
         assert "rank 2 never came" in str(guest.exception())
