@@ -109,8 +109,11 @@ class Chaos:
 
     def repeat(self, fault, mean_pause, seed):
         dice = random.Random(seed)
-        while not self.calm.wait(dice.uniform(0, 2 * mean_pause)):
-            fault(dice)
+        try:
+            while not self.calm.wait(dice.uniform(0, 2 * mean_pause)):
+                fault(dice)
+        finally:
+            self.calm.set()  # A fault that could not be made ends the run.
 
     def storm(self, seed):
         faults = [(self.submit, 4)] * 3 + [(self.preempt, 20), (self.crash, 30), (self.outage, 45)]
@@ -120,7 +123,7 @@ class Chaos:
             try:
                 for count in range(self.xps):
                     self.release(count + 1)
-                    time.sleep(SECONDS_AN_XP)
+                    self.calm.wait(SECONDS_AN_XP)
             finally:
                 self.calm.set()
         for thread in running:

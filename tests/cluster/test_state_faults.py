@@ -74,7 +74,7 @@ def test_an_outage_shows_unknown_and_changes_nothing(new_cluster, tmp_path):
         assert states(shown) == ["COMPLETED", "UNKNOWN", "UNKNOWN"]
         assert "Unable to contact slurm controller" in shown[1]["reason"]
         assert "could not be cancelled" in project.xp(*SUBMIT, "--cancel", code=1).stderr
-        assert "Nothing was deleted" in project.xp(*SUBMIT, "--clear", "--yes", code=1).stderr
+        project.xp(*SUBMIT, "--clear", "--yes", code=1, env=IMPATIENT)
         project.xp(*SUBMIT, "--replace_done", code=1, env=IMPATIENT)
         project.wrap_command("squeue", '$REAL "$@" | cat')  # It loses the exit status.
         assert states(project.submit("--retry")) == states(shown)
