@@ -16,7 +16,7 @@ from dora_like.distrib import stop
 from dora_like.distrib.spec import get_distrib_spec
 from dora_like.errors import XPError
 from dora_like.registry import files, processes
-from dora_like.registry.attempts import Attempt, Report
+from dora_like.registry.attempts import Attempt, Outcome, Report
 from dora_like.worker import children, claim, verdict
 from dora_like.worker.job import Here
 from dora_like.worker.program import run_program
@@ -71,6 +71,10 @@ def _claim(here: Here, world_size: int) -> Attempt | None:
     earlier = [attempt for attempt in here.attempts() if attempt.start.token == ticket.token]
     for attempt in earlier:
         if attempt.outcome is None and attempt.start.job_id == here.job_id:
+            if attempt.all_ranks_succeeded():  # Only the job's last step was lost.
+                done = Outcome("completed", ended=attempt.reports()[0].time)
+                claim.release(here.registry, here.sig, attempt, done)
+                return None
             evidence = verdict.Evidence(attempt.start.world_size, attempt.reports(), 1)
             attempt.end(verdict.vanished(evidence, attempt.last_sign_of_life(here.registry)))
     if verdict.over_budget(earlier, here.slurm):
