@@ -1,6 +1,7 @@
 """Fixtures. Each pytest process has a cluster of its own, so cluster tests run side by side."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts a background pytest with Ctrl-C ignored, which every command would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ON_THE_CLUSTER = [pytest.mark.cluster, pytest.mark.slow]
 

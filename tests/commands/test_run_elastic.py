@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from distributed import DDP, QUICK, attempts, await_death, await_events, by_rank, ends, finished
-from harness import XP
+from harness import XP, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -77,10 +77,16 @@ def test_agents_can_meet_at_an_endpoint_and_restart_together(project, backend):
 
 
 def test_host_that_joins_spends_no_restart_though_workers_lose_their_peers(project):
-    command = [XP, "run", "--min_nodes=2", "--max_nodes=3", *QUICK, "--", "--ddp", "--gate=gate"]
-    agents = [project.train().start(*command) for _ in range(2)]
+    def start(*flags):
+        size = ["--min_nodes=2", "--max_nodes=3"]
+        return project.start(XP, "run", *size, *flags, *QUICK, "--", "--ddp", "--gate=gate")
+
+    project.train()
+    agents = [start()]
+    wait_until(lambda: attempts(project))
+    agents.append(start("--monitor_interval=6"))  # Its worker fails before it hears of the join.
     await_events(project, "looping", 2, *agents)
-    agents.append(project.start(*command))
+    agents.append(start())
     await_events(project, "looping", 5, *agents)
     project.open_gate()
     assert [finished(agent)[0] for agent in agents] == [0] * 3
