@@ -51,10 +51,15 @@ def render(
     """`colors` is None for plain text, and empty to colour each row by its state."""
     head = [f"Base name: {printable(base_name)}"] if base_name else []
     foot = [*notes([row.sheep for row in rows], problems), totals([row.sheep for row in rows])]
+    columns = list(metrics) or _columns_of(row.metrics for row in rows)
+    # A narrow terminal gives up the job ids, and moves the reasons below, before any metric.
+    widest = sorted(rows, key=lambda row: -len(row.sheep.reason) - len(row.name))[:50]
+    narrow = bool(rows and width and _fitted([*widest, *rows[:50]], meta, columns, width, True)[1])
+    meta = [node for node in meta if not (narrow and node.key == "sid")]
     if width:
         head = [textwrap.shorten(line, width * 2, placeholder=" …") for line in head]
+        foot[-1:-1] = _live_reasons(row.sheep for row in rows) if narrow else []
         head, foot = (_wrapped(lines, width) for lines in (head, foot))
-    columns = list(metrics) or _columns_of(row.metrics for row in rows)
     if height:
         foot = foot[-max(height // 2, 1) :]
         depth = tt.table([tt.group("Meta", meta), *columns]).depth
@@ -63,7 +68,7 @@ def render(
             foot.insert(0, f"… and {len(rows) - room + 1:,} more rows")
             urgent = sorted(rows, key=lambda row: _urgency(row.sheep))[: room - 1]
             rows = [row for row in rows if any(row is one for one in urgent)]
-    lines, hidden = _fitted(rows, meta, columns, width) if rows else ([], 0)
+    lines, hidden = _fitted(rows, meta, columns, width, not narrow) if rows else ([], 0)
     if hidden:
         foot.insert(0, f"({plural(hidden, 'more column')} in a wider terminal)"[:width])
     if colors is not None:
@@ -75,16 +80,22 @@ def _urgency(sheep: Sheep) -> tuple[bool, bool]:
     return sheep.status is not State.RUNNING, sheep.status not in RETRYABLE
 
 
+def _live_reasons(flock: Iterable[Sheep]) -> list[str]:
+    counts = Counter((s.status, s.reason) for s in flock if s.status in LIVE and s.reason)
+    parts = [f"{count:,} {state} ({printable(why)})" for (state, why), count in counts.items()]
+    return [", ".join(parts)] if parts else []
+
+
 def _wrapped(lines: Iterable[str], width: int) -> list[str]:
     wrap = textwrap.TextWrapper(width, subsequent_indent="    ", max_lines=4, placeholder=" …")
     return [part for line in lines for part in wrap.wrap(line)]
 
 
 def _fitted(
-    rows: Sequence[Row], meta: Sequence[Any], columns: list[Any], width: int | None
+    rows: Sequence[Row], meta: Sequence[Any], columns: list[Any], width: int | None, reasons: bool
 ) -> tuple[list[str], int]:
     """Names shrink first, then metrics leave from the right. Returns how many left."""
-    cells = [{**_cells(row.metrics), "Meta": _meta(row)} for row in rows]
+    cells = [{**_cells(row.metrics), "Meta": _meta(row, reasons)} for row in rows]
     names, hidden = [cell["Meta"]["name"] for cell in cells], 0
     longest = max(map(len, names))
     lines = _draw(cells, meta, columns)
@@ -115,9 +126,9 @@ def _without_last_leaf(nodes: list[Any]) -> list[Any]:
     return [*kept, last.update(groups=rest)] if rest else kept
 
 
-def _meta(row: Row) -> dict[str, Any]:
+def _meta(row: Row, with_reason: bool) -> dict[str, Any]:
     sheep, state = row.sheep, str(row.sheep.status)
-    if sheep.status in LIVE and sheep.reason:
+    if with_reason and sheep.status in LIVE and sheep.reason:
         state += f" ({_cut(printable(sheep.reason), _LONGEST_CELL)})"
     return {
         "index": row.index,

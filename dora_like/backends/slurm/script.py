@@ -16,7 +16,7 @@ from dora_like.registry.jobs import Receipt
 # Flags that we rely on, or that another setting owns.
 _RESERVED = {
     "job-name", "array", "output", "error", "open-mode", "signal", "wrap", "wait", "parsable",
-    "test-only", "nodes", "ntasks", "ntasks-per-node",
+    "test-only", "nodes", "ntasks", "ntasks-per-node", "time",
 }  # fmt: skip
 _MEMORY_FLAGS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 _GPU_FLAGS = {"gpus", "gpus-per-node", "gpus-per-task"}
