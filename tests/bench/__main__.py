@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 from importlib import import_module
 from pathlib import Path
 
@@ -44,28 +45,35 @@ def parse():
 def conditions():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
-    return f"Measured on {cores}, with Python {platform.python_version()}."
+    load = f"a load average of {os.getloadavg()[1]:.1f}"
+    return f"Measured on {cores}, with Python {platform.python_version()} and {load}."
 
 
-def main():
-    options, missed = parse(), []
-    compileall.compile_dir(REPOSITORY / "dora_like", quiet=1)  # As pip does when it installs.
-    if (load := os.getloadavg()[0]) > 1:
-        print(f"The load average is {load:.1f}. Times mean little on a busy machine.\n")
+def run(name, options):
+    """Measure one section, and return the work whose target it missed."""
+    started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         stage = Stage(folder, options.dora_venv)
         try:
-            for name in options.sections or SECTIONS:
-                started = time.monotonic()
-                figures = list(import_module(name).measure(stage, options))
-                stage.close()
-                text = table(SECTIONS[name], figures, conditions())
-                print(f"{text} It took {time.monotonic() - started:.0f} s.\n", flush=True)
-                missed += [figure.work for figure in figures if figure.holds is False]
-                if options.write:
-                    write_table(REPOSITORY / "docs/performance.md", text, SECTIONS.values())
+            figures = list(import_module(name).measure(stage, options))
+        except Exception:  # The other sections are still worth their minutes.
+            traceback.print_exc()
+            return [f"all of `{name}`, which failed"]
         finally:
             stage.close()
+    text = table(SECTIONS[name], figures, conditions())
+    print(f"{text} It took {time.monotonic() - started:.0f} s.\n", flush=True)
+    if options.write:
+        write_table(REPOSITORY / "docs/performance.md", text, SECTIONS.values())
+    return [figure.work for figure in figures if figure.holds is False]
+
+
+def main():
+    options = parse()
+    compileall.compile_dir(REPOSITORY / "dora_like", quiet=1)  # As pip does when it installs.
+    if (load := os.getloadavg()[0]) > 1:
+        print(f"The load average is {load:.1f}. Times mean little on a busy machine.\n")
+    missed = [work for name in options.sections or SECTIONS for work in run(name, options)]
     print("\n".join(f"Missed: {work}" for work in missed) or "Every target holds.")
     return 1 if missed else 0
 
