@@ -110,7 +110,7 @@ def test_dicts_that_refer_to_each_other_are_read(conf):
 
 def test_a_meaning_tells_named_and_excluded_keys_apart():
     meaning = PLAIN.describe(["misc.show=true", "seed=42", "optim={loss:l2}", "weights.0=3"])
-    assert meaning.named == {"seed", "optim.loss", "weights"}
+    assert meaning.named == {"seed", "optim.loss"}  # Not the list that is set in part.
     assert meaning.excluded == {"misc.show": True}
     assert not {"misc.show", "slurm.time", "dora.exclude", "note"} & set(meaning.config)
     assert list(meaning.config) == list(meaning.resolved)
