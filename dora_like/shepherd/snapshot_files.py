@@ -56,7 +56,7 @@ def _ls_files(checkout: str, flags: list[str]) -> list[str]:
         import git
     except ImportError:
         raise XPError(
-            "git_save needs the git command. Install it, or pass --no_git_save."
+            "git_save needs the git command. Install it, or go without git_save."
         ) from None
     try:
         listing = git.Git(checkout).ls_files("-z", "-t", *flags, stdout_as_string=False)

@@ -29,7 +29,7 @@ def snapshot(dora: DoraConfig, root: str | os.PathLike[str], grid_dirs: list[Pat
     if top is None:
         raise XPError(
             f"git_save needs a git repository, and {root} is not in one. "
-            "Run `git init` there, or pass --no_git_save."
+            "Run `git init` there, or go without git_save."
         )
     place = os.path.relpath(os.path.realpath(root), top)
     try:
@@ -63,7 +63,7 @@ class _Checkout:
         if (place or ".") not in self.held:
             raise XPError(
                 f"git ignores every file in {top}/{place}, so git_save has nothing to save. "
-                "Run `git init` there, or pass --no_git_save."
+                "Run `git init` there, or go without git_save."
             )
         self.links = {n: self._link_target(n) for n in self.names if os.path.islink(f"{top}/{n}")}
         self.grids = grid_files(top, self.names, grid_dirs)

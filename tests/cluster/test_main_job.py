@@ -47,7 +47,8 @@ def test_every_slurm_setting_reaches_the_job(slurm_project):
     project, comment = slurm_project.train(), 'it\'s "$x" 5% # \\ ok'
     project.grid(f"""
 launcher.slurm_(partition="parked", time=7, comment={comment!r}, mem_per_gpu=2, cpus_per_gpu=3)
-launcher.slurm(gpus=4, gpu_type="a100", exclude="node3", additional_parameters={{"nice": 5}})(seed=1)
+nice = launcher.slurm(additional_parameters={{"nice": 5}})
+nice.slurm(gpus=4, gpu_type="a100", exclude="node3")(seed=1)
 launcher.slurm(gpus=4, one_task_per_node=True, nodelist=["node4"], account="root")(seed=2)
 launcher.slurm(gpus=2, placement="spread", cpus_per_task=2, qos="normal")(seed=3)
 for seed in (4, 5, 6):
