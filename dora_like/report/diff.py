@@ -27,7 +27,7 @@ def diff(a: Entry, b: Entry) -> dict[str, Any]:
         {**row_json(entry.sheep, entry.summary), "commit": info["commit"], "dirty": info["dirty"]}
         for entry, info in ((a, a_info), (b, b_info))
     )
-    config = _sides({**a.delta, **a.config()}, {**b.delta, **b.config()})
+    config = _sides(_config(a, b), _config(b, a))
     return {
         "a": {**a_row, "code": folders[0]},
         "b": {**b_row, "code": folders[1]},
@@ -35,6 +35,12 @@ def diff(a: Entry, b: Entry) -> dict[str, Any]:
         "metrics": _sides(a.last, b.last),
         "code": _code(folders[0], folders[1]) if folders[0] and folders[1] else None,
     }
+
+
+def _config(entry: Entry, other: Entry) -> dict[str, Any]:
+    """With its own choice in each Hydra group that the other's arguments name."""
+    choices = {group: one for group, one in entry.choices().items() if group in other.delta}
+    return {**choices, **entry.delta, **entry.config()}
 
 
 def _sides(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from dora_like.errors import XPError
 from dora_like.registry import ended_cache, files, grids, jobs, records
 from dora_like.registry.dora_argv import guess_delta
 from dora_like.registry.history import History
-from dora_like.registry.hydra_snapshot import read_hydra_config
+from dora_like.registry.hydra_snapshot import read_group_choices, read_hydra_config
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
@@ -50,10 +50,16 @@ class Entry:
             return read_hydra_config(self.registry, self.sig)  # All that Dora recorded.
         return {}
 
+    def choices(self) -> dict[str, Any]:
+        """Of Hydra's config groups, which no config holds."""
+        return read_group_choices(self.registry, self.sig)
+
     def arguments(self, keys: Sequence[str]) -> list[Any]:
         """Their values, defaults included. None where there is none."""
         delta = self.delta
         config = {} if all(key in delta for key in keys) else self.config()
+        if not all(key in delta or key in config for key in keys):
+            config = {**self.choices(), **config}
         return [delta[key] if key in delta else config.get(key) for key in keys]
 
     def history(self) -> list[dict[str, Any]]:

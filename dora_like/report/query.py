@@ -114,7 +114,7 @@ class Keys:
             return self.metric(self.find_metric(stem).name, "min" if kind == "min" else "max")
         known = set(self._config)
         for entry in self._entries:
-            known.update(entry.config())
+            known.update(entry.config(), entry.choices())
             if word in known or (prefix == "config" and rest in known):
                 return self.config(word if word in known else rest)
         known.update(self._metrics, FIELDS)

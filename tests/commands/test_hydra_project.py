@@ -93,3 +93,13 @@ def test_a_queued_job_keeps_its_values_when_the_yaml_is_edited(project):
     project.wait_for(queued, "COMPLETED", timeout=90)
     cfg = seen(project, queued)
     assert (cfg["depth"], cfg["db"], cfg["lr"]) == (3, {"port": 2}, 2)
+
+
+def test_results_know_a_groups_default_choice(project):
+    default, other = signature([]), signature([("db", "b")])
+    project.xp("run")
+    assert [row["sig"] for row in project.json("ls", "--where", "db=a")] == [default]
+    project.xp("run", "db=b")
+    rows = project.json("ls", default, other)
+    assert [row["arguments"] for row in rows] == [{"db": "a"}, {"db": "b"}]
+    assert project.json("diff", default, other)["config"]["db"] == {"a": "a", "b": "b"}
