@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -94,7 +94,7 @@ class Keys:
     def find_metric(self, word: str) -> Key:
         name = word if word in self._metrics else word.removeprefix("metrics.")
         if name not in self._metrics:
-            advice = did_you_mean(name, self._metrics) or _some(self._metrics)
+            advice = _nearest(name, self._metrics) or _some(self._metrics)
             raise XPError(f"no XP here has the metric {word}.{advice}")
         return self.metric(name)
 
@@ -118,17 +118,19 @@ class Keys:
             if word in known or (prefix == "config" and rest in known):
                 return self.config(word if word in known else rest)
         known.update(self._metrics, FIELDS)
-        ending = sorted(name for name in known if name.endswith(f".{word}"))
-        advice = (
-            f" Did you mean {' or '.join(ending[:3])}?" if ending else did_you_mean(word, known)
-        )
-        raise XPError(f"no XP here has a key or metric {word}.{advice or _some(self._metrics)}")
+        advice = _nearest(word, known) or _some(self._metrics)
+        raise XPError(f"no XP here has a key or metric {word}.{advice}")
 
     def order(self, word: str, best: bool, reverse: bool) -> Key:
         """The best value is the one that this order puts first."""
         if not best:
             return self.find(word)
         return self.metric(self.find_metric(word).name, "max" if reverse else "min")
+
+
+def _nearest(word: str, known: Collection[str]) -> str:
+    ending = sorted(name for name in known if name.endswith(f".{word}"))
+    return f" Did you mean {' or '.join(ending[:3])}?" if ending else did_you_mean(word, known)
 
 
 def _some(metrics: Iterable[str]) -> str:
@@ -162,6 +164,8 @@ def parse_filter(text: str) -> tuple[str, Callable[[Any], bool]]:
             "in quotes for the shell: --where 'lr<1e-3'."
         )
     word, sign, wanted = match.groups()
+    if sign == "=" and wanted[:1] in ("<", ">") and _number(wanted[1:]) is not None:
+        raise UsageError(f"in the filter {text!r}, write {wanted[0]}= and not ={wanted[0]}.")
     if sign in _ORDERS:
         if (limit := _number(wanted)) is None:
             raise UsageError(

@@ -72,6 +72,8 @@ def test_where_filters_on_config_metrics_and_state(project, sweep, filters, expe
         (["--columns", "loss"], 1, "Did you mean valid.loss?"),
         (["--where", "state=faild"], 2, "Did you mean FAILED?"),
         (["--where", "lr<1 or 1"], 2, "needs a number"),
+        (["--sort", "loss", "--best"], 1, "Did you mean valid.loss?"),
+        (["--where", "lr=>0.1"], 2, "write >= and not =>"),
         (["--where", "lr"], 2, "cannot read the filter"),
         (["--mean_over", "valid.loss"], 2, "takes arguments"),
         (["gg"], 1, "Did you mean g?"),
