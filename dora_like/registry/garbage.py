@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from dora_like.errors import XPError
 from dora_like.registry import codes, ended_cache, files, grids, jobs, records
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.store import Registry
@@ -122,6 +123,10 @@ def destroy(trash: str) -> None:
 def unlist(registry: Registry, gone: Collection[str]) -> None:
     """Take deleted XPs out of their grids, and forget a grid that this empties. Needs the lock."""
     for name in grids.names(registry):
+        try:
+            grids.check_name(name)
+        except XPError:
+            continue  # Someone's copy of a grid's folder.
         grid, members = grids.read_grid(registry, name), grids.members(registry, name)
         if not any(sig in gone for sig in (*members, *grid.dropped)):
             continue

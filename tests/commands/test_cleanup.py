@@ -54,6 +54,12 @@ def test_rm_shows_the_size_and_asks_first(project, sweep):
     assert len(project.json("ls", "g")) == len(os.listdir(project.outputs / "xps")) == 4
 
 
+def test_rm_passes_over_a_folder_that_is_no_grid(project, sweep):
+    (project.outputs / "grids" / "a copy").mkdir()
+    project.xp("rm", sweep["base"], "--yes")
+    assert sweep["base"] not in grids.members(project.registry, "g")
+
+
 def test_rm_of_a_grid_keeps_what_another_grid_uses(project, sweep):
     child = add(project.registry, init=f"outputs/xps/{sweep['overfit']}/best.th")
     grids.write_grid(project.registry, "other", grids.Grid([sweep["base"], child]))
