@@ -155,6 +155,9 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
             used.append(ticket.code)
     names = {os.path.basename(folder) for folder in used if folder}
     unused = [path for path in garbage.snapshots(registry) if os.path.basename(path) not in names]
+    # Only the `code` link tells where an `xp run` runs, and a later one may have moved that.
+    if any(survey.flock[s].in_foreground and garbage.snapshot_of(registry, s) for s in survey.busy):
+        unused = []
     idle = [sig for sig in staying if sig not in survey.busy]
     plan.items += [
         *(Item("snapshot", path) for path in unused),

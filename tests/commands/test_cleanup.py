@@ -210,6 +210,21 @@ def test_gc_between_a_snapshot_and_its_ticket_loses_no_job(project):
 
 
 @pytest.mark.slow
+def test_gc_keeps_the_snapshot_of_an_xp_run_after_a_second_one_was_refused(project):
+    command = ("run", "--git_save", "--", "--gate=gate")
+    run = saving_project(project).start(XP, *command)
+    wait_until(lambda: project.events("start"))
+    [in_use] = (project.outputs / "codes").iterdir()
+    project.write("proj/model.py", "DEPTH = 2\n")
+    assert "is held by" in project.xp(*command, code=1).stderr
+    project.xp("gc", "--yes")
+    assert in_use.exists()
+    (project.scratch / "gate").touch()
+    assert run.wait(120) == 0
+    assert len([path for path in planned(project, "gc", "--yes") if "codes/" in path]) == 1
+
+
+@pytest.mark.slow
 def test_diff_shows_the_code_of_two_snapshots(project):
     saving_project(project).grid("launcher()")
     project.write("proj/model.py", "DEPTH = 1\n")
