@@ -101,7 +101,8 @@ class Attempt:
         try:
             yield
         except files.DamagedFile as error:
-            if isinstance(error, files.NewerFormat) or not os.path.isdir(self.folder):
+            may_be_sound = isinstance(error, files.NewerFormat | files.Unreadable)
+            if may_be_sound or not os.path.isdir(self.folder):
                 raise
             self.damage = str(error)
 
@@ -155,9 +156,11 @@ def attempt_numbers(registry: Registry, sig: str) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
-def read_attempts(registry: Registry, sig: str) -> list[Attempt]:
-    """Oldest first."""
+def read_attempts(registry: Registry, sig: str, fresh: bool = False) -> list[Attempt]:
+    """Oldest first. `fresh` also finds an outcome that this host has looked for in vain before."""
     folder = registry.own_file(sig, "attempts")
+    for number in attempt_numbers(registry, sig)[-1:] if fresh else ():
+        files.refresh(f"{folder}/{number}")
     return [Attempt.read(f"{folder}/{number}") for number in attempt_numbers(registry, sig)]
 
 

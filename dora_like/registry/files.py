@@ -35,6 +35,10 @@ class NewerFormat(DamagedFile):
     """A record that a later release wrote. It must never be overwritten."""
 
 
+class Unreadable(DamagedFile):
+    """The disk gave an error. That says nothing of the file, not even that it exists."""
+
+
 class CannotWrite(XPError):
     """The registry is full, read-only or not ours."""
 
@@ -52,7 +56,7 @@ def is_full(folder: PathLike) -> bool:
     return False
 
 
-def read_bytes(path: PathLike) -> bytes | None:
+def read_bytes(path: PathLike, tries: int = 3) -> bytes | None:
     """The content, or None if there is no such file. Makes fewer system calls than `open`."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
@@ -65,7 +69,9 @@ def read_bytes(path: PathLike) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise DamagedFile(f"cannot read {path}: {error.strerror}.") from None
+        if error.errno == errno.ESTALE and tries > 1:  # Another host has just replaced it.
+            return read_bytes(path, tries - 1)
+        raise Unreadable(f"cannot read {path}: {error.strerror}.") from None
     return b"".join(chunks)
 
 
@@ -161,7 +167,7 @@ def list_folder(path: PathLike) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        raise DamagedFile(f"cannot list {path}: {error.strerror}.") from None
+        raise Unreadable(f"cannot list {path}: {error.strerror}.") from None
 
 
 def overlapped(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -18,9 +18,8 @@ def read_or_recover_job(registry: Registry, sig: str) -> jobs.Job | None:
 
 def recover_job(registry: Registry, sig: str, damage: files.DamagedFile) -> jobs.Job | None:
     """Raises `damage` again if the tickets cannot tell."""
-    if isinstance(damage, files.NewerFormat):
+    if isinstance(damage, files.NewerFormat | files.Unreadable):
         raise damage
-    files.read_bytes(registry.own_file(sig, "job.json"))  # What the disk withholds may be sound.
     job = _newest_job(registry, sig)
     if job is None and any(attempt.start.token for attempt in read_attempts(registry, sig)):
         raise damage

@@ -1,5 +1,6 @@
 """One XP while it is being observed, and what the registry's files say about it."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.shepherd.sheep import Sheep
 
+_OUTCOME_DELAY = 120  # Seconds. Slurm says FAILED for an XP that was stopped or timed out too.
 Receipts = dict[str, jobs.Receipt | None]  # By token, since an array's members share theirs.
 
 
@@ -113,10 +115,14 @@ def _add_receipt(registry: Registry, job: jobs.Job, receipts: Receipts) -> bool:
 
 
 def cache_if_final(registry: Registry, look: Look) -> None:
-    """Not while a job may be left to cancel, nor LOST: NFS can hide an outcome for a minute."""
+    """Not while a job may be left to cancel, nor while NFS may be hiding the job's outcome."""
     sheep = look.sheep
     if sheep.status not in ENDED or sheep.status is State.LOST or sheep.orphans or look.in_outage:
         return
+    if look.ours and not look.has_last_word:
+        quiet = time.time() - look.ours[-1].last_sign_of_life(registry)
+        if quiet < _OUTCOME_DELAY and sheep.status is State.FAILED:
+            return
     final = jobs.Final(
         _cache_key(look.job), sheep.last_attempt, sheep.status, sheep.reason, sheep.hint,
         sheep.current_job_id, sheep.log_pattern, sheep.rank, sheep.ran,

@@ -87,7 +87,7 @@ class Observer:
         """The job may have ended since its attempts were read."""
         if not look.has_last_word or len(look.seen) > 1:
             with look.showing_damage():
-                look.attempts = read_attempts(self.registry, look.sheep.xp.sig)
+                look.attempts = read_attempts(self.registry, look.sheep.xp.sig, fresh=True)
 
     def _ask_accounts(self, name: str, looks: list[Look]) -> None:
         """About jobs that the queue did not show."""

@@ -49,7 +49,7 @@ class Here:
         return job if job and job.token == self.ticket.token else None
 
     def attempts(self) -> list[Attempt]:
-        return read_attempts(self.registry, self.sig)
+        return read_attempts(self.registry, self.sig, fresh=True)
 
     def may_start(self) -> bool:
         """False if the work is done already. Raises if this job must not run."""
@@ -76,11 +76,15 @@ class Here:
 
 
 def _has_completed(registry: Registry, sig: str) -> bool:
-    job, attempts = read_job(registry, sig), read_attempts(registry, sig)
+    job, attempts = read_job(registry, sig, fresh=True), read_attempts(registry, sig, fresh=True)
     if job is None and read_dora_job(registry, sig):
         return True  # Dora ran it, and the plan saw it completed.
     since = [attempt for attempt in attempts if not job or attempt.number > job.attempts_before]
-    return any(attempt.completes(job.excluded if job else None) for attempt in since)
+    return any(
+        attempt.completes(job.excluded if job else None)
+        or (attempt.start.token and not attempt.outcome and attempt.all_ranks_succeeded())
+        for attempt in since
+    )
 
 
 def run_step(step: str, ticket_path: str, *arguments: str) -> int:

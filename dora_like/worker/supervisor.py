@@ -59,22 +59,24 @@ def _claim(here: Here, world_size: int) -> Attempt | None:
     if not here.may_start():
         return None
     ticket = here.ticket
+    # With `--clusters`, that is not the one that it was submitted from.
+    cluster = os.environ.get("SLURM_CLUSTER_NAME", "").lower() or ticket.cluster
     start = claim.start_here(
         here.argv, here.excluded, world_size=world_size, gpus=here.slurm.gpus, git=ticket.git,
         log=ticket.log_pattern(here.job_id), token=ticket.token,
         job_id=here.job_id, restart=here.restart, backend=ticket.backend, user=ticket.user,
-        cluster=ticket.cluster, launch=here.launch,
+        cluster=cluster, launch=here.launch,
     )  # fmt: skip
     if ticket.backend == "local":  # Its claim must outlast rank 0: see local_job.py.
         start.pid = os.getppid()
         start.process_started = processes.process_started(start.pid)
     earlier = [attempt for attempt in here.attempts() if attempt.start.token == ticket.token]
     for attempt in earlier:
+        if attempt.outcome is None and attempt.all_ranks_succeeded():  # Its last step was lost.
+            done = Outcome("completed", ended=attempt.reports()[0].time)
+            claim.release(here.registry, here.sig, attempt, done)
+            return None
         if attempt.outcome is None and attempt.start.job_id == here.job_id:
-            if attempt.all_ranks_succeeded():  # Only the job's last step was lost.
-                done = Outcome("completed", ended=attempt.reports()[0].time)
-                claim.release(here.registry, here.sig, attempt, done)
-                return None
             evidence = verdict.Evidence(attempt.start.world_size, attempt.reports(), 1)
             attempt.end(verdict.vanished(evidence, attempt.last_sign_of_life(here.registry)))
     if verdict.over_budget(earlier, here.slurm):

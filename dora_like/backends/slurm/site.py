@@ -8,6 +8,7 @@ from dora_like.backends.slurm import commands
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*([^\s#]*)", re.MULTILINE)
+_INCLUDE = re.compile(r"^[ \t]*include[ \t]+(\S+)", re.MULTILINE | re.IGNORECASE)
 _UNCONFIGURED = ("cannot run", "configuration source", "unable to process configuration file")
 
 
@@ -27,13 +28,19 @@ def is_configured() -> bool:
 
 def settings() -> dict[str, str]:
     """Keyed in lower case."""
-    text = ""
-    if path := _config_file():
-        with open(path, errors="replace") as file:
-            text = file.read()
+    try:
+        text = _with_includes(path) if (path := _config_file()) else ""
+    except (OSError, RecursionError):
+        text = ""
     if not re.search(r"(?im)^\s*ClusterName\s*=", text):
         text = commands.ask("scontrol", "show", "config")
     return {key.lower(): value for key, value in _SETTING.findall(text)}
+
+
+def _with_includes(path: str) -> str:
+    with open(path, errors="replace") as file:
+        folder, text = os.path.dirname(path), file.read()
+    return _INCLUDE.sub(lambda line: _with_includes(os.path.join(folder, line[1])), text)
 
 
 def _config_file() -> str | None:

@@ -1,0 +1,64 @@
+"""A shared disk can fail a read, or hide a file for a while."""
+
+import errno
+import os
+
+import pytest
+from harness import states
+
+from dora_like import DoraConfig, XPError, env
+from dora_like.backends.slurm import site
+from dora_like.registry.store import Registry
+from dora_like.worker import claim
+
+
+@pytest.mark.parametrize("number, message", [(errno.EIO, "cannot read"), (errno.ESTALE, "is held")])
+def test_a_read_error_does_not_release_a_claim(tmp_path, monkeypatch, number, message):
+    monkeypatch.setenv(env.ATTEMPT.name, "")
+    registry, real_open, errors = Registry(DoraConfig(dir=tmp_path)), os.open, [number]
+    claim.take(registry, "97d170e1", claim.start_here([], {}))
+
+    def failing_once(path, *args, **options):
+        if str(path).endswith("outcome.json") and errors:
+            raise OSError(errors.pop(), "injected")
+        return real_open(path, *args, **options)
+
+    monkeypatch.setattr(os, "open", failing_once)
+    with pytest.raises(XPError, match=message):
+        claim.take(registry, "97d170e1", claim.start_here([], {}))
+
+
+def hide_outcome(project, sig):
+    ours = project.outputs / "xps" / sig / ".xp"
+    (ours / "final.json").unlink()
+    return (ours / "attempts/1/outcome.json").rename(ours / "attempts/1/hidden")
+
+
+@pytest.mark.slow
+def test_a_state_seen_while_the_outcome_was_hidden_is_not_kept(project):
+    project.train().grid("""
+launcher.slurm_(array_parallelism=1).early_stop_("train.loss").bind_(steps=3)
+launcher(lr=1)
+launcher(lr=2)
+""")
+    sig = project.finish()[1]["sig"]
+    hidden = hide_outcome(project, sig)
+    assert project.info(sig)["state"] == "FAILED"
+    hidden.rename(hidden.with_name("outcome.json"))
+    assert project.info(sig)["state"] == "STOPPED"
+
+
+@pytest.mark.slow
+def test_a_parent_whose_last_step_was_lost_lets_its_child_run(project):
+    project.train().grid("launcher()")
+    hide_outcome(project, project.finish()[0]["sig"])
+    project.grid("launcher.after(launcher())(seed=1)")
+    assert states(project.finish()) == ["COMPLETED"] * 2
+    assert len(project.events("start")) == 2
+
+
+def test_slurms_settings_are_read_from_included_files_too(tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text("ClusterName=c\nInclude more.conf\n")
+    (tmp_path / "more.conf").write_text("PrivateData=jobs,usage\n")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    assert site.settings() == {"clustername": "c", "privatedata": "jobs,usage"}
