@@ -221,8 +221,8 @@ child.start(), started.wait(), child.terminate(), child.join()
     assert flock.finish() == {"xp": "COMPLETED completed"}
 
 
-def test_a_process_group_that_hangs_on_shutdown_does_not_hold_the_job(project):
-    project.train()
+def test_a_process_group_that_hangs_on_shutdown_does_not_hold_the_job(either_project):
+    project = either_project
     path = project.root / "proj/train.py"
     path.write_text(path.read_text() + "\nmain.dora.shutdown_timeout = 1\n")
     project.env["XP_FORCE_DISTRIB"] = "1"
