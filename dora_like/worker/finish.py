@@ -14,12 +14,15 @@ from dora_like.worker import claim, verdict
 from dora_like.worker.job import Here
 
 _REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
+_SRUN_GAVE_UP = (b"Unable to confirm allocation", b"Unable to contact slurm", b"Socket timed out")
 _MOST_BLIND_RESTARTS = 20  # A job that never reaches its claim has no attempts to count.
 
 
 def finish_slurm_job(here: Here, status: int) -> int:
+    never_launched = status != 0 and _srun_met_an_outage(here)
     # srun passes on the signal that killed a rank before Python had installed its handlers.
     outcome = conclude(here, status, status == 128 + signal.SIGUSR2, _ask_slurm)
+    outcome.requeued |= never_launched and here.restart < _MOST_BLIND_RESTARTS
     if outcome.requeued:
         try:
             inside.requeue()
@@ -30,6 +33,16 @@ def finish_slurm_job(here: Here, status: int) -> int:
             if attempt := _split_attempts(here)[0]:
                 attempt.end(outcome)
     return 0 if outcome.end == "completed" else 1
+
+
+def _srun_met_an_outage(here: Here) -> bool:
+    """srun gives up on a controller that is down as the job starts, and says so only in the log."""
+    if _split_attempts(here)[0]:
+        return False
+    with suppress(OSError), open(here.ticket.log(here.job_id, 0), "rb") as log:
+        log.seek(max(log.seek(0, 2) - 1024, 0))
+        return any(words in line for line in log.readlines()[-2:] for words in _SRUN_GAVE_UP)
+    return False
 
 
 def _ask_slurm(evidence: verdict.Evidence) -> inside.Situation:

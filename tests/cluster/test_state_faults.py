@@ -87,6 +87,19 @@ def test_an_outage_shows_unknown_and_changes_nothing(new_cluster, tmp_path):
     assert_queue_holds(project, rows[2:])
 
 
+def test_a_job_that_starts_during_an_outage_goes_back_in_the_queue(new_cluster, tmp_path):
+    cluster = new_cluster(NO_ACCOUNTING="1", EXTRA_CONF="MessageTimeout=2")
+    project = Project(tmp_path / "project", cluster).train()
+    setup = ["touch $SCRATCH/in", "until [ -e $SCRATCH/gate ]; do sleep 0.1; done"]
+    sweep(project, [1], f"setup={setup}")
+    project.submit()
+    wait_until((project.scratch / "in").exists)
+    with cluster.outage():
+        project.open_gate()
+        wait_until(lambda: "Unable to confirm allocation" in project.logs())
+    assert_each_ran_once(project, project.finish())
+
+
 def test_accounts_that_do_not_answer_give_unknown_and_not_lost(new_cluster, tmp_path):
     cluster = new_cluster(EXTRA_CONF="MinJobAge=2")
     project = Project(tmp_path / "project", cluster).train()
