@@ -32,6 +32,7 @@ for seed in range(pathlib.Path(os.environ["SCRATCH"], "released").stat().st_size
     if seed % 3 != {skipped}:
         launcher.slurm(gpus=4 if seed % 20 == 7 else 0, time=60 + seed % 2)(seed=seed)
 """
+MOST_SETBACKS = 0.02  # The share of XPs that may need --retry.
 
 
 class Chaos:
@@ -206,6 +207,10 @@ def main():
         cluster.down()
     problems, counts = check_evidence(sigs, project.events(), chaos.crashes)
     problems += chaos.problems + [f"{len(sigs)} XPs are listed"] * (len(sigs) != args.xps)
+    if len({sig for sig, *_ in chaos.setbacks}) > max(args.xps * MOST_SETBACKS, 1):
+        problems.append("too many XPs needed --retry, where they should have resumed by themselves")
+    if not (counts["XPs that resumed"] and chaos.counts["submitters killed"]):
+        problems.append("no fault landed, so the run shows nothing: use more XPs")
     for setback in sorted(chaos.setbacks, key=str):
         print("needed --retry:", *setback)
     for name, count in {"XPs": len(sigs), **chaos.counts, **counts}.items():
