@@ -1,13 +1,17 @@
 """What a command asks of the disk and of Slurm, counted with strace."""
 
+import fcntl
 import json
 import os
 import pty
 import re
 import shutil
+import struct
 import subprocess
 import sys
+import termios
 from contextlib import suppress
+from itertools import pairwise
 
 from figures import Figure, duration
 from harness import TESTS, XP, wait_until
@@ -17,7 +21,7 @@ from dora_like import Link
 
 SIZE, LATENCY = 1000, 0.002
 SLOW_DISK = TESTS / "fixtures/slow_disk.py"
-STRACE = ["strace", "-f", "-y", "-qq", "-s", "0", "-e", "trace=%file,%desc,clock_nanosleep"]
+STRACE = ["strace", "-f", "-y", "-qq", "-s", "0", "-e", "trace=%file,%desc"]
 BY_NAME = re.compile(r'^\d+ +\w+\([^)]*"/')
 SLURM_CALL = re.compile(r'execve\("[^"]*/(squeue|sacct|sinfo|scontrol|sbatch|scancel)".* = 0$')
 BYTES_OF_METRICS = re.compile(r"read(?:64)?\(\d+<[^>]*history\.jsonl>.* = (\d+)$")
@@ -42,18 +46,19 @@ def traced(project, *command):
 
 
 def one_refresh(project):
-    """The calls between two pauses of an `xp grid` that follows its jobs on a terminal."""
+    """The calls between two tables of an `xp grid` that follows its jobs on a terminal."""
     trace, (screen, terminal) = project.scratch / "following", pty.openpty()
     trace.write_text("")
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     os.set_blocking(screen, False)
 
-    def pauses():
+    def refresh():
         with suppress(BlockingIOError):
             os.read(screen, 1 << 20)
         calls = whole_calls(trace)
-        main = calls[0].partition(" ")[0] + " " if calls else ""
-        found = [n for n, call in enumerate(calls) if call.startswith(main) and "sleep(" in call]
-        return calls[found[0] : found[1]] if len(found) > 1 else None
+        draws = [number for number, call in enumerate(calls) if " write(1</dev/pts/" in call]
+        between = (calls[first:last] for first, last in pairwise(draws))
+        return next((some for some in between if len(some) > SIZE), None)
 
     command = [*STRACE, "-o", trace, XP, "grid", "bench", "-i", "0.01"]
     with subprocess.Popen(
@@ -64,7 +69,7 @@ def one_refresh(project):
         start_new_session=True,
     ) as process:
         try:
-            return wait_until(pauses)
+            return wait_until(refresh)
         finally:
             os.killpg(process.pid, 9)
             os.close(screen)
