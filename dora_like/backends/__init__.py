@@ -5,8 +5,6 @@ from dora_like.backends.protocol import Backend
 from dora_like.errors import XPError
 from dora_like.registry.store import Registry
 
-NAMES = ("local", "slurm")
-
 
 def get_backend(name: str, registry: Registry) -> Backend:
     """With no name: `XP_BACKEND`, else Slurm if it is configured, whether or not it answers."""

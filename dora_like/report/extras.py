@@ -9,6 +9,6 @@ from dora_like.errors import XPError
 def require(module: str, extra: str) -> Any:
     try:
         return import_module(module)
-    except ImportError as error:
-        name = error.name or module
-        raise XPError(f"this needs {name}. Run `pip install 'dora_like[{extra}]'`.") from None
+    except ImportError:
+        name = module.partition(".")[0]
+        raise XPError(f"this needs {name}. Install it, or dora_like's `{extra}` extra.") from None

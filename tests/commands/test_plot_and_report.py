@@ -139,4 +139,4 @@ def test_a_missing_extra_gets_one_line(project, library, command):
     small_sweep(project)
     hidden = project.write(f"hide/{library}.py", f"raise ModuleNotFoundError(name={library!r})")
     done = project.xp(*command, env={"PYTHONPATH": str(hidden.parent)}, code=1)
-    assert done.stderr == f"error: this needs {library}. Run `pip install 'dora_like[plot]'`.\n"
+    assert done.stderr == f"error: this needs {library}. Install it, or dora_like's `plot` extra.\n"
