@@ -189,7 +189,7 @@ def test_frames_hold_results_and_histories(project, sweep, monkeypatch):
     ]
     assert dora_like.results(where="lr>9", dir=project.outputs).empty
     monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(dora_like.XPError, match=r"pip install 'dora_like\[pandas\]'"):
+    with pytest.raises(dora_like.XPError, match="dora_like's `pandas` extra"):
         dora_like.results(dir=project.outputs)
 
 
