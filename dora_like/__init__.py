@@ -5,9 +5,9 @@ import importlib
 __version__ = "0.1.0"
 
 _HOMES = {
-    "argparse_main": "entry.argparse_main",
-    "hydra_main": "entry.hydra_main",
-    "typed_main": "entry.typed_main",
+    "argparse_main": "entry.argparse.main",
+    "hydra_main": "entry.hydra.main",
+    "typed_main": "entry.typed.main",
     "get_xp": "registry.xp",
     "is_xp": "registry.xp",
     "XP": "registry.xp",

@@ -16,7 +16,7 @@ from dora_like.conf import DoraConfig
 from dora_like.distrib.spec import get_distrib_spec, launch_id
 from dora_like.entry.main import DecoratedMain
 from dora_like.entry.project import Project
-from dora_like.entry.project_search import NoProject
+from dora_like.entry.project.search import NoProject
 from dora_like.errors import UsageError, XPError
 from dora_like.registry.xp import XP
 from dora_like.worker import claim, foreground

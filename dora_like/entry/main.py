@@ -59,7 +59,7 @@ class DecoratedMain:
     def _place_by_default(self) -> None:
         """Outside `xp`, use the registry that it would, or that of the program that started us."""
         if not self._is_placed:
-            from dora_like.entry.project_search import configured_dir
+            from dora_like.entry.project.search import configured_dir
 
             here = Path.cwd()
             folder = configured_dir(self.target.partition(":")[0], here)

@@ -18,9 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import II, OmegaConf
 
-from dora_like.entry.hydra_compose import Composer
-from dora_like.entry.hydra_fast import Composed
-from dora_like.entry.hydra_overrides import last_wins, parse
+from dora_like.entry.hydra.compose import Composer
+from dora_like.entry.hydra.fast import Composed
+from dora_like.entry.hydra.overrides import last_wins, parse
 from dora_like.errors import XPError
 
 

@@ -1,7 +1,7 @@
 from importlib import import_module
 from typing import Any
 
-from dora_like.entry.argparse_main import ArgparseMain, argparse_main
+from dora_like.entry.argparse.main import ArgparseMain, argparse_main
 from dora_like.entry.main import DecoratedMain
 
 __all__ = ["ArgparseMain", "DecoratedMain", "argparse_main"]

@@ -5,8 +5,8 @@ from argparse import Action, ArgumentParser
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dora_like.entry.argparse_flags import is_bare, texts_for
-from dora_like.entry.argparse_parse import HELP, SET, all_parsers, commands_of, read_set_flag
+from dora_like.entry.argparse.flags import is_bare, texts_for
+from dora_like.entry.argparse.parse import HELP, SET, all_parsers, commands_of, read_set_flag
 from dora_like.registry.identity import same
 from dora_like.registry.signature import jsonable
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dora_like.entry.hydra_compose import Composer, searchpath_of
-from dora_like.entry.hydra_overrides import Override, last_wins, parse
-from dora_like.entry.hydra_tree import Branch, differences, name_of, plain
+from dora_like.entry.hydra.compose import Composer, searchpath_of
+from dora_like.entry.hydra.overrides import Override, last_wins, parse
+from dora_like.entry.hydra.tree import Branch, differences, name_of, plain
 from dora_like.errors import XPError
 from dora_like.registry.identity import same
 from dora_like.registry.meaning import Meaning

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from dora_like.entry.typed_fields import (
+from dora_like.entry.typed.fields import (
     REQUIRED,
     Field,
     Section,
@@ -13,7 +13,7 @@ from dora_like.entry.typed_fields import (
     is_pydantic,
     section_of,
 )
-from dora_like.entry.typed_values import from_words, has_own_syntax, type_name
+from dora_like.entry.typed.values import from_words, has_own_syntax, type_name
 from dora_like.errors import XPError
 from dora_like.registry.signature import jsonable
 

@@ -20,10 +20,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dora_like.entry.hydra_fast import Composed
-from dora_like.entry.hydra_overrides import Override
-from dora_like.entry.hydra_sources import Sources
-from dora_like.entry.hydra_tree import content, name_of
+from dora_like.entry.hydra.fast import Composed
+from dora_like.entry.hydra.overrides import Override
+from dora_like.entry.hydra.sources import Sources
+from dora_like.entry.hydra.tree import content, name_of
 from dora_like.errors import XPError, did_you_mean
 
 _REMEMBERED = 128  # Sets of group choices. Each takes about a megabyte.

@@ -11,10 +11,18 @@ from types import ModuleType
 from typing import Any
 
 from dora_like.conf import DoraConfig, SlurmConfig
-from dora_like.entry import typed_fields, typed_values
-from dora_like.entry.argparse_main import FlagMain, FlagSchema, program_arguments
-from dora_like.entry.typed_build import SWITCHED_OFF, Building
-from dora_like.entry.typed_fields import REQUIRED, Field, is_model, leaves_of, section_of
+from dora_like.entry.argparse.main import FlagMain, FlagSchema, program_arguments
+from dora_like.entry.typed.build import SWITCHED_OFF, Building
+from dora_like.entry.typed.fields import (
+    REQUIRED,
+    Field,
+    fields_of,
+    is_model,
+    leaves_of,
+    paths_of,
+    section_of,
+)
+from dora_like.entry.typed.values import from_data, from_text, type_name
 from dora_like.errors import XPError, did_you_mean
 from dora_like.registry.identity import same
 from dora_like.registry.meaning import Meaning
@@ -33,7 +41,7 @@ class TypedSchema(FlagSchema):
     def _paths(self) -> dict[str, list[tuple[Field, Any]]]:
         """Each path's field and class, in every variant that has it."""
         paths: dict[str, list[tuple[Field, Any]]] = {}
-        for path, field, owner in typed_fields.paths_of(self._model):
+        for path, field, owner in paths_of(self._model):
             paths.setdefault(path, []).append((field, owner))
         return paths
 
@@ -96,9 +104,9 @@ class TypedSchema(FlagSchema):
             if key in values and not same(jsonable(value), values[key]):
                 *parents, name = key.split(".")
                 owner = reduce(getattr, parents, config)
-                field, recorded = typed_fields.fields_of(type(owner))[name], values[key]
+                field, recorded = fields_of(type(owner))[name], values[key]
                 with suppress(ValueError):
-                    recorded = typed_values.from_data(field.annotation, recorded)
+                    recorded = from_data(field.annotation, recorded)
                 object.__setattr__(owner, name, recorded)
         return config
 
@@ -110,7 +118,7 @@ class TypedSchema(FlagSchema):
         fields = [field for field, _ in self._paths[path]]
         if section_of(fields[0]) and (isinstance(value, Mapping) or is_model(type(value))):
             if not isinstance(value, Mapping):
-                inner = typed_fields.fields_of(type(value)).values()
+                inner = fields_of(type(value)).values()
                 value = {each.name: getattr(value, each.name) for each in inner if each.keyword}
             if not value:  # No field would switch it on.
                 yield f"--{path}=true"
@@ -122,10 +130,10 @@ class TypedSchema(FlagSchema):
             raise XPError(f"--{path} takes str, not None.")
         with suppress(ValueError):
             # Quotes keep "none" or "3" from meaning what another member of a union would read.
-            read = jsonable(typed_values.from_text(fields[0].annotation, text))
+            read = jsonable(from_text(fields[0].annotation, text))
             if isinstance(plain, str) and read != plain:
                 quoted = json.dumps(plain)
-                if jsonable(typed_values.from_text(fields[0].annotation, quoted)) == plain:
+                if jsonable(from_text(fields[0].annotation, quoted)) == plain:
                     text = quoted
         yield f"--{path}={text}"
 
@@ -160,7 +168,7 @@ class TypedSchema(FlagSchema):
 
 
 def _help(model: Any, prefix: str, base: Any, indent: str, seen: tuple[Any, ...]) -> Iterator[str]:
-    for name, field in typed_fields.fields_of(model).items():
+    for name, field in fields_of(model).items():
         if not field.keyword:
             continue
         default = field.default() if base is None else getattr(base, name)
@@ -169,7 +177,7 @@ def _help(model: Any, prefix: str, base: Any, indent: str, seen: tuple[Any, ...]
             note = (
                 "required" if default is REQUIRED else f"default: {json.dumps(jsonable(default))}"
             )
-            yield f"{indent}--{path} {typed_values.type_name(field.annotation)}  ({note})"
+            yield f"{indent}--{path} {type_name(field.annotation)}  ({note})"
         elif section.optional:
             yield f"{indent}--{path} true|none  (default: {'none' if default is None else 'true'})"
         margin = indent + "    "

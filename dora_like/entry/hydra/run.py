@@ -32,9 +32,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from dora_like import env
-from dora_like.entry.hydra_compose import App
-from dora_like.entry.hydra_overrides import escape
-from dora_like.entry.hydra_tree import content
+from dora_like.entry.hydra.compose import App
+from dora_like.entry.hydra.overrides import escape
+from dora_like.entry.hydra.tree import content
 from dora_like.registry.files import write_whole
 from dora_like.registry.ranks import rank
 

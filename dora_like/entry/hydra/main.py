@@ -11,7 +11,7 @@ from dora_like.errors import XPError, did_you_mean
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-    from dora_like.entry.hydra_schema import HydraSchema
+    from dora_like.entry.hydra.schema import HydraSchema
 
 
 class HydraMain(DecoratedMain):
@@ -28,8 +28,8 @@ class HydraMain(DecoratedMain):
         **unknown: Any,
     ) -> None:
         # Here, so that `import dora` does not import Hydra for an argparse program.
-        from dora_like.entry.hydra_compose import App
-        from dora_like.entry.hydra_schema import HydraSchema
+        from dora_like.entry.hydra.compose import App
+        from dora_like.entry.hydra.schema import HydraSchema
 
         for name in unknown:
             raise XPError(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any, Literal
 
-from dora_like.entry.typed_fields import fields_of, is_model, is_pydantic, options_of
+from dora_like.entry.typed.fields import fields_of, is_model, is_pydantic, options_of
 from dora_like.registry.signature import jsonable
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from dora_like import console, env
 from dora_like.conf import DoraConfig
-from dora_like.entry.project_memory import Memory, watching
-from dora_like.entry.project_search import Location, NoProject, locate, locate_registry
+from dora_like.entry.project.memory import Memory, watching
+from dora_like.entry.project.search import Location, NoProject, locate, locate_registry
 from dora_like.errors import XPError
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.worker.pythonpath import expose_dora, import_folders, put_first

@@ -7,10 +7,10 @@ from typing import Any
 from omegaconf import DictConfig, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from dora_like.entry.hydra_compose import Composer, MissingGroup, searchpath_of
-from dora_like.entry.hydra_meaning import Reading
-from dora_like.entry.hydra_overrides import last_wins, literal, parse
-from dora_like.entry.hydra_tree import content, name_of
+from dora_like.entry.hydra.compose import Composer, MissingGroup, searchpath_of
+from dora_like.entry.hydra.meaning import Reading
+from dora_like.entry.hydra.overrides import last_wins, literal, parse
+from dora_like.entry.hydra.tree import content, name_of
 from dora_like.errors import XPError
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from omegaconf import DictConfig
 
 from dora_like.conf import DoraConfig, SlurmConfig
-from dora_like.entry import hydra_overrides, hydra_recorded, hydra_run
-from dora_like.entry.hydra_compose import App, Composer
-from dora_like.entry.hydra_meaning import Reading
-from dora_like.entry.hydra_settings import ALWAYS_EXCLUDED, Settings, section
+from dora_like.entry.hydra import overrides, recorded, run
+from dora_like.entry.hydra.compose import App, Composer
+from dora_like.entry.hydra.meaning import Reading
+from dora_like.entry.hydra.settings import ALWAYS_EXCLUDED, Settings, section
 from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
 from dora_like.registry.meaning import Meaning
@@ -73,9 +73,9 @@ class HydraSchema(Schema):
         self, compose: Callable[..., DictConfig], argv: Sequence[str], values: Mapping[str, Any]
     ) -> DictConfig:
         with _one_at_a_time:
-            argv, values = hydra_recorded.adapt(self._composer, argv, values, self._is_excluded)
+            argv, values = recorded.adapt(self._composer, argv, values, self._is_excluded)
             cfg = compose(argv)
-        hydra_recorded.restore(cfg, values)
+        recorded.restore(cfg, values)
         return cfg
 
     def to_argv(self, values: Mapping[str, Any]) -> list[str]:
@@ -83,20 +83,20 @@ class HydraSchema(Schema):
         for key, value in values.items():
             try:
                 if composer.is_group(key):
-                    argv.append(hydra_overrides.choice(key, value))
+                    argv.append(overrides.choice(key, value))
                 else:
-                    argv.append(f"{key}={hydra_overrides.literal(value)}")
+                    argv.append(f"{key}={overrides.literal(value)}")
             except XPError as error:
                 raise XPError(f"{key}: {error}") from None
         return argv
 
     def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:
-        return hydra_overrides.merge(argv, later)
+        return overrides.merge(argv, later)
 
     def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
         with _one_at_a_time:
-            argv, values = hydra_recorded.adapt(self._composer, argv, values, self._is_excluded)
-        return hydra_overrides.last_wins([*argv, *hydra_recorded.as_overrides(values)])
+            argv, values = recorded.adapt(self._composer, argv, values, self._is_excluded)
+        return overrides.last_wins([*argv, *recorded.as_overrides(values)])
 
     def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
         values = section(self.settings.cfg, "slurm")
@@ -107,9 +107,9 @@ class HydraSchema(Schema):
         return SlurmConfig().updated(values)
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
-        with hydra_run.running(self._app):
+        with run.running(self._app):
             cfg = self._build(self._composer.compose, xp.argv, values)
-            return hydra_run.run(function, cfg, xp.folder)
+            return run.run(function, cfg, xp.folder)
 
     def files(self) -> list[str]:
         return self._composer.repository.files()
@@ -118,10 +118,10 @@ class HydraSchema(Schema):
         return "dataclass" in source or "ConfigStore" in source
 
     def bypasses(self, argv: Sequence[str]) -> bool:
-        return hydra_run.is_hydra_command(argv)
+        return run.is_hydra_command(argv)
 
     def bypass(self, function: Callable[..., Any], argv: Sequence[str]) -> Any:
-        return hydra_run.run_hydra_command(self._app, function, argv)
+        return run.run_hydra_command(self._app, function, argv)
 
 
 @lru_cache(maxsize=16)

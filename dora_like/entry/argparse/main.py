@@ -13,8 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from dora_like.conf import DoraConfig, SlurmConfig
-from dora_like.entry import argparse_flags, argparse_merge
-from dora_like.entry.argparse_parse import Parsed, all_actions, defaults_of, parse
+from dora_like.entry.argparse.flags import recorded_to_argv, to_argv
+from dora_like.entry.argparse.merge import asks_for_help, merge
+from dora_like.entry.argparse.parse import Parsed, all_actions, defaults_of, parse
 from dora_like.entry.main import DecoratedMain
 from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
@@ -92,18 +93,18 @@ class ArgparseSchema(FlagSchema):
         return parsed.namespace
 
     def to_argv(self, values: Mapping[str, Any]) -> list[str]:
-        return argparse_flags.to_argv(self.parser, values)
+        return to_argv(self.parser, values)
 
     def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:
-        return argparse_merge.merge(self.parser, argv, later)
+        return merge(self.parser, argv, later)
 
     def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
         if not values:
             return list(argv)
         today = vars(parse(self.parser, argv, open_files=False).namespace)
         known = {key: value for key, value in values.items() if key in today}
-        flags = argparse_flags.recorded_to_argv(self.parser, known)
-        return argparse_merge.merge(self.parser, argv, flags)
+        flags = recorded_to_argv(self.parser, known)
+        return merge(self.parser, argv, flags)
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with program_arguments(xp.argv):
@@ -113,7 +114,7 @@ class ArgparseSchema(FlagSchema):
         return "add_argument" in source or "set_defaults" in source
 
     def bypasses(self, argv: Sequence[str]) -> bool:
-        return argparse_merge.asks_for_help(self.parser, argv)
+        return asks_for_help(self.parser, argv)
 
     def bypass(self, function: Callable[..., Any], argv: Sequence[str]) -> Any:
         return self.parser.parse_args(argv)

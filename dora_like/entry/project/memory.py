@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
+import dora_like
 from dora_like import __version__, env
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
@@ -159,7 +160,7 @@ class _WatchedOpen:
 
 def _editable(paths: Iterable[object]) -> Iterator[str]:
     """Leave out Python, its installed packages and the kernel's files: there are thousands."""
-    ours = os.path.dirname(os.path.dirname(__file__))
+    ours = os.path.dirname(dora_like.__file__)
     fixed = (os.path.dirname(os.__file__) + "/", "/proc/", "/sys/", "/dev/")
     for path in paths:
         if not isinstance(path, str) or not os.path.isabs(path) or path.startswith(fixed):

@@ -11,8 +11,8 @@ from typing import Any
 from omegaconf import AnyNode, Container, DictConfig, OmegaConf, ValueNode
 from omegaconf.errors import OmegaConfBaseException
 
-from dora_like.entry.hydra_overrides import Override
-from dora_like.entry.hydra_tree import (
+from dora_like.entry.hydra.overrides import Override
+from dora_like.entry.hydra.tree import (
     Branch,
     Leaf,
     content,

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dora_like.conf import DoraConfig
-from dora_like.entry.hydra_tree import content, plain
+from dora_like.entry.hydra.tree import content, plain
 from dora_like.errors import XPError
 
 ALWAYS_EXCLUDED = ("dora.*", "slurm.*")

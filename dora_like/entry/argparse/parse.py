@@ -1,7 +1,7 @@
 """Running a user's parser without letting it print, exit or open files.
 
-argparse has no public way to list its actions or to say which arguments were given, so the
-`argparse_*` modules use private names. Those have not changed from Python 3.2 to 3.14.
+argparse has no public way to list its actions or to say which arguments were given, so this
+package uses private names. Those have not changed from Python 3.2 to 3.14.
 """
 
 import argparse

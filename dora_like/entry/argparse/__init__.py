@@ -1,0 +1,1 @@
+"""XPs from an argparse parser."""

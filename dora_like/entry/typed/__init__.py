@@ -1,0 +1,1 @@
+"""XPs from a dataclass or a pydantic model."""
