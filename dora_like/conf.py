@@ -11,6 +11,8 @@ from typing import Any
 
 from dora_like.errors import XPError, did_you_mean
 
+DRIFT_CHOICES = ("keep", "accept", "fork")
+
 
 class Default(int):
     """A number that the user did not set, and that may therefore shrink to fit a partition."""

@@ -23,6 +23,12 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: repr(match.group())[1:-1], str(text))
 
 
+def cut(text: str, width: int) -> str:
+    """From the middle, since paths and names often differ at their end."""
+    left = (width - 1) // 2
+    return text if len(text) <= width else f"{text[:left]}…{text[left + 1 - width :]}"
+
+
 def is_fancy(stream: TextIO) -> bool:
     """Whether colours and cursor movements are welcome on this stream."""
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

@@ -8,9 +8,9 @@ import sys
 import zlib
 
 from dora_like import console
+from dora_like.cli import options
 from dora_like.entry.project import Project
 from dora_like.errors import XPError
-from dora_like.registry.identity import DRIFT_CHOICES
 
 # Bytes, before and after decompression. 10,000 XPs of 20 arguments each fit in both.
 _LARGEST_STRING = 2 << 20
@@ -19,7 +19,7 @@ _LARGEST_JSON = 8 << 20
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The string is read from standard input."
-    parser.add_argument("--on_drift", choices=DRIFT_CHOICES, help="if a default has changed")
+    options.add_on_drift(parser)
 
 
 def run(args: argparse.Namespace, project: Project) -> None:

@@ -1,23 +1,28 @@
 """Flags that several commands share."""
 
 import argparse
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from dora_like.conf import SubmitRules
+from dora_like.conf import DRIFT_CHOICES, SubmitRules
 from dora_like.errors import UsageError
 
 
-def positive(text: str) -> float:
-    if not 0 < float(text) < float("inf"):
-        raise ValueError(text)
-    return float(text)
+def _number(kind: type, is_fine: Callable[[float], bool], wanted: str) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        with suppress(ValueError):
+            if is_fine(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} must be {wanted}")
+
+    return read
 
 
-def hours(text: str) -> float:
-    if not float(text) >= 0:  # NaN would let any plan through.
-        raise ValueError(text)
-    return float(text)
+count = _number(int, lambda value: value >= 1, "a whole number, at least 1")
+positive = _number(float, lambda value: 0 < value < float("inf"), "a number over 0")
+hours = _number(float, lambda value: value >= 0, "a number, at least 0")  # NaN is refused too.
 
 
 def add_submission(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +36,7 @@ def add_submission(parser: argparse.ArgumentParser) -> None:
     switch("-R", "--replace", help="replace live jobs")
     switch("-D", "--replace_done", help="submit again what completed or was stopped")
     switch("--no_git_save", help="run the code in place, with no snapshot")
-    group.add_argument(
-        "--on_drift", choices=("keep", "accept", "fork"), help="what to do if a default changed"
-    )
+    add_on_drift(group)
     switch("--dry_run", help="print the plan and submit nothing; with -v, the scripts too")
     group.add_argument(
         "--max_gpu_hours", type=hours, metavar="H", help="ask before a plan that could use more"
@@ -58,6 +61,10 @@ def resources(args: argparse.Namespace) -> dict[str, Any]:
     values = {key: getattr(args, key) for key in ("gpus", "partition", "comment", "constraint")}
     values["partition"] = "devlab" if args.dev else args.partition
     return {key: value for key, value in values.items() if value is not None}
+
+
+def add_on_drift(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--on_drift", choices=DRIFT_CHOICES, help="what to do if a default changed")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

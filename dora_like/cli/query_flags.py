@@ -6,18 +6,13 @@ import os
 from collections.abc import Sequence
 
 from dora_like import console
+from dora_like.cli.options import count
 from dora_like.errors import UsageError
 from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.query import Found, Query, parse_filter
 
 _MOST_WARNINGS = 8
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def words(text: str) -> list[str]:

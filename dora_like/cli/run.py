@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from dora_like import console
 from dora_like.backends import git
-from dora_like.cli import run_flags
+from dora_like.cli import options, run_flags
 from dora_like.conf import DoraConfig
 from dora_like.distrib.spec import get_distrib_spec, launch_id
 from dora_like.entry.main import DecoratedMain
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--git_save", action="store_true", help="run from a snapshot of the code")
     add("--clear", action="store_true", help="delete the XP's work first")
     add("--force", action="store_true", help="run even beside another attempt of the XP")
-    add("--on_drift", choices=("keep", "accept", "fork"), help="what to do if a default changed")
+    options.add_on_drift(parser)
     run_flags.configure(parser)
 
 
@@ -160,11 +160,11 @@ def _launch(args: argparse.Namespace, order: "Order", hosts: "list[Host]") -> in
         return replace(order, launcher=launcher, hosts=theirs).command()
 
     try:
-        options = shlex.split(args.launcher_args or "")
+        extra = shlex.split(args.launcher_args or "")
     except ValueError as error:
         raise UsageError(f"--launcher_args cannot be split into words: {error}.") from None
     variables = launchers.forwarded(dora.forward_env)
-    commands = launchers.commands(launcher, hosts, agent, variables, options)
+    commands = launchers.commands(launcher, hosts, agent, variables, extra)
     if not args.dry_run:
         least = dora.elastic.min_nodes or 1
         return launchers.supervise(commands, hosts, variables, least, dora.shutdown_timeout)

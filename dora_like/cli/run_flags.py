@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from dora_like.cli.options import count
 from dora_like.conf import ElasticConfig
 from dora_like.errors import UsageError, did_you_mean
 
@@ -23,12 +24,6 @@ _NEED_HOSTS = ("include", "exclude", "num_nodes", "launcher", "launcher_args", "
 def key_values(text: str) -> dict[str, Any]:
     pairs = (pair.split("=", 1) for pair in text.split(",") if pair)
     return {key: int(value) if value.isdecimal() else value for key, value in pairs}
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 _ELASTIC: dict[str, tuple[Callable[[str], Any], str, str]] = {
@@ -52,7 +47,7 @@ _ELASTIC: dict[str, tuple[Callable[[str], Any], str, str]] = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("several processes").add_argument
     add("-d", "--ddp", action="store_true", help="one process a GPU")
-    add("--ddp_workers", type=positive, metavar="N", help="this many processes in all")
+    add("--ddp_workers", type=count, metavar="N", help="this many processes in all")
     for name, (kind, metavar, summary) in _ELASTIC.items():
         add(f"--{name}", type=kind, metavar=metavar, help=summary)
     add = parser.add_argument_group("several hosts").add_argument
@@ -60,10 +55,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--hostfile", metavar="FILE", help="one host a line")
     add("--include", metavar="A@B:0,2", help="only these hosts and devices")
     add("--exclude", metavar="A@B:0,2", help="all but these hosts and devices")
-    add("--num_nodes", type=positive, metavar="N", help="only the first N hosts")
+    add("--num_nodes", type=count, metavar="N", help="only the first N hosts")
     add("--placement", choices=("pack", "spread"), help="how --ddp_workers fill the hosts")
     add("--master_addr", metavar="ADDRESS", help="the first host's address (default: inferred)")
-    add("--master_port", type=positive, metavar="PORT", help="rank 0's port (default: a free one)")
+    add("--master_port", type=count, metavar="PORT", help="rank 0's port (default: a free one)")
     add("--launcher", choices=("torch", "openmpi", "slurm"), help="default: torch, over ssh")
     add("--launcher_args", metavar="'ARGS'", help="more arguments for ssh, mpirun or srun")
     add("--dry_run", action="store_true", help="show the commands, and run nothing")

@@ -1,12 +1,12 @@
 """Finding the XPs of argument lists, then registering them together."""
 
-import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from dora_like import console
+from dora_like.conf import DRIFT_CHOICES
 from dora_like.entry import notes
 from dora_like.entry.recorded import Recorded, RunnableXP
 from dora_like.errors import UsageError, XPError
@@ -14,9 +14,8 @@ from dora_like.registry import files, identity, records
 from dora_like.registry.identity import Candidate, Decision, Request
 from dora_like.registry.ledger import Ledger
 from dora_like.registry.signature import SIGNATURE_DIGITS, delta_text, digest, signature
+from dora_like.registry.store import SIGNATURE
 from dora_like.registry.xp import XP
-
-_SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
 
 
 class Drift(XPError):
@@ -33,13 +32,13 @@ class Lookup:
         on_drift: str | None = None,
         previous: Mapping[str, str] | None = None,
     ) -> None:
-        if on_drift not in (None, *identity.DRIFT_CHOICES):
+        if on_drift not in (None, *DRIFT_CHOICES):
             raise UsageError(f"on_drift must be keep, accept or fork, not {on_drift!r}.")
         self.found: dict[str, str] = {}
         self.damaged: dict[str, str] = {}
         self._recorded, self.on_drift = recorded, on_drift
         self._previous = {
-            key: sig for key, sig in (previous or {}).items() if _SIGNATURE.fullmatch(str(sig))
+            key: sig for key, sig in (previous or {}).items() if SIGNATURE.fullmatch(str(sig))
         }
         self._ledger: Ledger | None = None
         self._requests: dict[tuple[str, ...], Request] = {}

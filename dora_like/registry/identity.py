@@ -9,7 +9,6 @@ from dora_like.registry.meaning import Meaning
 from dora_like.registry.records import Config, Record
 from dora_like.registry.signature import delta_text, digest
 
-DRIFT_CHOICES = ("keep", "accept", "fork")
 _FORK_DIGITS = 4
 
 

@@ -10,7 +10,7 @@ from dora_like.conf import DoraConfig
 from dora_like.errors import XPError, did_you_mean
 from dora_like.registry.files import list_folder
 
-_SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
+SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
 _PREFIX = re.compile(r"[0-9a-f]{1,40}")
 _locked: list[Path] = []
 
@@ -33,13 +33,13 @@ class Registry:
         return f"{self.xps}/{sig}/.xp/{name}"
 
     def sigs(self) -> list[str]:
-        return sorted(name for name in list_folder(self.xps) if _SIGNATURE.fullmatch(name))
+        return sorted(name for name in list_folder(self.xps) if SIGNATURE.fullmatch(name))
 
     def find(self, prefix: str) -> str:
         """The registered signature that is, or alone starts with, `prefix`."""
         if not _PREFIX.fullmatch(prefix):
             raise XPError(f"{prefix!r} is not a signature: those are hex digits, like 97d170e1.")
-        if _SIGNATURE.fullmatch(prefix) and os.path.isdir(self.folder(prefix)):
+        if SIGNATURE.fullmatch(prefix) and os.path.isdir(self.folder(prefix)):
             return prefix
         known = self.sigs()
         matches = [sig for sig in known if sig.startswith(prefix)]

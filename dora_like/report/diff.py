@@ -12,8 +12,7 @@ from dora_like.report import formats
 from dora_like.report.details import details
 from dora_like.report.entries import Entry
 from dora_like.report.listing import Listing
-from dora_like.report.query import is_number
-from dora_like.report.rows import row_json
+from dora_like.report.rows import is_number, row_json
 
 _LARGEST_TEXT = 1 << 20
 _NOT_CODE = (".git", "__pycache__", ".xp-imports", codes.RECORD)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dora_like.console import plural, printable
+from dora_like.console import cut, plural, printable
 from dora_like.report.listing import Listing, Mean
 
 _LONGEST_CELL = 40
@@ -25,12 +25,6 @@ def cell(value: Any, exact: bool = False) -> str:
     if kind is Mean:
         return " ± ".join(cell(part) for part in value[:2] if part is not None)
     return printable(json.dumps(value, ensure_ascii=False) if kind in (list, dict) else value)
-
-
-def cut(text: str, width: int) -> str:
-    """From the middle, since paths and names often differ at their end."""
-    left = (width - 1) // 2
-    return text if len(text) <= width else f"{text[:left]}…{text[left + 1 - width :]}"
 
 
 def _columns(listing: Listing) -> list[tuple[list[str], bool]]:

@@ -12,8 +12,8 @@ from dora_like.registry import grids
 from dora_like.registry.states import SUCCEEDED
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
-from dora_like.report.query import Found, Key, is_number, ranking, values_of, varying
-from dora_like.report.rows import row_json
+from dora_like.report.query import Found, Key, values_of, varying
+from dora_like.report.rows import is_number, ranking, row_json
 
 
 class Mean(NamedTuple):

@@ -14,13 +14,14 @@ from dora_like.report import curves
 from dora_like.report.entries import Entry
 from dora_like.report.extras import require
 from dora_like.report.formats import cell
-from dora_like.report.query import Found, is_number, varying
+from dora_like.report.query import Found, varying
+from dora_like.report.rows import is_number
+from dora_like.report.table import cause_of
 from dora_like.shepherd.sheep import Sheep
 
 _ALL_POINTS = 600_000  # About 9 MB. plotly takes 5 more.
 _FEWEST_POINTS, _MOST_POINTS = 8, 1500
 _LOG_BYTES, _LOG_LINES, _MOST_LOGS = 3000, 15, 50
-_VARYING = re.compile(r"^rank \d+ on \S+: |0x[0-9a-f]+|\d+(\.\d+)?")
 _COLOR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
@@ -101,12 +102,12 @@ def _packed(curve: curves.Curve, points: int) -> list[Any]:
 
 
 def _failures(shown: Sequence[Entry]) -> list[dict[str, Any]]:
-    """Causes that differ only in their rank or numbers are grouped. The commonest is first."""
+    """Grouped by cause. The commonest is first."""
     groups: dict[tuple[str, str], list[Entry]] = {}
     for entry in shown:
         state = entry.sheep.status
         if state in RETRYABLE or state is State.UNKNOWN:
-            groups.setdefault((state.value, _VARYING.sub("", entry.sheep.reason)), []).append(entry)
+            groups.setdefault(cause_of(entry.sheep), []).append(entry)
         if entry.problem:
             groups.setdefault(("DAMAGED", ""), []).append(entry)
     failures: list[dict[str, Any]] = []

@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Sequence
 from itertools import groupby
 
-from dora_like.console import printable
+from dora_like.console import cut, printable
 from dora_like.report.curves import Curve
 from dora_like.report.extras import require
-from dora_like.report.formats import cut
 
 Panels = dict[str, dict[str, Curve]]  # By metric, then by the XP's label.
 COLORS = (33, 208, 34, 196, 135, 37, 205, 142)  # Of the terminal's 256; fit for dark and light.

@@ -13,6 +13,7 @@ from dora_like.registry.names import name_of
 from dora_like.registry.signature import SIGNATURE_DIGITS
 from dora_like.registry.states import State
 from dora_like.report.entries import Entry
+from dora_like.report.rows import is_number, ranking
 
 FIELDS: dict[str, Callable[[Entry], Any]] = {
     "sig": lambda entry: entry.sig,
@@ -55,11 +56,6 @@ def values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
     """Reads the config once at most."""
     config = iter(entry.arguments([key.name for key in keys if key.kind == "config"]))
     return [next(config) if key.kind == "config" else key.of(entry) for key in keys]
-
-
-def is_number(value: Any) -> bool:
-    """One that can be ranked, so not NaN."""
-    return type(value) in (int, float) and value == value
 
 
 class Keys:
@@ -207,16 +203,6 @@ def filtered(entries: Sequence[Entry], keys: Keys, filters: Iterable[str]) -> li
             key = keys.find(word)
             kept = [entry for entry in kept if test(key.of(entry))]
     return kept
-
-
-def ranking(values: Sequence[Any], reverse: bool) -> list[int]:
-    """Row numbers: numbers first, then text. Gaps and NaN come last either way."""
-    gaps = [row for row, value in enumerate(values) if value is None or value != value]
-    numbers = [row for row, value in enumerate(values) if is_number(value)]
-    texts = sorted(set(range(len(values))).difference(gaps, numbers))
-    numbers.sort(key=values.__getitem__, reverse=reverse)
-    texts.sort(key=lambda row: str(values[row]), reverse=reverse)
-    return numbers + texts + gaps
 
 
 class Query(NamedTuple):

@@ -1,7 +1,6 @@
 """An XP as one row of JSON, and the order of rows."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,10 +36,25 @@ def print_json(document: Any) -> None:
     print(text, file=console.results(), flush=True)
 
 
+def is_number(value: Any) -> bool:
+    """One that can be ranked, so not NaN."""
+    return type(value) in (int, float) and value == value
+
+
+def ranking(values: Sequence[Any], reverse: bool) -> list[int]:
+    """Row numbers: numbers first, then text. Gaps and NaN come last either way."""
+    gaps = [row for row, value in enumerate(values) if value is None or value != value]
+    numbers = [row for row, value in enumerate(values) if is_number(value)]
+    texts = sorted(set(range(len(values))).difference(gaps, numbers))
+    numbers.sort(key=values.__getitem__, reverse=reverse)
+    texts.sort(key=lambda row: str(values[row]), reverse=reverse)
+    return numbers + texts + gaps
+
+
 def sorted_rows(
     metrics: Sequence[Mapping[str, Any]], key: str | None, reverse: bool = False
 ) -> list[int]:
-    """Row numbers, ascending by a metric. Rows that lack it, or have NaN, come last either way."""
+    """Row numbers, in the `ranking` of a metric."""
     rows = list(range(len(metrics)))
     if key is None:
         return rows[::-1] if reverse else rows
@@ -48,10 +62,4 @@ def sorted_rows(
     if known and key not in known:
         advice = did_you_mean(key, known) or f" There are: {', '.join(sorted(known)[:12])}."
         raise XPError(f"no XP has the metric {key}.{advice}")
-    values = [row.get(key) for row in metrics]
-    ranked = {
-        r: v for r, v in enumerate(values) if isinstance(v, int | float) and not math.isnan(v)
-    }
-    return sorted(ranked, key=ranked.__getitem__, reverse=reverse) + [
-        r for r in rows if r not in ranked
-    ]
+    return ranking([row.get(key) for row in metrics], reverse)

@@ -9,7 +9,7 @@ from typing import Any
 
 import treetable as tt
 
-from dora_like.console import plural, printable
+from dora_like.console import cut, plural, printable
 from dora_like.registry.rows import flatten
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.shepherd.sheep import Sheep
@@ -109,7 +109,7 @@ def _fitted(
     lines = _draw(cells, meta, columns) if hidden else lines
     if (excess := max(map(len, lines)) - width) > 0:
         for cell, name in zip(cells, names, strict=True):
-            cell["Meta"]["name"] = _cut(name, max(longest - excess, 8))
+            cell["Meta"]["name"] = cut(name, max(longest - excess, 8))
         lines = _draw(cells, meta, columns)
     return [line[:width].rstrip() for line in lines], hidden
 
@@ -129,7 +129,7 @@ def _without_last_leaf(nodes: list[Any]) -> list[Any]:
 def _meta(row: Row, with_reason: bool) -> dict[str, Any]:
     sheep, state = row.sheep, str(row.sheep.status)
     if with_reason and sheep.status in LIVE and sheep.reason:
-        state += f" ({_cut(printable(sheep.reason), _LONGEST_CELL)})"
+        state += f" ({cut(printable(sheep.reason), _LONGEST_CELL)})"
     return {
         "index": row.index,
         "name": printable(row.name) or ("(base)" if row.sheep.xp.delta else "(defaults)"),
@@ -137,12 +137,6 @@ def _meta(row: Row, with_reason: bool) -> dict[str, Any]:
         "sig": sheep.xp.sig,
         "sid": printable(sheep.current_job_id or ""),
     }
-
-
-def _cut(text: str, width: int) -> str:
-    """From the middle, since names often differ at their end."""
-    left = (width - 1) // 2
-    return text if len(text) <= width else f"{text[:left]}…{text[left + 1 - width :]}"
 
 
 class Cell:
@@ -156,7 +150,7 @@ class Cell:
             text = format(self.value, spec or (".4g" if isinstance(self.value, float) else ""))
         except (TypeError, ValueError):
             text = str(self.value)
-        return printable(text) if spec else _cut(printable(text), _LONGEST_CELL * 2)
+        return printable(text) if spec else cut(printable(text), _LONGEST_CELL * 2)
 
     def get(self, _key: object, default: Any = None) -> Any:
         return default  # The columns expected a group here.
@@ -214,12 +208,17 @@ def _colored(lines: list[str], rows: Sequence[Row], colors: Sequence[str]) -> li
     return [f"\x1b[{code}m{line}\x1b[0m" for code, line in zip(codes, lines, strict=True)]
 
 
+def cause_of(sheep: Sheep) -> tuple[State, str]:
+    """The same for reasons that differ only in their rank or numbers."""
+    return sheep.status, _VARYING.sub("", sheep.reason)
+
+
 def notes(flock: Sequence[Sheep], problems: Sequence[str] = ()) -> list[str]:
-    """Why XPs ended as they did. Causes that differ only in their rank or numbers are grouped."""
+    """Why XPs ended as they did, with each cause once."""
     groups: dict[tuple[State, str], list[Sheep]] = {}
     for sheep in flock:
         if sheep.reason and sheep.status not in LIVE:
-            groups.setdefault((sheep.status, _VARYING.sub("", sheep.reason)), []).append(sheep)
+            groups.setdefault(cause_of(sheep), []).append(sheep)
     lines = []
     ordered = sorted(groups.values(), key=lambda group: group[0].status not in RETRYABLE)
     for group in ordered[:_MOST_NOTES]:

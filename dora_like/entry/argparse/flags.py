@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
-from dora_like.entry.argparse.parse import all_actions, all_parsers, set_flag, unknown_argument
+from dora_like.entry.argparse.parse import all_actions, all_parsers, opens_file, set_flag, unknown_argument
 from dora_like.errors import XPError
 from dora_like.registry.signature import jsonable
 
@@ -152,8 +152,7 @@ def _text_for(action: Action, value: Any, exact: bool) -> str | None:
         return str(value)
     for text in _spellings(value):
         try:
-            is_file = type(action.type).__name__ == "FileType"
-            read = action.type(text) if callable(action.type) and not is_file else text
+            read = action.type(text) if callable(action.type) and not opens_file(action) else text
         except Exception:  # A user's converter may raise anything.
             continue
         if _is(read, value) and (action.choices is None or read in action.choices):

@@ -15,7 +15,7 @@ from typing import Any
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry.argparse.flags import recorded_to_argv, to_argv
 from dora_like.entry.argparse.merge import asks_for_help, merge
-from dora_like.entry.argparse.parse import Parsed, all_actions, defaults_of, parse
+from dora_like.entry.argparse.parse import Parsed, all_actions, defaults_of, opens_file, parse
 from dora_like.entry.main import DecoratedMain
 from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
@@ -122,9 +122,8 @@ class ArgparseSchema(FlagSchema):
 
 def _converted_default(parser: argparse.ArgumentParser, key: str) -> Any:
     for action in all_actions(parser):
-        if action.dest == key and isinstance(action.default, str):
-            is_file = type(action.type).__name__ == "FileType"
-            return action.default if is_file else parser._get_value(action, action.default)
+        if action.dest == key and isinstance(default := action.default, str):
+            return default if opens_file(action) else parser._get_value(action, default)
     return parser.get_default(key)
 
 

@@ -49,6 +49,11 @@ def all_actions(parser: ArgumentParser) -> list[Action]:
     return [action for each in all_parsers(parser) for action in each._actions]
 
 
+def opens_file(action: Action) -> bool:
+    """By name, since Python 3.14 deprecates `argparse.FileType`."""
+    return type(action.type).__name__ == "FileType"
+
+
 def defaults_of(parser: ArgumentParser) -> dict[str, Any]:
     """`parser.get_default` for every destination at once."""
     declared = {a.dest: a.default for a in reversed(parser._actions) if a.default is not None}
@@ -133,7 +138,7 @@ def _hook(parser: Any, given: dict[str, list[Any]], open_files: bool) -> None:
         return get_values(action, strings)
 
     def unopened_value(action: Action, string: str) -> Any:
-        return string if type(action.type).__name__ == "FileType" else get_value(action, string)
+        return string if opens_file(action) else get_value(action, string)
 
     parser.error, parser._get_values = _refuse, watched_values
     if not open_files:
@@ -153,11 +158,9 @@ def _revive(parser: ArgumentParser, namespace: argparse.Namespace, key: str, val
             for known in (action.const, *(action.choices or enum)):
                 if type(plain := jsonable(known)) is type(item) and plain == item:
                     return known
-            if isinstance(item, str) and callable(action.type):
+            if isinstance(item, str) and callable(action.type) and not opens_file(action):
                 with suppress(Exception):
-                    if type(action.type).__name__ != "FileType" and (
-                        jsonable(converted := action.type(item)) == item
-                    ):
+                    if jsonable(converted := action.type(item)) == item:
                         return converted
         if isinstance(item, list):
             return [revive(each) for each in item]
