@@ -135,11 +135,9 @@ def _order(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path) ->
 
     dora, code = replace(main.dora, git_save=args.git_save), ""
     if args.git_save and not args.dry_run:
-        from dora_like.shepherd.snapshots import link_code, snapshot
+        from dora_like.shepherd.snapshots import snapshot
 
         code = snapshot(dora, root, [])
-        if get_distrib_spec().rank == 0:
-            link_code(main.registry, xp.sig, code)
     usual = {**DoraConfig().to_json(), "dir": None}
     settings = {key: value for key, value in dora.to_json().items() if value != usual[key]}
     return Order(

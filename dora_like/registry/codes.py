@@ -6,12 +6,28 @@ from contextlib import suppress
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.registry import files
+from dora_like.registry.store import Registry
 
 RECORD = ".xp-snapshot.json"
 
 
 def codes_folder(dora: DoraConfig) -> str:
     return os.path.join(dora.dir, "codes")
+
+
+def link_code(registry: Registry, sig: str, folder: str) -> None:
+    """Point the XP's `code` link at this snapshot."""
+    link = f"{registry.folder(sig)}/code"
+    target = os.path.relpath(folder, registry.folder(sig))
+    try:
+        try:
+            os.symlink(target, link)
+        except FileExistsError:
+            if os.path.islink(link):  # Anything else is the program's own.
+                os.symlink(target, temporary := files.temporary_name(link))
+                os.replace(temporary, link)
+    except OSError as error:
+        raise files.cannot_write(link, error) from None
 
 
 def write_record(code: str, place: str, digest: str) -> None:

@@ -23,6 +23,7 @@ from dora_like.backends.slurm.commands import patiently
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry import files, jobs, processes
+from dora_like.registry.codes import link_code
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -188,8 +189,6 @@ class Sender:
         def write(position: int) -> None:
             self._supersede(batch[position].sheep, jobs.job_of(ticket, position))
             if ticket.code:
-                from dora_like.shepherd.snapshots import link_code
-
                 link_code(self.registry, batch[position].sheep.xp.sig, ticket.code)
 
         files.overlapped(write, range(len(batch)))

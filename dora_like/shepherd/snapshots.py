@@ -16,7 +16,6 @@ from dora_like.backends.git import checkout_of
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.registry import codes, files
-from dora_like.registry.store import Registry
 from dora_like.shepherd.snapshot_files import grid_files, list_files
 from dora_like.worker.pythonpath import inherited_path
 
@@ -38,21 +37,6 @@ def snapshot(dora: DoraConfig, root: str | os.PathLike[str], grid_dirs: list[Pat
         raise XPError(
             f"cannot save the code of {top} in {codes.codes_folder(dora)}: {error}."
         ) from None
-
-
-def link_code(registry: Registry, sig: str, folder: str) -> None:
-    """Point the XP's `code` link at this snapshot."""
-    link = f"{registry.folder(sig)}/code"
-    target = os.path.relpath(folder, registry.folder(sig))
-    try:
-        try:
-            os.symlink(target, link)
-        except FileExistsError:
-            if os.path.islink(link):  # Anything else is the program's own.
-                os.symlink(target, temporary := files.temporary_name(link))
-                os.replace(temporary, link)
-    except OSError as error:
-        raise files.cannot_write(link, error) from None
 
 
 class _Checkout:

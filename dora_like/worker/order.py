@@ -15,7 +15,9 @@ from typing import Any
 from dora_like import console, env
 from dora_like.conf import DoraConfig
 from dora_like.distrib import devices
+from dora_like.distrib.spec import get_distrib_spec
 from dora_like.registry.attempts import Attempt
+from dora_like.registry.codes import link_code
 from dora_like.registry.store import Registry
 from dora_like.registry.xp import XP
 from dora_like.worker import foreground
@@ -57,8 +59,10 @@ class Order:
         return [sys.executable, "-m", "dora_like.worker.elastic", json.dumps(given)]
 
     def run_program(self) -> Any:
-        """Enter the code, import the program and call it."""
+        """Enter the code, import the program and call it. The XP has been claimed."""
         dora = self.xp.dora
+        if self.code and get_distrib_spec().rank == 0:
+            link_code(Registry(dora), self.sig, self.code)
         module, _, name = self.main.partition(":")
         root = enter_snapshot(self.root, self.code, dora.local_code) if self.code else self.root
         env.ORIGINAL_DIR.set(self.typed_in)

@@ -217,6 +217,7 @@ def test_gc_keeps_the_snapshot_of_an_xp_run_after_a_second_one_was_refused(proje
     [in_use] = (project.outputs / "codes").iterdir()
     project.write("proj/model.py", "DEPTH = 2\n")
     assert "is held by" in project.xp(*command, code=1).stderr
+    assert [link.resolve() for link in project.outputs.glob("xps/*/code")] == [in_use]
     project.xp("gc", "--yes")
     assert in_use.exists()
     (project.scratch / "gate").touch()

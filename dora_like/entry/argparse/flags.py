@@ -8,7 +8,13 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
-from dora_like.entry.argparse.parse import all_actions, all_parsers, opens_file, set_flag, unknown_argument
+from dora_like.entry.argparse.parse import (
+    all_actions,
+    all_parsers,
+    opens_file,
+    set_flag,
+    unknown_argument,
+)
 from dora_like.errors import XPError
 from dora_like.registry.signature import jsonable
 
