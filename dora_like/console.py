@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _PROGRESS_DELAY = 0.5  # Seconds. A step that is quicker than this shows nothing.
 _PIPED_PROGRESS_EVERY = 10.0
 
@@ -20,7 +20,9 @@ _progress_on_screen = False
 
 def printable(text: object) -> str:
     """One line in which control characters are spelt out, so that they cannot drive a terminal."""
-    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return re.sub(_CONTROL, lambda match: repr(match.group())[1:-1], text)
 
 
 def cut(text: str, width: int) -> str:

@@ -2,7 +2,7 @@
 and only the one that was typed is imported."""
 
 import atexit
-import gc
+import gc as collector  # In this package, `gc` is the command.
 import os
 import sys
 from collections.abc import Sequence
@@ -73,13 +73,6 @@ def command_parser(name: str) -> Parser:
     return parser
 
 
-def _collect_garbage_rarely() -> None:
-    """Nearly all that a command builds lives to its end, and once torch is loaded, searching it
-    for garbage costs a third of the time."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-
-
 def _dispatch(argv: list[str]) -> int:
     top = top_parser()
     top.add_argument("rest", nargs="...", help=Parser.HIDDEN)
@@ -92,9 +85,16 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         advice = did_you_mean(name, COMMANDS) or " `xp --help` lists them."
         raise UsageError(f"there is no command {name!r}.{advice}")
-    if name != "run":  # There, the process is the user's program.
-        _collect_garbage_rarely()
+    usual_threshold = collector.get_threshold()
+    # Nearly all that a command builds lives to its end, and once torch is loaded, searching it
+    # for garbage costs a third of the time.
+    collector.set_threshold(100_000)
     args = command_parser(name).parse_command(rest)
+    if name == "run":  # From here on, the process is the user's program.
+        collector.freeze()
+        collector.set_threshold(*usual_threshold)
+    else:
+        atexit.register(collector.freeze)
     console.verbose = args.verbose = args.verbose or before.verbose
     if getattr(args, "json", False):
         console.reserve_stdout()

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -118,7 +118,7 @@ class Listing:
         self._looked_up = 0
 
     def add(self, launcher: "Launcher") -> Handle:
-        if len(self._handles) >= (limit := self.main.dora.max_grid_size):
+        if len(self._handles) >= (limit := self.main.schema.dora.max_grid_size):
             problem = f"this grid lists over {limit:,} XPs. If you mean it, raise `max_grid_size`."
             raise _located(XPError(problem), _caller())
         self._handles.append(Handle(self, launcher))
@@ -178,18 +178,18 @@ class Launcher:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Handle:
         """List one XP."""
-        return self._listing.add(self.bind(*args, **kwargs))
+        return self._listing.add(self._copy().bind_(*args, **kwargs))
 
     def bind(self, /, *args: Any, **kwargs: Any) -> "Launcher":
-        return copy(self).bind_(*args, **kwargs)
+        return self._copy().bind_(*args, **kwargs)
 
     def bind_(self, /, *args: Any, **kwargs: Any) -> "Launcher":
-        values = [*map(_frozen, args), *([_frozen(kwargs)] if kwargs else [])]
+        values = list(map(_frozen, (*args, kwargs) if kwargs else args))
         self._binding = Binding(self._binding, values, _caller())
         return self
 
     def slurm(self, **values: Any) -> "Launcher":
-        return copy(self).slurm_(**values)
+        return self._copy().slurm_(**values)
 
     def slurm_(self, **values: Any) -> "Launcher":
         try:
@@ -200,7 +200,7 @@ class Launcher:
 
     def after(self, *parents: "Handle | XP | str") -> "Launcher":
         """XPs listed with the result start once these have completed."""
-        child = copy(self)
+        child = self._copy()
         for parent in parents:
             if not isinstance(parent, Handle | XP | str):
                 problem = (
@@ -213,7 +213,7 @@ class Launcher:
     def early_stop(
         self, metric: str | None, mode: str = "min", grace: int = 1, factor: int = 3
     ) -> "Launcher":
-        return copy(self).early_stop_(metric, mode, grace, factor)
+        return self._copy().early_stop_(metric, mode, grace, factor)
 
     def early_stop_(
         self, metric: str | None, mode: str = "min", grace: int = 1, factor: int = 3
@@ -232,7 +232,7 @@ class Launcher:
         """For grids written for Dora. XPs go out in arrays with or without it."""
         yield
 
-    def __copy__(self) -> "Launcher":
+    def _copy(self) -> "Launcher":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin

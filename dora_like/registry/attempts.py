@@ -77,7 +77,7 @@ class Attempt:
 
     @property
     def number(self) -> int:
-        return int(os.path.basename(self.folder))
+        return int(self.folder.rpartition("/")[2])
 
     @classmethod
     def read(cls, folder: str) -> "Attempt":

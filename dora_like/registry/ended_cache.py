@@ -5,6 +5,7 @@ A row counts only while the XP's own files are exactly as they were when it was 
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,21 +18,24 @@ NAME = "ended.json"
 _CLOCK_TICK = 2  # Seconds. A file younger than this could change again and keep its times.
 
 
-def stamp(registry: Registry, sig: str) -> int | None:
-    """Changes whenever the XP's record, job, attempts or metrics do. None if that is not sure."""
-    folder = registry.folder(sig)
-    own, history = f"{folder}/.xp", History(f"{folder}/{registry.dora.history}")
-    try:
-        found = [
-            _status(f"{own}/{records.RECORD}"),
-            _status(f"{own}/job.json"),
-            _status(f"{own}/attempts"),
-            _status(history.journal) or _status(history.path),
-        ]
-    except OSError:
-        return None
-    newest = max(status[-1] if status else 0 for status in found)
-    return hash(tuple(found)) if newest < (time.time() - _CLOCK_TICK) * 1e9 else None
+def stamps(registry: Registry, sigs: Sequence[str]) -> dict[str, int | None]:
+    """Each changes whenever its XP's record, job, attempts or metrics do. None if unsure."""
+    history, settled = History(registry.dora.history), (time.time() - _CLOCK_TICK) * 1e9
+
+    def stamp(sig: str) -> int | None:
+        folder = registry.folder(sig)
+        try:
+            found = (
+                _status(f"{folder}/.xp/{records.RECORD}"),
+                _status(f"{folder}/.xp/job.json"),
+                _status(f"{folder}/.xp/attempts"),
+                _status(f"{folder}/{history.journal}") or _status(f"{folder}/{history.path}"),
+            )
+        except OSError:
+            return None
+        return hash(found) if all(status[-1] < settled for status in found if status) else None
+
+    return dict(zip(sigs, files.overlapped(stamp, sigs), strict=True))
 
 
 def _status(path: str) -> tuple[int, ...]:

@@ -57,7 +57,9 @@ class Entry:
     def arguments(self, keys: Sequence[str]) -> list[Any]:
         """Their values, defaults included. None where there is none."""
         delta = self.delta
-        config = {} if all(key in delta for key in keys) else self.config()
+        with suppress(KeyError):
+            return [delta[key] for key in keys]
+        config = self.config()
         if not all(key in delta or key in config for key in keys):
             config = {**self.choices(), **config}
         return [delta[key] if key in delta else config.get(key) for key in keys]
@@ -101,8 +103,7 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     if len(sigs) < _WORTH_A_CACHE:
         return _read(registry, sigs)
     # Before anything is read, so that a change from now on shows in the next stamp.
-    found = files.overlapped(lambda sig: ended_cache.stamp(registry, sig), sigs)
-    stamps, rows = dict(zip(sigs, found, strict=True)), ended_cache.read(registry)
+    stamps, rows = ended_cache.stamps(registry, sigs), ended_cache.read(registry)
     known = {sig: _restored(registry, sig, rows.get(sig), stamps[sig]) for sig in sigs}
     fresh = _read(registry, [sig for sig in sigs if not known[sig]])
     new = {e.sig: _row(e, stamps[e.sig]) for e in fresh if stamps[e.sig] and _is_settled(e)}

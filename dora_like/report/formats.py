@@ -27,13 +27,20 @@ def cell(value: Any, exact: bool = False) -> str:
     return printable(json.dumps(value, ensure_ascii=False) if kind in (list, dict) else value)
 
 
+def _cells(column: Sequence[Any], kinds: set[type], exact: bool) -> list[str]:
+    if kinds in ({int}, {str}):  # Such a column often has few values, and each is written once.
+        texts = {value: cell(value) for value in set(column)}
+        return list(map(texts.__getitem__, column))
+    return [cell(value, exact) for value in column]
+
+
 def _columns(listing: Listing) -> list[tuple[list[str], bool]]:
     """Each column's label and cells, and whether it holds numbers."""
     values = list(zip(*listing.rows, strict=True))
     columns = []
     for number, (label, column) in enumerate(zip(listing.labels, values, strict=False)):
         exact, kinds = number < listing.exact, set(map(type, column))
-        cells = [cell(value, exact) for value in column]
+        cells = _cells(column, kinds, exact)
         for row, mean in enumerate(column if Mean in kinds else ()):
             if 0 < mean.n < values[listing.exact - 1][row]:  # Fewer than the row's count.
                 cells[row] += f" (n={mean.n})"

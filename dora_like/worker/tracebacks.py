@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 import traceback
 
 from dora_like import console
@@ -47,6 +46,6 @@ def _passed_through_user_code(error: BaseException) -> bool:
 
 
 def _is_plumbing(path: str) -> bool:
-    in_stdlib = path.startswith(sysconfig.get_path("stdlib")) and "-packages" not in path
+    in_stdlib = path.startswith(os.path.dirname(os.__file__)) and "-packages" not in path
     ours = path.startswith(_OURS) and not path.startswith(_DEMO)
     return ours or in_stdlib or path.startswith("<frozen ")
