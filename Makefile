@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 	$(BIN)/xp grid mygrid --backend local --check
 
 test: $(VENV)/.test lint
-	$(BIN)/pytest -n $(JOBS) -rs $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 -rs $(ARGS)
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
@@ -33,11 +33,12 @@ $(VENV)/.demo: pyproject.toml tests/constraints.txt
 	$(BIN)/pip install -q -c tests/constraints.txt -e . numpy
 	touch $@
 
+# The tests import few of these packages' modules, so pip need not compile them all.
 $(VENV)/.dev: $(VENV)/.demo tests/requirements.txt
-	$(BIN)/pip install -q -c tests/constraints.txt -e '.[all]' -r tests/requirements.txt
+	$(BIN)/pip install -q --no-compile -c tests/constraints.txt -e '.[all]' -r tests/requirements.txt
 	touch $@
 
 $(VENV)/.test: $(VENV)/.dev tests/requirements-recipes.txt tests/requirements-nodeps.txt
-	$(BIN)/pip install -q -c tests/constraints.txt -r tests/requirements-recipes.txt
+	$(BIN)/pip install -q --no-compile -c tests/constraints.txt -r tests/requirements-recipes.txt
 	$(BIN)/pip install -q --no-deps -r tests/requirements-nodeps.txt
 	touch $@

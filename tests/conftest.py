@@ -29,6 +29,17 @@ def pytest_collection_modifyitems(items):
         if {"shared_cluster", "new_cluster"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
             item.add_marker(pytest.mark.slow)
+    items[:] = in_running_order(items)
+
+
+def in_running_order(items):
+    """Cluster tests mostly wait, so they go among the slow ones that keep the cores busy. The quick
+    ones come last, and fill the time while the longest end."""
+    on_cluster = [item for item in items if item.get_closest_marker("cluster")]
+    slow = [item for item in items if item.get_closest_marker("slow") and item not in on_cluster]
+    place = {item: 0.8 * n / len(on_cluster) for n, item in enumerate(on_cluster)}
+    place |= {item: n / len(slow) for n, item in enumerate(slow)}
+    return sorted(items, key=lambda item: place.get(item, 1))
 
 
 @pytest.hookimpl(wrapper=True)
