@@ -1,12 +1,13 @@
 """Fixtures. Each pytest process has a cluster of its own, so cluster tests run side by side."""
 
+import gc
 import os
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
-from harness import Cluster, Project, cluster_needs
+from harness import TESTS, Cluster, Project, cluster_needs
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -20,6 +21,9 @@ settings.load_profile("seeded")
 
 # A shell starts a background pytest with Ctrl-C ignored, which every command would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+os.environ["PYTHONPATH"] = str(TESTS / "fixtures/site")
+gc.set_threshold(200_000)
 
 ON_THE_CLUSTER = [pytest.mark.cluster, pytest.mark.slow]
 

@@ -37,7 +37,7 @@ def test_ddp_trains_across_two_hosts(slurm_project, launcher):
     project.write("hosts", "node2 slots=2\r\nnode1:4\r\n")
     flags = ["--hostfile", "hosts", "--exclude", "node1:0,1,2", *LAUNCHERS[launcher], *QUICK]
     env = {"PRIVATE": "no", "MINE": AWKWARD[2], "XP_FORWARD_ENV": "MINE", "NCCL_DEBUG": "WARN"}
-    project.xp("run", *flags, "--", "--text", *AWKWARD, env=env)
+    project.xp("run", *flags, "--", "--wrapped", "--text", *AWKWARD, env=env)
     assert places(project) == [("node2", 0, 0), ("node2", 1, 1), ("node1", 2, 0)]
     assert [event["weight"] for event in project.events("end")] == [pytest.approx(8)] * 3
     last = by_rank(project.events("start"))[-1]
@@ -108,6 +108,7 @@ def test_host_that_cannot_be_reached_is_named_with_its_line(slurm_project):
 def test_killed_worker_restarts_the_group_from_its_checkpoint(slurm_project):
     project = slurm_project.train(DDP)
     command = [XP, "run", "--min_nodes=2", "--max_restarts=1", *QUICK, "--", "--gate=gate"]
+    command.append("--wrapped")
     agents = [project.start(*command, host=host) for host in ("node1", "node2")]
     project.run(
         "sh", "-c", f"kill -9 {by_rank(await_events(project, 'halfway', 2, *agents))[1]['pid']}"
