@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+# Not compiled here, since every command would pay for it and few meet such text.
 _CONTROL = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _PROGRESS_DELAY = 0.5  # Seconds. A step that is quicker than this shows nothing.
 _PIPED_PROGRESS_EVERY = 10.0

@@ -178,7 +178,7 @@ class Launcher:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Handle:
         """List one XP."""
-        return self._listing.add(self._copy().bind_(*args, **kwargs))
+        return self._listing.add(self.bind(*args, **kwargs))
 
     def bind(self, /, *args: Any, **kwargs: Any) -> "Launcher":
         return self._copy().bind_(*args, **kwargs)
@@ -233,6 +233,7 @@ class Launcher:
         yield
 
     def _copy(self) -> "Launcher":
+        """Quicker than `copy.copy`, and every XP of a grid pays for one."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
