@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -54,7 +55,7 @@ def run_agent(order: Order, me: Member, rounds: Rounds) -> int:
             )
         )  # fmt: skip
         silence = int(options["keep_alive_interval"]) * int(options["keep_alive_max_attempt"])
-    except (ValueError, TypeError, ImportError, RendezvousError) as error:
+    except (ValueError, TypeError, ImportError, RendezvousError, *_etcd_errors()) as error:
         raise XPError(
             f"cannot start torch's rendezvous: {one_line(error)}\n"
             "Check --rdzv_backend, --rdzv_endpoint and --rdzv_conf."
@@ -72,8 +73,17 @@ def run_agent(order: Order, me: Member, rounds: Rounds) -> int:
             f"no group of {config.min_nodes} to {config.max_nodes} hosts with {me.host} formed in "
             f"{config.rdzv_timeout:g} s. Start the same command on each, or raise --rdzv_timeout."
         ) from None
-    except (RendezvousError, DistError) as error:
+    except (RendezvousError, DistError, *_etcd_errors()) as error:
+        if (config.rdzv_backend or "").startswith("etcd"):
+            raise XPError(
+                f"etcd at {config.rdzv_endpoint} failed, so the run is over: {one_line(error)}"
+            ) from error
         raise XPError(FIRST_IS_LOST) from error
+
+
+def _etcd_errors() -> tuple[type[Exception], ...]:
+    """torch lets these through. Their package is there only for those who use etcd."""
+    return (sys.modules["etcd"].EtcdException,) if "etcd" in sys.modules else ()
 
 
 class Agent(LocalElasticAgent):

@@ -53,7 +53,7 @@ class Board:
                 watchdog = threading.Timer(self._silence * 2, _give_up)
                 watchdog.daemon = True
                 watchdog.start()
-                with suppress(RuntimeError):
+                with suppress(Exception):  # The main thread reports a store that fails.
                     self.count(f"beat/{self.position}", 1)
                     self._listen()
                 watchdog.cancel()

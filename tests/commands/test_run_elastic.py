@@ -1,6 +1,7 @@
 """Several processes on one machine. Each test pays for at least one import of torch."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -74,6 +75,27 @@ def test_agents_can_meet_at_an_endpoint_and_restart_together(project, backend):
     results = [finished(agent) for agent in agents]
     assert [code for code, _ in results] == [0, 0], results
     assert ends(project) == [(2, "failed"), (2, "completed")]
+
+
+@pytest.mark.skipif(not shutil.which("etcd"), reason="run `apt-get install etcd-server`")
+def test_etcd_serves_as_the_backend_and_its_absence_or_loss_is_one_message(project):
+    endpoint = f"127.0.0.1:{free_port()}"
+    run = ["run", "--ddp_workers=1", *QUICK, "--rdzv_endpoint", endpoint]
+    refused = project.train().xp(*run, "--rdzv_backend=etcd", code=1).stderr
+    assert refused.startswith("error: cannot start torch's rendezvous: EtcdException")
+
+    server = project.start(
+        "etcd", "--enable-v2", "--data-dir", project.scratch / "etcd",
+        f"--listen-client-urls=http://{endpoint}", f"--advertise-client-urls=http://{endpoint}",
+        f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
+    )  # fmt: skip
+    assert any("serving insecure client requests" in str(line) for line in server.stderr)
+    agent = project.start(XP, *run, "--rdzv_backend=etcd-v2", "--", "--gate=never")
+    [worker] = await_events(project, "start", 1, agent)
+    server.kill()
+    code, errors = finished(agent)
+    assert code == 1 and f"error: etcd at {endpoint} failed" in errors and "Traceback" not in errors
+    await_death(project, [worker["pid"]])
 
 
 def test_host_that_joins_spends_no_restart_though_workers_lose_their_peers(project):
