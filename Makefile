@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= 6
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint bench chaos
+.PHONY: demo test quick lint bench chaos matrix
 
 demo: $(VENV)/.demo
 	$(BIN)/xp grid mygrid --backend local --check
@@ -22,7 +22,17 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# This machine's Slurm, then 24.11 and 26.05, then both versions of NFS. It goes on after a failure.
+matrix: $(VENV)/.test
+	@failed=; for choice in SUITE= SUITE=trixie SUITE=forky NFS_VERSION=3 NFS_VERSION=4.2; do \
+	  case $$choice in SUITE*) tests="cluster and not nfs";; *) tests=nfs;; esac; \
+	  echo "== $$choice"; \
+	  env CI=true $$choice $(BIN)/pytest -q -n $(JOBS) --maxschedchunk 1 -m "$$tests" $(ARGS) \
+	    || failed="$$failed $$choice"; \
+	done; test -z "$$failed" || { echo "Failed with:$$failed"; exit 1; }
+
 bench: $(VENV)/.dev
+	$(BIN)/pip install -q -c tests/constraints.txt -r tests/requirements-bench.txt
 	$(BIN)/python tests/bench $(ARGS)
 
 chaos: $(VENV)/.dev

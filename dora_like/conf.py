@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
@@ -12,6 +13,20 @@ from typing import Any
 from dora_like.errors import XPError, did_you_mean
 
 DRIFT_CHOICES = ("keep", "accept", "fork")
+SENT_FOLDER = ".xp-sent"  # In a remote's `dir`. See snapshots/sent.py.
+SENT_TREE = re.compile(r"/\.xp-sent/[0-9a-f]{20}/[\w.-]+")
+
+
+def sent_tree_of(path: str | os.PathLike[str]) -> str | None:
+    """The top of the tree that holds this path, if it is in code that a laptop has sent."""
+    match = SENT_TREE.search(text := os.fspath(path))
+    return text[: match.end()] if match else None
+
+
+def outside_sent_tree(path: str | os.PathLike[str]) -> str:
+    """The absolute path that this would be if the sent code were in the remote's `dir` itself."""
+    absolute = os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return os.path.abspath(SENT_TREE.sub("", absolute))
 
 
 class Default(int):
@@ -57,6 +72,8 @@ class SlurmConfig(_Settings):
     max_failures: int = 0
     count_preemption_as_failure: bool = False
     max_pending: float | None = None
+    hang_minutes: float | None = None
+    max_mem_per_gpu: float | None = None
 
     def updated(self, values: Mapping[str, Any]) -> "SlurmConfig":
         """A checked copy with these values."""
@@ -82,8 +99,9 @@ _LEAST = {
     "gpus": 0, "mem_per_gpu": 0, "time": 1, "cpus_per_gpu": 1, "cpus_per_task": 1,
     "max_num_timeout": 0, "array_parallelism": 1, "dependents": 0, "gpus_per_node": 1,
     "signal_delay_s": 1, "max_failures": -1, "max_pending": 0,
+    "hang_minutes": 0, "max_mem_per_gpu": 0,
 }  # fmt: skip
-_FRACTIONAL = ("mem_per_gpu", "max_pending")
+_FRACTIONAL = ("mem_per_gpu", "max_pending", "hang_minutes", "max_mem_per_gpu")
 
 
 def _slurm_value(key: str, value: Any) -> Any:
@@ -104,7 +122,7 @@ def _slurm_value(key: str, value: Any) -> Any:
     if key in _LEAST:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not is_number or not math.isfinite(value) or value < _LEAST[key]:
-            unit = " of minutes" if key in ("time", "max_pending") else ""
+            unit = " of minutes" if key in ("time", "max_pending", "hang_minutes") else ""
             raise refuse(f"a number{unit}, at least {_LEAST[key]}")
         if key not in _FRACTIONAL and value != int(value):
             raise refuse("a whole number")
@@ -205,10 +223,15 @@ class DoraConfig(_Settings):
     work_in_folder: bool = False
     annotate_metrics: bool = False
     forward_env: list[str] = field(default_factory=list)
+    added: dict[str, Any] = field(default_factory=dict)
+    renamed: dict[str, Any] = field(default_factory=dict)
+    share_xps_with: str | None = None
+    metrics: str | None = None
+    wandb: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("dir", "shared") and value is not None:
-            value = Path(os.path.abspath(os.path.expanduser(value)))
+            value = Path(outside_sent_tree(os.path.expanduser(value)))
         super().__setattr__(name, value)
 
     def is_excluded(self, key: str) -> bool:
@@ -219,6 +242,8 @@ class DoraConfig(_Settings):
         _update(self, values, "dora setting")
         if self.devices not in ("all", "own"):
             raise XPError(f"the dora setting devices={self.devices!r} must be 'all' or 'own'.")
+        if self.metrics:
+            check_metrics(self.metrics)
         return self
 
     def to_json(self) -> dict[str, Any]:
@@ -226,6 +251,23 @@ class DoraConfig(_Settings):
         shared = str(self.shared) if self.shared else None
         lists = {key: list(getattr(self, key)) for key in _DORA_LISTS}
         return {**asdict(self), **lists, "dir": str(self.dir), "shared": shared}
+
+
+def check_metrics(metrics: Any) -> re.Pattern[str] | None:
+    """The pattern, if the setting `metrics` is one and not a file's name."""
+    if isinstance(metrics, str) and "(?P<" in metrics:
+        try:
+            return re.compile(metrics)
+        except re.error as error:
+            raise XPError(f"metrics={metrics!r} is not a regular expression: {error}.") from None
+    path = Path(metrics if isinstance(metrics, str) else "")
+    is_inside = not path.is_absolute() and ".." not in path.parts
+    if not (is_inside and path.suffix in (".csv", ".tsv", ".jsonl", ".ndjson", ".json")):
+        raise XPError(
+            f"metrics={metrics!r} must name a .csv, .tsv or .jsonl file in the XP's folder, or be "
+            "a regular expression with named groups, such as r'loss (?P<loss>\\S+)'."
+        )
+    return None
 
 
 _DORA_LISTS = ("exclude", "post_git_save_commands", "forward_env")
@@ -259,6 +301,15 @@ _ACCEPTED: dict[Any, Any] = {
     Path | None: str | os.PathLike,
     dict[str, Any]: dict,
 }
+
+
+def known_settings(config: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that `config` has no field for, as a later release may write."""
+    known = {key: value for key, value in values.items() if key in vars(config)}
+    for key, value in known.items():
+        if is_dataclass(getattr(config, key)) and isinstance(value, Mapping):
+            known[key] = known_settings(getattr(config, key), value)
+    return known
 
 
 def _refuse_unknown(config: Any, values: Mapping[str, Any], what: str) -> None:

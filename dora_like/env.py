@@ -26,6 +26,12 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def table(text: str) -> dict[str, Any]:
+    import json  # A job's first steps do without it.
+
+    return dict(json.loads(text))
+
+
 class Variable(Generic[T]):
     """`internal` ones are set by `xp` for its own processes. `alias` is Dora's name for it."""
 
@@ -64,6 +70,7 @@ MAIN_MODULE = Variable(
     "XP_MAIN_MODULE", str, "", "The module that holds `main`.", alias="DORA_MAIN_MODULE"
 )
 BACKEND = Variable("XP_BACKEND", str, "", "`local` or `slurm`, as `--backend`.")
+ON = Variable("XP_ON", str, "", "The [remote](remotes.md) to run commands on, as `--on`.")
 CACHE_DIR = Variable(
     "XP_CACHE_DIR", str, "", "Where to remember projects, in place of `~/.cache/dora_like`."
 )
@@ -90,12 +97,33 @@ FORCE_DISTRIB = Variable(
     alias="DORA_FORCE_DISTRIB",
 )
 
+FOLDER = Variable("XP_FOLDER", str, "", "For a command: its XP's folder.", internal=True)
+SIG = Variable("XP_SIG", str, "", "For a command: its XP's signature.", internal=True)
+STOP_FOLDER = Variable(
+    "XP_STOP_FOLDER", str, "", "Where a command learns that it should stop.", internal=True
+)
+GPUS_OF_TASK = Variable(
+    "XP_GPUS_OF_TASK", int, 0, "With `one_task_per_node`: the GPUs of a node.", internal=True
+)
+PACK_STEP = Variable(
+    "XP_PACK_STEP", str, "", "How a pack's job starts an XP on all its nodes.", internal=True
+)
+PACK_FRESH = Variable(
+    "XP_PACK_FRESH", flag, False, "A pack's job must not fork its program.", internal=True
+)
 ATTEMPT = Variable(
     "XP_ATTEMPT", str, "", "The folder of the attempt that this process belongs to.", internal=True
+)
+CODE = Variable("XP_CODE", str, "", "For a remote's `setup`: the sent code.", internal=True)
+SITE: Variable[dict[str, Any]] = Variable(
+    "XP_SITE", table, {}, "On a remote: its `slurm` settings, as JSON.", internal=True
 )
 ORIGINAL_DIR = Variable("XP_ORIGINAL_DIR", str, "", "Where the command was typed.", internal=True)
 PARENT = Variable(
     "XP_PARENT", str, "", "The running program's pid, `main` and registry.", internal=True
+)
+SHARED_GPUS = Variable(
+    "XP_SHARED_GPUS", flag, False, "Some host of this run has more ranks than GPUs.", internal=True
 )
 LOCAL_JOB = Variable(
     "XP_LOCAL_JOB", str, "", "A local job's id, index, restarts and runner.", internal=True

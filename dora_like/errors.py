@@ -7,6 +7,7 @@ class XPError(Exception):
     """Something that the user can act on. The message says what happened and what to do."""
 
     exit_code = 1
+    advice = ""  # Shown after a message whose text must stay as it is.
 
 
 class UsageError(XPError):

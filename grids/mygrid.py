@@ -8,5 +8,5 @@ def explorer(launcher):
     launcher.slurm_(gpus=1, time=10)
     for lr in (0.003, 0.03, 0.1):
         launcher(lr=lr)
-    # On a machine without GPUs, this is two processes.
-    launcher.slurm(gpus=2)(lr=0.1, width=64)
+    # Where there are two GPUs, `launcher.slurm(gpus=2)(...)` trains on both.
+    launcher(lr=0.1, width=64)

@@ -22,15 +22,18 @@ from harness import TESTS, XP, Cluster, Project, cluster_needs, states, wait_unt
 SECONDS_AN_XP = 2  # How long the faults go on.
 NODES = ("node1", "node2", "node3")
 RETRYABLE = ("FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "LOST")
+KILLED = (-9, 137, 255)  # The last is ssh's word for it.
 LAST_WORDS = 10  # Seconds from a program's last line to its outcome, on a busy machine.
 
-# The grids grow while the faults go on, so that there is always something to submit.
+# The grids grow while the faults go on, so that there is always something to submit. Half of
+# the XPs are packed.
 GRID = """
 import os, pathlib
-launcher.slurm_(partition="scavenge", gpus=0, cpus_per_task=6, mem_per_gpu=1)
+launcher.slurm_(partition="scavenge", gpus=0, cpus_per_task=6, mem_per_gpu=1, hang_minutes=0.25)
 for seed in range(pathlib.Path(os.environ["SCRATCH"], "released").stat().st_size):
     if seed % 3 != {skipped}:
-        launcher.slurm(gpus=4 if seed % 20 == 7 else 0, time=60 + seed % 2)(seed=seed)
+        packed = launcher.pack(slots=3, jobs=2) if seed % 2 == 0 else launcher
+        packed.slurm(gpus=4 if seed % 20 == 7 else 0, time=60 + seed % 2)(seed=seed)
 """
 MOST_SETBACKS = 0.02  # The share of XPs that may need --retry.
 
@@ -49,13 +52,13 @@ class Chaos:
         with open(self.project.scratch / "released", "ab") as file:
             file.truncate(count)
 
-    def grid(self, name, *flags, command=(XP,), host="login"):
+    def grid(self, name, *flags, command=(XP,), host=None):
         """Returns the rows, or None if the command did not get that far."""
         arguments = (*command, "grid", name, *flags, "--no_monitoring", "--json")
         done = self.project.run(*arguments, code=None, host=host)
         self.counts["grid commands"] += 1
-        self.counts["submitters killed"] += done.returncode in (-9, 137)
-        if "Traceback" in done.stderr or done.returncode not in (0, 1, -9, 137):
+        self.counts["submitters killed"] += done.returncode in KILLED
+        if "Traceback" in done.stderr or done.returncode not in (0, 1, *KILLED):
             self.problems.append(f"xp grid {name} broke: {done.stderr}")
         if done.returncode == 1:
             self.say(done.stderr.strip().splitlines()[-1][:150])
@@ -70,7 +73,7 @@ class Chaos:
         if "--replace" in flags:
             flags.append(f"seed=*{dice.randrange(10)}")
         command = (*KILLED_AT, dice.randint(1, 14)) if dice.random() < 0.7 else (XP,)
-        host = "node5" if dice.random() < 0.1 else "login"
+        host = "node4" if dice.random() < 0.1 else None
         self.grid(f"g{dice.randrange(3)}", *flags, command=command, host=host)
 
     def busy_node(self, dice):
@@ -95,6 +98,21 @@ class Chaos:
         self.calm.wait(seconds)
         self.cluster.minislurm("revive", node)
 
+    def kill_pack(self, dice):
+        """Every process of one pack's job at once, but for its batch script."""
+        recent = [event for event in self.project.events()[-30:] if event["leader"]]
+        if recent and not self.cluster.on_nfs:
+            event = dice.choice(recent)
+            began, command = (
+                time.time(),
+                self.cluster.run("ps", "-o", "args=", "-p", event["leader"], check=False),
+            )
+            if "dora_like.worker rank" in command:
+                self.say(f"job {event['run']}, a pack's, is killed")
+                self.cluster.run("kill", "-KILL", event["leader"], check=False)
+                self.crashes.append((event["host"], began, time.time()))
+                self.counts["pack jobs killed"] += 1
+
     def outage(self, dice):
         seconds, hangs = dice.uniform(5, 20), dice.random() < 0.5
         self.say(f"the controller {'hangs' if hangs else 'is down'}, for {seconds:.0f} s")
@@ -118,6 +136,9 @@ class Chaos:
 
     def storm(self, seed):
         faults = [(self.submit, 4)] * 3 + [(self.preempt, 20), (self.crash, 30), (self.outage, 45)]
+        faults.append((self.kill_pack, 25))
+        if self.cluster.on_nfs:  # Those nodes cannot be crashed.
+            faults.remove((self.crash, 30))
         self.release(1)
         with ThreadPoolExecutor(len(faults)) as pool:
             running = [pool.submit(self.repeat, *f, f"{seed}/{n}") for n, f in enumerate(faults)]
@@ -125,10 +146,20 @@ class Chaos:
                 for count in range(self.xps):
                     self.release(count + 1)
                     self.calm.wait(SECONDS_AN_XP)
+                    if count == self.xps * 3 // 4:
+                        self.say("node3's GPU breaks, for good")
+                        (self.project.scratch / "broken-node3").touch()
             finally:
                 self.calm.set()
         for thread in running:
             thread.result()
+
+    def is_a_pack(self, job, live):
+        """Such a job is no one XP's. It must leave by itself, which `settle` waits for."""
+        token = next(name for one, _, name in live if one == job).rpartition("_")[2]
+        return json.loads((self.project.outputs / "tickets" / token / "ticket.json").read_text())[
+            "pack"
+        ]
 
     def settle(self):
         """With no more faults, one command must end every orphan, and the rest must finish."""
@@ -136,7 +167,10 @@ class Chaos:
         rows = wait_until(lambda: self.grid("all", "--retry"))
         live = [line.split() for line in self.cluster.queue("%i %T %j")]
         ours = {job for job, state, name in live if state != "COMPLETING" and name != "urgent"}
-        self.problems += [f"job {job} is an orphan" for job in ours - {r["job_id"] for r in rows}]
+        orphans = [
+            job for job in ours - {r["job_id"] for r in rows} if not self.is_a_pack(job, live)
+        ]
+        self.problems += [f"job {job} is an orphan" for job in orphans]
 
         def finished():
             rows = self.grid("all", "--retry")
@@ -144,8 +178,9 @@ class Chaos:
 
         rows = wait_until(finished, 1200, lambda: Counter(states(self.grid("all"))))
         wait_until(lambda: not self.cluster.queue(), what=lambda: self.cluster.queue("%i %T %j"))
-        if left := self.cluster.run("pgrep", "-af", "dora_like.worker", check=False):
-            self.problems.append(f"processes remain:\n{left}")
+        for host in NODES if self.cluster.on_nfs else ["login"]:
+            found = self.project.run("pgrep", "-af", "dora_like[.]worker", host=host, code=None)
+            self.problems += [f"processes remain:\n{found.stdout}"] if found.stdout else []
         return rows
 
 
@@ -153,7 +188,7 @@ def check_evidence(sigs, events, crashes):
     """Returns what is wrong, and some counts."""
     runs, problems, counts = defaultdict(lambda: defaultdict(list)), [], Counter()
     for event in sorted(events, key=lambda event: event["time"]):
-        runs[event["sig"]][event["run"]].append(event)
+        runs[event["sig"]][event["run"], event.get("leader") and event["supervisor"]].append(event)
     for sig in sigs:
         attempts = list(runs[sig].values())
         everything = [event for attempt in attempts for event in attempt]
@@ -162,6 +197,8 @@ def check_evidence(sigs, events, crashes):
         in_turn = all(a[-1]["time"] < b[0]["time"] for a, b in itertools.pairwise(attempts))
         if not in_turn or any(event["kind"] == "overlap" for event in everything):
             problems.append(f"{sig}: attempts overlap")
+        counts["hangs"] += sum(event["kind"] == "hang" for event in everything)
+        counts["starts on the broken node"] += sum(e["kind"] == "broken" for e in everything)
         ends = [[event for event in attempt if event["kind"] == "end"] for attempt in attempts]
         whole = [end for end in ends if end and len(end) == end[0]["ranks"]]
         steps = {(event["rank"], event["step"]) for event in everything if event["kind"] == "step"}
@@ -187,14 +224,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--xps", type=int, default=200)
+    parser.add_argument("--nfs", choices=("3", "4.2"), default="", help="with no node crashes")
     args = parser.parse_args()
     if needs := cluster_needs():
         sys.exit(needs)
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Seed {args.seed}, {args.xps} XPs, in {folder}, which is kept if anything is wrong.")
-    cluster = Cluster(folder / "slurm", EXTRA_CONF="MessageTimeout=5\nMinJobAge=30")
+    cluster = Cluster(folder / "slurm", EXTRA_CONF="MessageTimeout=5\nMinJobAge=30", NFS=args.nfs)
     try:
-        project = Project(folder / "project", cluster.up())
+        project = Project(cluster.folder / "share/project", cluster.up(), folder / "scratch")
         project.train((TESTS / "fixtures/witness.py").read_text())
         project.env["XP_SLURM_PATIENCE"] = "10"
         for name, skipped in {"g0": 0, "g1": 1, "g2": 2, "all": None}.items():
@@ -204,6 +242,7 @@ def main():
         sigs = {row["sig"] for row in chaos.settle()}
     finally:
         shutil.copytree(cluster.folder / "log", folder / "slurm-logs")
+        shutil.copytree(cluster.folder / "share", folder / "share", symlinks=True)
         cluster.down()
     problems, counts = check_evidence(sigs, project.events(), chaos.crashes)
     problems += chaos.problems + [f"{len(sigs)} XPs are listed"] * (len(sigs) != args.xps)

@@ -19,8 +19,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# A shell starts a background pytest with Ctrl-C ignored, which every command would inherit.
+# Under `&` or nohup, pytest starts with these ignored, which every command would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 os.environ["PYTHONPATH"] = str(TESTS / "fixtures/site")
 gc.set_threshold(200_000)
@@ -33,6 +35,8 @@ def pytest_collection_modifyitems(items):
         if {"shared_cluster", "new_cluster"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
             item.add_marker(pytest.mark.slow)
+        if "nfs_project" in item.fixturenames:
+            item.add_marker(pytest.mark.nfs)
     items[:] = in_running_order(items)
 
 
@@ -99,6 +103,15 @@ def project(tmp_path):
 @pytest.fixture
 def slurm_project(tmp_path, cluster):
     project = Project(tmp_path / "project", cluster)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def nfs_project(tmp_path, new_cluster):
+    """On real NFS with its default caching, of the version in NFS_VERSION."""
+    cluster = new_cluster(NFS=os.environ.get("NFS_VERSION", "4.2"))
+    project = Project(cluster.folder / "share/project", cluster, tmp_path / "scratch")
     yield project
     project.close()
 

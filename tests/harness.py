@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parent
 REPOSITORY = TESTS.parent
 XP = str(Path(sys.executable).parent / "xp")
+# A step says this only if it takes long, and so depending on the machine.
+PROGRESS = re.compile(r"^[A-Z][^\n:]*( \(\d+ s\)|: [\d,]+ of [\d,]+)\n", re.MULTILINE)
 
 
 def wait_until(condition, timeout=180, what=None):
@@ -43,11 +46,12 @@ def cluster_needs():
 
 
 class Cluster:
-    """A real Slurm cluster of its own. `settings` are minislurm's: NO_ACCOUNTING, EXTRA_CONF."""
+    """A real Slurm cluster of its own. `settings` are minislurm's, such as NFS or SUITE."""
 
     def __init__(self, folder, **settings):
         self.folder = Path(folder)
         self.env = {**clean_environment(), "MINISLURM_DIR": str(folder), **settings}
+        self.on_nfs = bool(self.env.get("NFS"))
 
     def minislurm(self, *args):
         done = subprocess.run(
@@ -57,7 +61,7 @@ class Cluster:
         return done.stdout
 
     def _daemon_logs(self):
-        paths = sorted(self.folder.glob("log/*.log"))
+        paths = sorted(self.folder.glob("log/*.[lc]o*"))
         return "".join(f"\n== {path.name}\n{path.read_text()[-600:]}" for path in paths)
 
     def up(self):
@@ -69,9 +73,13 @@ class Cluster:
     def down(self):
         self.minislurm("down")
 
-    def wrap(self, command, cwd="/", host="login"):
+    def wrap(self, command, cwd="/", host="login", env=None):
         """The command line that runs `command` on one of the cluster's hosts."""
         enter = ["nsenter", "-t", self._init, "--pid", "--mount", "--net", "--uts", "--"]
+        if host != "login" and self.on_nfs:  # The node has its own kernel, so only ssh leads in.
+            variables = [f"{key}={value}" for key, value in (env or self.env).items()]
+            line = shlex.join(["env", "-i", "-C", str(cwd), *variables, *map(str, command)])
+            return [*enter, "ssh", host, f"exec {line}"]
         if host != "login":
             enter += ["nsenter", f"--net=/run/netns/{host}", "unshare", "--uts"]
             enter += ["sh", "-c", f'hostname {host} && exec "$@"', "sh"]
@@ -110,12 +118,14 @@ class Cluster:
 
 
 class Project:
-    """A folder with a package `proj`. With a `cluster`, commands run on its login host."""
+    """A folder with a package `proj`. With a `cluster`, commands run on its login host, or
+    on an NFS client if it has NFS. `scratch` is then on no NFS, so that tests see it at once."""
 
-    def __init__(self, root, cluster=None):
+    def __init__(self, root, cluster=None, scratch=None):
         self.root, self.cluster = Path(root), cluster
+        self.host = "node5" if cluster and cluster.on_nfs else "login"
         self.outputs = self.root / "outputs"
-        self.scratch = self.root.with_name(self.root.name + "-scratch")
+        self.scratch = scratch or self.root.with_name(self.root.name + "-scratch")
         self.root.mkdir(parents=True, exist_ok=True)
         (self.scratch / "bin").mkdir(parents=True, exist_ok=True)
         self.env = {
@@ -126,6 +136,8 @@ class Project:
             "SCRATCH": str(self.scratch),
         }
         self.env["PATH"] = f"{self.scratch / 'bin'}:{self.env['PATH']}"
+        if cluster and cluster.on_nfs:
+            self.env["EVENTS_BY_HOST"] = "1"
         if not cluster:
             self.env["XP_BACKEND"] = "local"
         self._started = []
@@ -158,18 +170,21 @@ class Project:
 
     def _arguments(self, command, cwd, env, host):
         cwd = self.root / cwd
-        command = self.cluster.wrap(command, cwd, host) if self.cluster else list(map(str, command))
         merged = {key: value for key, value in {**self.env, **(env or {})}.items() if value}
+        command = list(map(str, command))
+        if self.cluster:
+            command = self.cluster.wrap(command, cwd, host or self.host, merged)
         return {"args": command, "cwd": cwd, "env": merged, "text": True}
 
-    def run(self, *command, code=0, cwd=".", env=None, host="login", input="", timeout=600):
+    def run(self, *command, code=0, cwd=".", env=None, host=None, input="", timeout=600):
         """Run a command to its end, and check its exit code unless `code` is None."""
         arguments = self._arguments(command, cwd, env, host)
         done = subprocess.run(**arguments, capture_output=True, input=input, timeout=timeout)
+        done.stderr = PROGRESS.sub("", done.stderr)
         assert code in (None, done.returncode), f"{done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
 
-    def start(self, *command, cwd=".", env=None, host="login"):
+    def start(self, *command, cwd=".", env=None, host=None):
         """Start a command in a session of its own. It is killed at the end of the test."""
         process = subprocess.Popen(
             **self._arguments(command, cwd, env, host),
@@ -218,8 +233,12 @@ class Project:
 
     def events(self, kind=None, sig=None):
         """What tests/fixtures/toy.py noted, oldest first."""
-        path = self.scratch / "events.jsonl"
-        events = map(json.loads, path.read_text().splitlines()) if path.exists() else []
+        lines = (
+            line
+            for path in self.scratch.glob("events*.jsonl")
+            for line in path.read_text().splitlines()
+        )
+        events = sorted(map(json.loads, lines), key=lambda event: event.get("time", 0))
         return [e for e in events if kind in (None, e["kind"]) and sig in (None, e["sig"])]
 
     def open_gate(self, name="gate"):

@@ -6,6 +6,8 @@ from bench.results import add_history, add_job, add_xp, new_registry
 
 from dora_like.registry import grids
 from dora_like.registry.attempts import Outcome
+from dora_like.report import entries
+from dora_like.report.query import Query
 
 NAN = float("nan")
 DEFAULTS = {"lr": 0.1, "seed": 0, "text": "", "optim.name": "adam", "init": ""}
@@ -35,6 +37,10 @@ def small_sweep(project):
     add_job(registry, outcomes, gpus=2)
     grids.write_grid(registry, "g", grids.Grid(list(sigs.values())))
     return registry, sigs
+
+
+def matching(registry, *filters):
+    return {entry.sig for entry in Query(filters).run(entries.load(registry)).shown}
 
 
 def add_dora_folder(registry, sig, argv, losses):

@@ -1,16 +1,13 @@
-"""Where jobs run: Slurm, or this machine."""
+"""Where jobs run: Slurm, or this machine. Each is imported only when it is used."""
 
-from typing import TYPE_CHECKING
+import os
 
 from dora_like import env
-from dora_like.errors import XPError
+from dora_like.backends.protocol import Backend, Inside, NotInstalled
 from dora_like.registry.store import Registry
 
-if TYPE_CHECKING:
-    from dora_like.backends.protocol import Backend
 
-
-def get_backend(name: str, registry: Registry) -> "Backend":
+def get_backend(name: str, registry: Registry) -> Backend:
     """With no name: `XP_BACKEND`, else Slurm if it is configured, whether or not it answers."""
     from dora_like.backends.slurm.site import is_configured
 
@@ -23,4 +20,20 @@ def get_backend(name: str, registry: Registry) -> "Backend":
         from dora_like.backends.local.backend import LocalBackend
 
         return LocalBackend(registry)
-    raise XPError(f"there is no backend {name!r}. Choose local or slurm.")
+    raise NotInstalled(f"there is no backend {name!r}. Choose local or slurm.")
+
+
+def get_inside(name: str) -> Inside:
+    """For a process of a job that went to this backend."""
+    if name == "local":
+        from dora_like.backends.local.inside import InsideLocal
+
+        return InsideLocal()
+    from dora_like.backends.slurm.inside import InsideSlurm
+
+    return InsideSlurm()
+
+
+def allocation() -> Inside | None:
+    """The job that an `xp run` is in, as under `salloc` or a hand-written script."""
+    return get_inside("slurm") if os.environ.get("SLURM_JOB_ID") else None

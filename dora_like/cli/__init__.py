@@ -5,12 +5,17 @@ import atexit
 import gc as collector  # In this package, `gc` is the command.
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from dora_like import __version__, console
+from dora_like import __version__, console, env
 from dora_like.cli.parser import Parser
 from dora_like.errors import UsageError, XPError, did_you_mean
+
+if TYPE_CHECKING:
+    from dora_like.project import Project
 
 COMMANDS = {
     "init": ("init", "write a small working project"),
@@ -19,17 +24,22 @@ COMMANDS = {
     "grid": ("grid", "submit a grid and follow it"),
     "info": ("info", "show one XP, its logs or its metrics"),
     "ls": ("ls", "list, filter, rank and average XPs"),
+    "top": ("top", "watch every grid and XP, live"),
     "diff": ("diff", "compare two XPs: config, metrics and code"),
     "plot": ("plot", "draw learning curves, here or in a file"),
     "report": ("report", "write one HTML page about a grid"),
+    "tag": ("tag", "tag XPs, to find them and keep them from `xp gc`"),
+    "note": ("note", "write a note on XPs"),
     "cancel": ("cancel", "cancel XPs or grids"),
     "rm": ("rm", "delete XPs or grids; asks first"),
     "gc": ("gc", "delete what no XP uses; asks first"),
+    "pull": ("pull", "copy a remote's results, to read them offline"),
     "doctor": ("doctor", "check the project and the cluster"),
     "completion": ("completion", "print a completion script for your shell"),
     "export": ("export", "print XPs as a string to share"),
     "import": ("import_", "register the XPs of such a string"),
 }
+_ALWAYS_HERE = ("init", "completion", "pull")  # Whatever XP_ON says.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,14 +47,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return code
-    except KeyboardInterrupt:
-        console.say("\nInterrupted.")
+    except KeyboardInterrupt as interrupt:
+        below_the_echo = "\n" if sys.stderr.isatty() else ""  # A terminal has printed ^C.
+        console.say(below_the_echo + (str(interrupt) or "Interrupted."))
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        from dora_like.worker.tracebacks import show_error
+        from dora_like.process.tracebacks import show_error
 
         show_error(error)
         return error.exit_code if isinstance(error, XPError) else 1
@@ -54,10 +65,11 @@ def top_parser() -> Parser:
     listing = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
         prog="xp",
-        usage="xp [-P PACKAGE] [--main_module MODULE] [-v] COMMAND ...",
+        usage="xp [--on REMOTE] [-P PACKAGE] [--main_module MODULE] [-v] COMMAND ...",
         description=f"Run experiments, on Slurm or on this machine.\n\ncommands:\n{listing}",
         epilog="`xp COMMAND --help` describes a command. Every flag takes _ or -.",
     )
+    parser.add_argument("--on", metavar="REMOTE", help="run the command there, over ssh")
     parser.add_argument("-P", "--package", default="", help="the project's package")
     parser.add_argument("--main_module", default="", help="the module that holds `main`")
     parser.add_argument("-v", "--verbose", action="store_true", help="show more, and tracebacks")
@@ -74,6 +86,11 @@ def command_parser(name: str) -> Parser:
 
 
 def _dispatch(argv: list[str]) -> int:
+    is_served = argv[:1] == ["--serve"] and len(argv) == 3
+    if is_served:  # A laptop's `xp --on` has started us.
+        from dora_like.remote.serve import serve
+
+        argv = serve(*argv[1:])
     top = top_parser()
     top.add_argument("rest", nargs="...", help=Parser.HIDDEN)
     before = top.parse_args(argv)
@@ -85,6 +102,11 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         advice = did_you_mean(name, COMMANDS) or " `xp --help` lists them."
         raise UsageError(f"there is no command {name!r}.{advice}")
+    if remote := "" if is_served else _remote(before.on, name, rest):
+        from dora_like.cli import on
+
+        project = _project(before)
+        return on.run(remote, argv, name, lambda: command_parser(name).parse_command(rest), project)
     usual_threshold = collector.get_threshold()
     # Nearly all that a command builds lives to its end, and once torch is loaded, searching it
     # for garbage costs a third of the time.
@@ -98,7 +120,20 @@ def _dispatch(argv: list[str]) -> int:
     console.verbose = args.verbose = args.verbose or before.verbose
     if getattr(args, "json", False):
         console.reserve_stdout()
-    from dora_like.entry.project import Project
+    return import_module(f"dora_like.cli.{COMMANDS[name][0]}").run(args, _project(before)) or 0
 
-    project = Project(before.package, before.main_module)
-    return import_module(f"dora_like.cli.{COMMANDS[name][0]}").run(args, project) or 0
+
+def _remote(asked: str | None, name: str, rest: list[str]) -> str:
+    """Where the command runs. Empty for this machine."""
+    if asked and name in _ALWAYS_HERE:
+        raise UsageError(f"`xp {name}` runs on this machine, so it does not go with --on.")
+    flags = rest[: rest.index("--")] if "--" in rest else rest
+    if name in _ALWAYS_HERE or {"-h", "--help"} & set(flags):
+        return ""
+    return env.ON.get() if asked is None else asked
+
+
+def _project(before: Namespace) -> "Project":
+    from dora_like.project import Project
+
+    return Project(before.package, before.main_module)

@@ -5,14 +5,15 @@ import re
 from contextlib import suppress
 
 from dora_like import cli
-from dora_like.entry.project import Project
 from dora_like.errors import UsageError, XPError
+from dora_like.project import Project
 from dora_like.registry import grids
 
 _KINDS = {
     "grids": "NAME",
     "sigs": "SIG",
     "targets": "GRID|SIG",
+    "remotes": "REMOTE",
 }  # With the metavar that asks for it.
 _ASK = "xp completion --list {} 2>/dev/null"
 
@@ -40,6 +41,10 @@ def _words(kind: str, project: Project) -> list[str]:
             from dora_like.grid.finding import list_grids
 
             words += list_grids(project, project.dora.grid_package)
+        elif kind == "remotes":
+            from dora_like.remote import settings
+
+            words += settings.names(project.typed_in)
         else:
             words += grids.names(project.registry) if kind == "targets" else []
             words += project.registry.sigs()
@@ -50,6 +55,9 @@ def _script(shell: str) -> str:
     import shtab
 
     top = cli.top_parser()
+    vars(top._option_string_actions["--on"])["complete"] = dict.fromkeys(
+        ("bash", "zsh"), "_xp_remotes"
+    )
     commands = top.add_subparsers()
     for name, (_, summary) in cli.COMMANDS.items():
         ours = cli.command_parser(name)

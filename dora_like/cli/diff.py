@@ -5,7 +5,7 @@ import sys
 
 from dora_like import console
 from dora_like.cli import options, query_flags
-from dora_like.entry.project import Project
+from dora_like.project import Project
 from dora_like.report import diff, entries
 from dora_like.report.rows import print_json
 
@@ -19,7 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry
     pair = entries.load(registry, [registry.find(args.a), registry.find(args.b)])
-    found = diff.diff(pair[0], pair[-1])
+    with console.Progress("Comparing"):
+        found = diff.diff(pair[0], pair[-1])
     query_flags.warn_of_damage(pair)
     for entry in pair:
         if not entry.problem and not entry.config():

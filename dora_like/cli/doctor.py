@@ -8,24 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dora_like import console
+from dora_like import console, env
 from dora_like.backends import get_backend
-from dora_like.backends.protocol import Order, QueueFull
-from dora_like.backends.slurm import checkup, probe
+from dora_like.backends.protocol import JobRequest, QueueFull, Unreachable
 from dora_like.cli import options
 from dora_like.conf import Default, DoraConfig, SlurmConfig
 from dora_like.console import plural
-from dora_like.entry.project import Project
 from dora_like.errors import XPError
 from dora_like.grid.finding import list_grids
-from dora_like.registry import files
+from dora_like.process.tracebacks import one_line, show_error
+from dora_like.project import Project
+from dora_like.registry import files, nodes
 from dora_like.registry.store import Registry
-from dora_like.registry.xp import XP
 from dora_like.report.rows import print_json
+from dora_like.runtime.xp import XP
 from dora_like.shepherd.plan import Action, Verb, Wanted
-from dora_like.shepherd.send import Program, Sender
-from dora_like.shepherd.sheep import Sheep
-from dora_like.worker.tracebacks import one_line, show_error
+from dora_like.shepherd.send import Sender
+from dora_like.shepherd.tickets import Codebase
+from dora_like.state.sheep import Sheep
+from dora_like.worker import probe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--job", action="store_true", help="also send a tiny job to two nodes")
     add("-p", "--partition", help="in place of the project's")
     add("--wait", type=options.positive, default=15, metavar="MIN", help="for that job; 15")
+    add("--forget_nodes", action="store_true", help="let jobs use the avoided nodes again")
     add("--backend", choices=("local", "slurm"), help="by default, Slurm if set up")
     options.add_json(parser)
 
@@ -63,25 +65,31 @@ class Doctor:
         loads = self.check("project", self.load)
         writes = loads and self.check("output folder", self.write)
         registry = self.project.registry if loads else Registry(DoraConfig())
+        if loads and self.args.forget_nodes:
+            nodes.forget(registry)
+        for node, why in nodes.avoided(registry).items() if loads else ():
+            advice = "Jobs avoid it for a day, or until `xp doctor --forget_nodes`."
+            self.note("broken node", "warning", f"{node}: {why}\n{advice}")
         self.backend = get_backend(self.args.backend or "", registry)
-        if self.backend.name == "slurm":
-            if not self.check("slurm", checkup.controller):
+        for name, look, is_vital in self.backend.checks():
+            if not self.check(name, look, "failed" if is_vital else "warning") and is_vital:
                 return
-            self.check("partitions", checkup.partitions)
-            self.check("accounting", checkup.accounting, "warning")
-            self.check("limits", checkup.limits, "warning")
-        else:
+        if not self.backend.has_nodes:
             without = "Slurm is not in use, so jobs run on this machine."
+            if env.CODE.get():
+                without += "\nIf a module provides it, load that in the remote's `setup`."
             self.note("slurm", "failed" if self.args.job else "warning", without)
         fits = loads and self.check("default job", self.fit)
-        if self.args.job and writes and fits and self.backend.name == "slurm":
+        if self.args.job and writes and fits and self.backend.has_nodes:
             self.send_job(registry)
 
     def load(self) -> str:
-        main = self.project.main
+        main = self.project.host
         asked = {"partition": self.args.partition} if self.args.partition else {}
-        self.slurm = main.get_slurm_config().updated(asked)
+        self.slurm = main.get_slurm_config().updated({**env.SITE.get(), **asked})
         grids = list_grids(self.project, main.dora.grid_package)
+        if not self.project.has_main:
+            return f"{self.project.root} runs commands, with {plural(len(grids), 'grid')}"
         return f"{main.target} loads from {self.project.root}, with {plural(len(grids), 'grid')}"
 
     def write(self) -> str:
@@ -90,17 +98,37 @@ class Doctor:
             free = shutil.disk_usage(registry.dir).free
         return f"{registry.dir} can be written and locked, and has {free / 1e9:,.0f} GB free"
 
-    def order(self, registry: Registry, slurm: SlurmConfig) -> Order:
-        main, root = self.project.main, str(self.project.root)
-        sender = Sender(registry, self.backend, Program(main.target, main.package, root, root))
+    def request(self, registry: Registry, slurm: SlurmConfig) -> JobRequest:
+        main, root = self.project.host, str(self.project.root)
+        sender = Sender(registry, self.backend, Codebase(main.target, main.package, root, root))
         xp = XP(registry.dora, "doctor", [], [])
-        return sender.order([Action(Verb.SUBMIT, Sheep(xp), "", Wanted(xp, slurm))])
+        return sender.request([Action(Verb.SUBMIT, Sheep(xp), "", Wanted(xp, slurm))])
+
+    def accepted(self, slurm: SlurmConfig) -> JobRequest:
+        request = self.request(self.project.registry, slurm)
+        with suppress(QueueFull):  # Only while some of the user's jobs are queued.
+            self.backend.check(request)
+        return request
+
+    def refusal_of(self, slurm: SlurmConfig) -> str:
+        try:
+            self.accepted(slurm)
+        except Unreachable:
+            raise
+        except XPError as error:
+            return str(error)
+        return ""
 
     def fit(self) -> str:
-        order = self.order(self.project.registry, self.slurm)
-        with suppress(QueueFull):
-            self.backend.check(order)
-        shape, memory = order.shape, order.shape.megabytes_per_node
+        try:
+            request = self.accepted(self.slurm)
+        except Unreachable:
+            raise
+        except XPError as error:
+            with console.Progress("Trying other settings"):
+                remedy = self.backend.remedy(self.slurm, self.refusal_of)
+            raise XPError(f"{error}\n{remedy}".strip()) from None
+        shape, memory = request.shape, request.shape.megabytes_per_node
         parts = [
             f"{plural(shape.nodes, 'node')} with {plural(shape.gpus_per_node, 'GPU')}",
             shape.cpus_per_task and f"{plural(shape.cpus_per_task, 'CPU')} a task",
@@ -116,20 +144,20 @@ class Doctor:
             time=Default(10), cpus_per_gpu=Default(1), cpus_per_task=None,
         )  # fmt: skip
         try:
-            order = self.order(Registry(replace(registry.dora, dir=Path(scratch))), tiny)
-            on_two = replace(order, shape=replace(order.shape, nodes=2))
+            request = self.request(Registry(replace(registry.dora, dir=Path(scratch))), tiny)
+            on_two = replace(request, shape=replace(request.shape, nodes=2))
             if self.check("two nodes", lambda: self.takes(on_two), "warning"):
-                order = on_two
-            for step, passed, detail in probe.run(order, self.args.wait * 60):
+                request = on_two
+            for step, passed, detail in probe.run(self.backend, request, self.args.wait * 60):
                 self.note(step, "ok" if passed else "failed", detail)
         except XPError as error:
             self.note("job", "failed", str(error))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def takes(self, order: Order) -> str:
+    def takes(self, request: JobRequest) -> str:
         try:
-            self.backend.check(order)
+            self.backend.check(request)
         except XPError as error:
             raise XPError(f"{error}\nTrying one node.") from None
         return "Slurm takes such a job"

@@ -6,7 +6,8 @@ import json
 import textwrap
 import zlib
 
-from dora_like.entry.project import Project
+from dora_like.errors import XPError
+from dora_like.project import Project
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
+    for sig in args.sigs:
+        if parent := project.main.extended_by(sig):
+            raise XPError(f"XP {sig} extends {parent}, so its arguments alone do not describe it.")
     print(encode([project.main.get_argv_from_sig(sig) for sig in args.sigs]))
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 from dora_like.cli import deleting
-from dora_like.entry.project import Project
+from dora_like.project import Project
 from dora_like.shepherd.cleanup import Survey, plan_gc
 
 
@@ -15,4 +15,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
-    deleting.run(args, Survey(project.registry), lambda survey: plan_gc(survey, args.unlisted))
+    survey = Survey(project.registry_to_change())
+    deleting.run(args, survey, lambda survey: plan_gc(survey, args.unlisted))

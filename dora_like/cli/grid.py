@@ -5,11 +5,13 @@ from dataclasses import fields
 
 from dora_like import console
 from dora_like.cli import options
-from dora_like.entry.project import Project
 from dora_like.errors import UsageError
 from dora_like.grid import finding
 from dora_like.grid import run as running
+from dora_like.grid.flags import opens_a_row
+from dora_like.project import Project
 from dora_like.registry.states import SUCCEEDED
+from dora_like.report import searches
 from dora_like.report.rows import print_json
 
 
@@ -21,6 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add("name", nargs="?", metavar="NAME", help="the grid; with none, list the grids")
     add("patterns", nargs="*", metavar="PATTERN", help="part of a name, !part, or a row's index")
+    add(
+        "-w", "--where", action="append", default=[], metavar="FILTER",
+        help="only these XPs, as in `xp ls`: act=gelu, or 'lr<1e-3'",
+    )  # fmt: skip
     switch("-C", "--cancel", help="cancel the jobs")
     switch("--clear", help="cancel the jobs, delete their work, and start again; asks first")
     switch("--no_monitoring", help="print the table once, and leave")
@@ -43,11 +49,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, project: Project) -> int:
     if args.name is None:
         return _list(args, project)
-    if args.json and (args.folder, args.log, args.tail) != (None, None, None):
+    if args.json and opens_a_row(args):
         raise UsageError("--json does not go with --folder, --log or --tail. See `xp info --json`.")
     if args.best and not args.sort:
         raise UsageError("--best needs --sort METRIC.")
-    resources, main = options.resources(args), project.main
+    resources, main = options.resources(args), project.host
     slurm = main.get_slurm_config().updated(resources)
     explorer = finding.load_explorer(project, args.name)
     flags = {f.name: getattr(args, f.name) for f in fields(running.RunGridArgs) if f.name in args}
@@ -57,7 +63,10 @@ def run(args: argparse.Namespace, project: Project) -> int:
         main, explorer, args.name, options.rules(args), slurm, running.RunGridArgs(**flags),
         project.root, folders, typed=resources,
     )  # fmt: skip
-    return int(args.check and any(sheep.status not in SUCCEEDED for sheep in flock))
+    if not args.check:
+        return 0
+    is_short = any(one.has_fallen_short for one in searches.of_grid(main.registry, args.name))
+    return int(is_short or any(sheep.status not in SUCCEEDED for sheep in flock))
 
 
 def _list(args: argparse.Namespace, project: Project) -> int:

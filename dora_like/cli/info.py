@@ -4,13 +4,13 @@ import argparse
 
 from dora_like import console
 from dora_like.cli import options
-from dora_like.entry.project import Project
 from dora_like.errors import UsageError
+from dora_like.project import Project
 from dora_like.registry.history import History
-from dora_like.registry.xp import XP
 from dora_like.report.details import describe, details
 from dora_like.report.rows import print_json
-from dora_like.shepherd.observe import Observer
+from dora_like.runtime.xp import XP
+from dora_like.state.observe import Observer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,25 +23,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-l", "--log", action="store_true", help="print its log")
     add("-t", "--tail", action="store_true", help="follow its log")
     add("--rank", type=int, metavar="N", help="whose log; by default the rank that failed, or 0")
+    add("--stack", action="store_true", help="print where each rank of its running job is")
     add("-m", "--metrics", action="store_true", help="print every row of its metrics")
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
-    if args.json and (args.log or args.tail):
-        raise UsageError("--json does not go with --log or --tail. Its `log` field has the path.")
+    if args.json and (args.log or args.tail or args.stack):
+        raise UsageError("--json does not go with --log, --tail or --stack. See its `log` field.")
+    registry = project.registry_to_change() if args.cancel else project.registry
     xp = _find(args, project)
     if args.cancel:
-        from dora_like.shepherd.shepherd import Shepherd
+        from dora_like.shepherd.cancel import cancel
 
-        console.say(
-            "Cancelled." if Shepherd(project.registry).cancel([xp]) else "It has no live job."
-        )
+        result = cancel(registry, [xp])
+        result.check()
+        console.say("Cancelled." if result.ended else "It has no live job.")
     [sheep] = Observer(project.registry).observe([xp])
     if args.log or args.tail:
         from dora_like.report import logs
 
         (logs.tail if args.tail else logs.show)(sheep, args.rank)
+    elif args.stack:
+        from dora_like.report.stacks import describe_stacks
+
+        print(describe_stacks(sheep))
     elif args.json:
         history = {"history": History(xp.history).rows()} if args.metrics else {}
         print_json({**details(sheep), **history})
@@ -61,4 +67,5 @@ def _find(args: argparse.Namespace, project: Project) -> XP:
     if sig is not None and not args.argv:
         return project.xp(sig)
     main = project.main
-    return main.get_xp(main.schema.merge(main.get_argv_from_sig(sig) if sig else [], args.argv))
+    argv = main.schema.merge(main.get_argv_from_sig(sig) if sig else [], args.argv)
+    return main.find(argv, main.extended_by(sig))[1]

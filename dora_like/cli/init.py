@@ -11,7 +11,7 @@ from dora_like import console
 from dora_like.errors import UsageError, XPError
 
 if TYPE_CHECKING:
-    from dora_like.entry.project import Project
+    from dora_like.project import Project
 
 _PACKAGE = "myproj"
 _DEMO = Path(__file__).parent.parent / "demo"
@@ -27,8 +27,8 @@ def explorer(launcher):
     launcher.slurm_(gpus=1, time=10)
     for lr in (0.003, 0.03, 0.1):
         launcher(lr=lr)
-    # On a machine without GPUs, this is two processes.
-    launcher.slurm(gpus=2)(lr=0.1, width=64)
+    # Where there are two GPUs, `launcher.slurm(gpus=2)(...)` trains on both.
+    launcher(lr=0.1, width=64)
 '''
 
 _PYPROJECT = f"""\

@@ -4,24 +4,32 @@ import argparse
 from contextlib import suppress
 
 from dora_like import console
-from dora_like.cli import options
-from dora_like.entry.project import Project
+from dora_like.cli import chosen, options
 from dora_like.errors import XPError
-from dora_like.grid import acting, monitor
+from dora_like.grid import monitor
+from dora_like.grid.flags import restart_of
+from dora_like.grid.request import Request
 from dora_like.grid.submission import Submission
+from dora_like.project import Project
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import SUCCEEDED
 from dora_like.registry.store import Registry
 from dora_like.report import logs
 from dora_like.report.details import describe, details
 from dora_like.report.rows import print_json
+from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.plan import Wanted
-from dora_like.shepherd.sheep import Sheep
+from dora_like.state.sheep import Sheep
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("argv", nargs="*", metavar="ARG", help="Hydra overrides, or after `--` the program's flags")
+    add(
+        "argv",
+        nargs="*",
+        metavar="ARG",
+        help="Hydra overrides; or after `--`, flags or a command",
+    )
     add("-f", "--from_sig", "--sig", metavar="SIG", help="start from this XP's arguments")
     add("-a", "--attach", action="store_true", help="cancel the job when you press Ctrl-C")
     add("--no_tail", action="store_true", help="do not follow the log")
@@ -33,25 +41,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> int:
-    main, argv = project.main, args.argv
-    if args.from_sig:
-        argv = main.schema.merge(main.get_argv_from_sig(args.from_sig), argv)
+    main, argv = chosen.program(args, project)
     lookup = main.lookup(args.on_drift)
-    xp = lookup.find(argv)
-    if args.clear or not args.cancel:  # Drift must not keep anyone from stopping a job.
+    xp = lookup.find(argv, extends := main.extended_by(args.from_sig))
+    if restart_of(args) or not args.cancel:  # Drift must not keep anyone from stopping a job.
         lookup.check()
     slurm, rules = main.schema.slurm(argv).updated(options.resources(args)), options.rules(args)
-    wanted = [Wanted(xp, slurm, _parents(main.registry, xp.sig), in_full=False)]
+    parents = tuple(sorted({*_parents(main.registry, xp.sig), extends} - {""}))
+    wanted = [Wanted(xp, slurm, parents, in_full=False)]
     submission = Submission(
         main, lookup, project.root, wanted, wanted, "", args.backend or "", not args.no_git_save
     )
+    request = Request(submission, rules, args)
+    if request.only_submits:
+        submission.warn_of_changed_scripts()
     if args.dry_run:
-        return _preview(args, submission)
-    acting.carry_out(submission, rules, args.cancel, args.clear, args.max_gpu_hours, args.yes)
+        return _preview(args, request)
+    request.carry_out()
     if not (args.cancel or args.json):
-        console.say(describe(details(submission.flock[0])))
-        if submission.flock[0].is_done() and not (args.clear or args.retry or args.replace_done):
-            flag = "--replace_done" if submission.flock[0].status in SUCCEEDED else "--retry"
+        [sheep] = submission.flock
+        console.say(describe(details(sheep)))
+        if sheep.is_done() and request.only_submits and not (args.retry or args.replace_done):
+            flag = "--replace_done" if sheep.status in SUCCEEDED else "--retry"
             console.say(f"It has ended. {flag} submits it again.")
     follows = args.attach or not (args.no_tail or args.json)
     if follows and not args.cancel and monitor.may_progress(submission):
@@ -70,11 +81,11 @@ def _parents(registry: Registry, sig: str) -> tuple[str, ...]:
     return ()
 
 
-def _preview(args: argparse.Namespace, submission: Submission) -> int:
+def _preview(args: argparse.Namespace, request: Request) -> int:
     from dora_like.grid.preview import Preview
 
-    actions = acting.planned(submission, options.rules(args), args.cancel, args.clear)
-    preview = Preview(submission, actions)
+    submission = request.submission
+    preview = Preview(submission, request.plan())
     text = "\n".join(filter(None, [args.verbose and preview.scripts(), preview.text()]))
     submission.lookup.commit()
     if args.json:
@@ -98,11 +109,10 @@ def _follow(args: argparse.Namespace, submission: Submission) -> None:
         else:
             logs.tail(sheep, None, look)
     except KeyboardInterrupt:
-        if args.attach:
-            submission.shepherd.cancel([sheep.xp], "its `xp launch --attach` was interrupted")
-            console.say("\nThe job is cancelled.")
-        else:
-            console.say(f"\nThe job goes on. `xp info --sig {sheep.xp.sig} -t` follows it again.")
-        raise
+        if not args.attach:
+            again = f"`xp info --sig {sheep.xp.sig} -t` follows it again"
+            raise KeyboardInterrupt(f"The job goes on. {again}.") from None
+        cancel(submission.registry, [sheep.xp], "its `xp launch --attach` was interrupted").check()
+        raise KeyboardInterrupt("The job is cancelled.") from None
     [sheep] = submission.flock
     console.say(": ".join(filter(None, [f"XP {sheep.xp.sig} is {sheep.status}", sheep.reason])))

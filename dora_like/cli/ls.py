@@ -6,27 +6,26 @@ import sys
 
 from dora_like import console
 from dora_like.cli import query_flags
-from dora_like.entry.project import Project
 from dora_like.errors import UsageError
-from dora_like.report import formats, listing, table
+from dora_like.project import Project
+from dora_like.report import formats, latex, listing, searches, table
 from dora_like.report.query import Found
 from dora_like.report.rows import print_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     query_flags.add_query(parser)
-    for flags, help in (
-        (("-c", "--columns"), "show these, such as lr,valid.loss:min"),
-        (("--mean_over",), "average the XPs that differ only in these, such as seed"),
-    ):
-        parser.add_argument(
-            *flags, type=query_flags.words, action="extend", default=[], metavar="KEYS", help=help
-        )
+    parser.add_argument(
+        "-c", "--columns", type=query_flags.words, action="extend", default=[], metavar="KEYS",
+        help="show these, such as lr,valid.loss:min",
+    )  # fmt: skip
+    query_flags.add_mean_over(parser)
     parser.add_argument("--grids", action="store_true", help="one row a grid, with its GPU-hours")
     output = parser.add_mutually_exclusive_group().add_argument
     output("--json", action="store_true", help="print one JSON document")
     output("--csv", action="store_true", help="print CSV")
     output("--markdown", action="store_true", help="print a Markdown table")
+    output("--latex", action="store_true", help="print a LaTeX table, for booktabs")
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
@@ -45,6 +44,8 @@ def run(args: argparse.Namespace, project: Project) -> None:
         print(formats.as_csv(listed), end="")
     elif not found.matching:
         console.say("No XP matches." if args.where else f"No XP is in {project.registry.dir}.")
+    elif args.latex:
+        print("\n".join(latex.as_latex(listed)))
     else:
         print("\n".join(formats.as_markdown(listed) if args.markdown else _table(listed, found)))
     for note in listed.notes:
@@ -60,4 +61,5 @@ def _table(listed: listing.Listing, found: Found) -> list[str]:
     if shared := " ".join(f"{key}={value}" for key, value in listed.shared.items()):
         lines.insert(0, f"All have: {console.printable(shared)}")
     flock = [entry.sheep for entry in found.matching]
-    return [*lines, *table.notes(flock), table.totals(flock)]
+    searched = searches.of_entries(found.matching)
+    return [*lines, *table.notes(flock), table.totals(flock), *(one.line for one in searched)]

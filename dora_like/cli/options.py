@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
+from dora_like import env
 from dora_like.conf import DRIFT_CHOICES, SubmitRules
 from dora_like.errors import UsageError
 
@@ -35,6 +36,7 @@ def add_submission(parser: argparse.ArgumentParser) -> None:
     switch("--update_pending", help="the same, for jobs that have not started")
     switch("-R", "--replace", help="replace live jobs")
     switch("-D", "--replace_done", help="submit again what completed or was stopped")
+    switch("--rerun", help="start again from nothing, and keep the old work aside")
     switch("--no_git_save", help="run the code in place, with no snapshot")
     add_on_drift(group)
     switch("--dry_run", help="print the plan and submit nothing; with -v, the scripts too")
@@ -60,7 +62,10 @@ def resources(args: argparse.Namespace) -> dict[str, Any]:
         raise UsageError("--dev and --partition contradict each other. Give one.")
     values = {key: getattr(args, key) for key in ("gpus", "partition", "comment", "constraint")}
     values["partition"] = "devlab" if args.dev else args.partition
-    return {key: value for key, value in values.items() if value is not None}
+    typed = {key: value for key, value in values.items() if value is not None}
+    overrides = {word.lstrip("+").partition("=")[0] for word in getattr(args, "argv", ())}
+    site = {key: v for key, v in env.SITE.get().items() if f"slurm.{key}" not in overrides}
+    return {**site, **typed}
 
 
 def add_on_drift(parser: argparse._ActionsContainer) -> None:

@@ -9,8 +9,9 @@ from dora_like import console
 from dora_like.cli.options import count
 from dora_like.errors import UsageError
 from dora_like.registry.store import Registry
-from dora_like.report import entries
-from dora_like.report.query import Found, Query, parse_filter
+from dora_like.report import entries, pulled
+from dora_like.report.filters import parse_filter
+from dora_like.report.query import Found, Query
 
 _MOST_WARNINGS = 8
 
@@ -25,6 +26,12 @@ def output_path(text: str) -> str:
     if os.path.exists(text) and not os.path.isfile(path):
         raise UsageError(f"cannot write {text}: it is not a plain file. Name one.")
     return path
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target", metavar="GRID|SIG", help="a grid stands for the XPs that it lists"
+    )
 
 
 def add_query(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +54,11 @@ def find(args: argparse.Namespace, registry: Registry) -> Found:
         parse_filter(text)
     gc.disable()  # What is read lives to the end, so collecting would only cost time.
     query = Query(args.where, args.sort, args.best, args.reverse, args.top)
-    return query.run(entries.load(registry, args.targets))
+    with console.Progress("Reading the XPs"):
+        load = entries.load if getattr(args, "grids", False) else pulled.load
+        found = query.run(load(registry, args.targets))
+    found.warn_of_hidden_labels()
+    return found
 
 
 def warn_of_damage(shown: Sequence[entries.Entry]) -> None:
@@ -56,3 +67,20 @@ def warn_of_damage(shown: Sequence[entries.Entry]) -> None:
         console.warn(problem)
     if len(problems) > _MOST_WARNINGS:
         console.warn(f"and {len(problems) - _MOST_WARNINGS:,} more. `xp ls --json` has each.")
+
+
+def add_mean_over(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mean_over", type=words, action="extend", default=[], metavar="KEYS",
+        help="average the XPs that differ only in these, such as seed",
+    )  # fmt: skip
+
+
+def add_axis(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--x", metavar="KEY", help="a metric to draw over; by default the step")
+
+
+def axis(args: argparse.Namespace, found: Found) -> str | None:
+    if args.x is None or (args.x == "step" and not any("step" in e.last for e in found.shown)):
+        return None
+    return found.keys.find_metric(args.x).name

@@ -4,8 +4,8 @@ import argparse
 
 from dora_like import console
 from dora_like.cli import options, query_flags
-from dora_like.entry.project import Project
 from dora_like.errors import XPError
+from dora_like.project import Project
 from dora_like.registry import files
 from dora_like.report import page
 from dora_like.report.rows import print_json
@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     query_flags.add_query(parser)
     add = parser.add_argument
     add("-m", "--metric", help="the one that the page opens on; by default that of --sort")
+    query_flags.add_axis(parser)
     add("-o", "--output", default="report.html", metavar="FILE", help="by default report.html")
     options.add_json(parser)
 
@@ -25,7 +26,8 @@ def run(args: argparse.Namespace, project: Project) -> None:
     if not found.shown:
         raise XPError("there is no XP to report on. `xp ls` lists them.")
     metric = args.metric and found.keys.find_metric(args.metric).name
-    content = page.render(found, " ".join(args.targets) or project.root.name, metric).encode()
+    title = " ".join(args.targets) or project.root.name
+    content = page.render(found, title, metric, query_flags.axis(args, found)).encode()
     files.write_whole(path, content)
     query_flags.warn_of_damage(found.shown)
     if args.json:

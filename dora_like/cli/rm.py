@@ -4,8 +4,8 @@ import argparse
 
 from dora_like import console
 from dora_like.cli import deleting
-from dora_like.entry.project import Project
 from dora_like.errors import XPError
+from dora_like.project import Project
 from dora_like.registry import grids
 from dora_like.report import entries
 from dora_like.shepherd.cleanup import Survey, plan_rm
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
-    registry = project.registry
+    registry = project.registry_to_change()
     sigs = entries.select(registry, args.targets)
     names = [word for word in args.targets if entries.is_grid(registry, word)]
     named = [registry.find(word) for word in args.targets if word not in names]

@@ -6,29 +6,36 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dora_like import console
-from dora_like.backends import git
-from dora_like.cli import options, run_flags
+from dora_like.attempt import claim, foreground
+from dora_like.attempt.run_supervisor import RunSupervisor
+from dora_like.cli import chosen, options, run_flags
 from dora_like.conf import DoraConfig
-from dora_like.distrib.spec import get_distrib_spec, launch_id
 from dora_like.entry.main import DecoratedMain
-from dora_like.entry.project import Project
-from dora_like.entry.project.search import NoProject
 from dora_like.errors import UsageError, XPError
-from dora_like.registry.xp import XP
-from dora_like.worker import claim, foreground
+from dora_like.process.import_path import pose_as_program
+from dora_like.process.ranks import get_distrib_spec, launch_id
+from dora_like.project import Project
+from dora_like.runtime.xp import XP
+from dora_like.snapshots import git
 
 if TYPE_CHECKING:
-    from dora_like.distrib.hosts import Host
-    from dora_like.worker.order import Order
+    from dora_like.elastic.hosts import Host
+    from dora_like.elastic.run_spec import RunSpec
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("argv", nargs="*", metavar="ARG", help="Hydra overrides, or after `--` the program's flags")
+    add(
+        "argv",
+        nargs="*",
+        metavar="ARG",
+        help="Hydra overrides; or after `--`, flags or a command",
+    )
     add("-f", "--from_sig", "--sig", metavar="SIG", help="start from this XP's arguments")
     add("--script", metavar="FILE", help="run a plain Python script, not the project's `main`")
     add("--git_save", action="store_true", help="run from a snapshot of the code")
@@ -39,19 +46,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> int:
+    supervisor = RunSupervisor()  # From here on, we are its child.
     main, root, argv = _program(args, project)
     if main.schema.bypasses(argv):
         main.schema.bypass(main.main, argv)
         return 0
     lookup = main.lookup(args.on_drift)
-    xp = lookup.find(argv)
+    xp = lookup.find(argv, main.extended_by(args.from_sig))
     lookup.check()
     if xp.sig in lookup.damaged:
         raise XPError(lookup.damaged[xp.sig])
     hosts, elastic = _arrange(args, main, xp)
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
-        return _launch(args, _order(args, main, xp, root), hosts) if hosts else 0
+        return _launch(args, _run_spec(args, main, xp, root), hosts) if hosts else 0
     if get_distrib_spec().rank == 0:
         lookup.commit()
         if args.clear:
@@ -62,23 +70,21 @@ def run(args: argparse.Namespace, project: Project) -> int:
     elif args.clear:
         args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
     if not (elastic or args.git_save):
-        sys.argv[1:] = xp.argv
-        commit = git.describe(root, main.dora.dir)
-        return foreground.exit_status(
-            lambda: foreground.run(
-                main.registry, xp, lambda: main.run_xp(xp), force=args.force, commit=commit
-            ),
-            main.dora.shutdown_timeout,
-        )
-    order = replace(_order(args, main, xp, root), elastic=elastic)
+        pose_as_program(xp.argv)
+        attempt = partial(
+            foreground.run, main.registry, xp, partial(main.run_xp, xp), force=args.force,
+            commit=git.describe(root, main.dora.dir), supervisor=supervisor,
+        )  # fmt: skip
+        return foreground.exit_status(attempt, main.dora.shutdown_timeout)
+    spec = replace(_run_spec(args, main, xp, root), elastic=elastic)
     if hosts:
-        return _launch(args, order, hosts)
-    if order.code:  # This process has imported the checkout's modules.
+        return _launch(args, spec, hosts)
+    if spec.code:  # This process has imported the checkout's modules.
         sys.stdout.flush()
-        os.execv(sys.executable, order.command())
-    from dora_like.worker.elastic import serve
+        os.execv(sys.executable, spec.command())
+    from dora_like.elastic.agent import serve
 
-    return serve(order)
+    return serve(spec)
 
 
 def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, Path, list[str]]:
@@ -86,25 +92,21 @@ def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain,
         raise UsageError("--script and --from_sig contradict each other. Give one.")
     if args.script:
         return _script(project, args.script, args.argv)
-    if not args.from_sig:
-        return project.main, project.root, args.argv
-    earlier = project.xp(args.from_sig)
-    if earlier.argv and dict(earlier.delta).get("script") == earlier.argv[0]:
+    earlier = project.xp(args.from_sig) if args.from_sig else None
+    if earlier and earlier.argv and dict(earlier.delta).get("script") == earlier.argv[0]:
         path, *arguments = earlier.argv
         return _script(project, str(project.root / path), [*arguments, *args.argv])
-    main = project.main
-    return main, project.root, main.schema.merge(main.get_argv_from_sig(args.from_sig), args.argv)
+    main, argv = chosen.program(args, project)
+    return main, project.root, argv
 
 
 def _script(project: Project, path: str, argv: list[str]) -> tuple[DecoratedMain, Path, list[str]]:
-    from dora_like.entry import script
+    from dora_like.entry.command import script
 
     if not os.path.isfile(path):
         raise UsageError(f"--script {path}: there is no such file.")
-    try:
-        root, script.main.dora = project.root, replace(project.dora, exclude=[])
-    except NoProject:
-        root = Path.cwd()
+    project.start_here_if_none()
+    root, script.main.dora = project.root, replace(project.dora, exclude=[])
     script.schema.root = str(root)
     return script.main, root, [os.path.relpath(path, root), *argv]
 
@@ -125,37 +127,39 @@ def _arrange(args: argparse.Namespace, main: DecoratedMain, xp: XP) -> tuple["li
         )
     # Under a hand-written srun or mpirun, each task becomes an agent.
     config = run_flags.sized(config, args, spec.world_size if several else len(hosts))
-    unique = os.urandom(4).hex() if hosts else launch_id() if several else None
+    unique = launch_id() if several else None
+    if hosts:
+        unique = os.urandom(4).hex()
     main.dora.elastic = replace(config, rdzv_id=config.rdzv_id or unique)
     return hosts, True
 
 
-def _order(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path) -> "Order":
-    from dora_like.worker.order import Order
+def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path) -> "RunSpec":
+    from dora_like.elastic.run_spec import RunSpec
 
     dora, code = replace(main.dora, git_save=args.git_save), ""
     if args.git_save and not args.dry_run:
-        from dora_like.shepherd.snapshots import snapshot
+        from dora_like.snapshots.create import snapshot
 
         code = snapshot(dora, root, [])
     usual = {**DoraConfig().to_json(), "dir": None}
     settings = {key: value for key, value in dora.to_json().items() if value != usual[key]}
-    return Order(
+    return RunSpec(
         main.target, xp.sig, xp.argv, xp.excluded, settings, str(root), os.getcwd(),
-        git.describe(root, dora.dir), code, args.force, console.verbose,
+        {**git.describe(root, dora.dir), "code": code}, code, args.force, console.verbose,
         master_addr=args.master_addr, master_port=args.master_port,
     )  # fmt: skip
 
 
-def _launch(args: argparse.Namespace, order: "Order", hosts: "list[Host]") -> int:
-    from dora_like.distrib import launchers
+def _launch(args: argparse.Namespace, spec: "RunSpec", hosts: "list[Host]") -> int:
+    from dora_like.elastic import launchers
 
-    dora, launcher = order.xp.dora, args.launcher or "torch"
+    dora, launcher = spec.xp.dora, args.launcher or "torch"
     places = {host.name: [n, host.workers, host.devices] for n, host in enumerate(hosts)}
 
     def agent(some: "Sequence[Host]") -> list[str]:
         theirs = {host.name: places[host.name] for host in some}
-        return replace(order, launcher=launcher, hosts=theirs).command()
+        return replace(spec, launcher=launcher, hosts=theirs).command()
 
     try:
         extra = shlex.split(args.launcher_args or "")

@@ -12,7 +12,7 @@ from dora_like.conf import ElasticConfig
 from dora_like.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
-    from dora_like.distrib.hosts import Host
+    from dora_like.elastic.hosts import Host
 
 _START_METHODS = ("spawn", "fork", "forkserver")
 # These also apply to ranks that meet through the rendezvous file, so they ask for no agent.
@@ -103,9 +103,11 @@ def _check_rdzv_conf(options: dict[str, Any]) -> None:
 
 def agent_flag(args: argparse.Namespace) -> str | None:
     """A flag that was typed and that needs torch's agent."""
+    if args.ddp:
+        return "--ddp"
     names = ["ddp_workers", "master_addr", "master_port", "host", "hostfile", "launcher", *_ELASTIC]
     typed = [n for n in names if getattr(args, n) is not None and n not in _WITHOUT_AGENT]
-    return "--ddp" if args.ddp else f"--{typed[0]}" if typed else None
+    return f"--{typed[0]}" if typed else None
 
 
 def needs_agent(config: ElasticConfig) -> bool:
@@ -122,7 +124,7 @@ def host_plan(args: argparse.Namespace, config: ElasticConfig) -> "list[Host]":
             if getattr(args, name) is not None:
                 raise UsageError(f"--{name} needs hosts. Name them with --host or --hostfile.")
         return []
-    from dora_like.distrib import hosts
+    from dora_like.elastic import hosts
 
     if args.host and args.hostfile:
         raise UsageError("--host and --hostfile contradict each other. Give one.")

@@ -3,7 +3,7 @@
 import sys
 
 from dora_like.errors import XPError
-from dora_like.worker.pythonpath import SHIM, expose_dora
+from dora_like.process.import_path import SHIM, expose_dora
 
 if "dora" in sys.modules and not str(getattr(sys.modules["dora"], "__file__", "")).startswith(SHIM):
     raise XPError(

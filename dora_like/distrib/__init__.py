@@ -2,15 +2,22 @@
 
 import itertools
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from dora_like import console, env
 from dora_like.conf import ElasticConfig
-from dora_like.distrib.spec import DistribSpec, export, get_distrib_spec, launch_id
 from dora_like.errors import XPError
-from dora_like.registry.ranks import process_group, rank
-from dora_like.registry.xp import get_xp, is_xp
+from dora_like.process.ranks import (
+    DistribSpec,
+    export,
+    get_distrib_spec,
+    launch_id,
+    process_group,
+    rank,
+)
+from dora_like.runtime.xp import get_xp, is_xp
 
 __all__ = [
     "DistribSpec", "get_distrib_spec", "init", "is_master", "rank", "set_distrib_env", "shutdown",
@@ -46,10 +53,25 @@ def set_distrib_env() -> None:
         address, port = _meet(path, spec, config)
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # Join the store; open no other.
+        os.environ.setdefault("TORCHELASTIC_RESTART_COUNT", "0")  # torch 2.4 reads it to join.
         os.environ.setdefault("TORCHELASTIC_RUN_ID", "xp")  # Lightning then trusts these ranks.
         _joined.add(str(port))
     network.choose_interface(os.environ["MASTER_ADDR"], config, spec.num_nodes > 1)
     export(spec)
+
+
+def free_address() -> tuple[str, int]:
+    """Rank 0's, with a port on which another launcher can listen. Every rank must call it."""
+    from dora_like.distrib import network
+
+    spec, config = get_distrib_spec(), get_xp().dora.elastic
+    if spec.world_size == 1:
+        with network.listen(local_only=True) as listener:
+            return network.LOOPBACK, listener.getsockname()[1]
+    address, port = _meet(_rendezvous_file(), spec, config)
+    _hosted.clear()
+    network.choose_interface(address, config, spec.num_nodes > 1)
+    return address, port
 
 
 def _rendezvous_file() -> Path | None:
@@ -79,9 +101,10 @@ def _meet(path: Path | None, spec: DistribSpec, config: ElasticConfig) -> tuple[
         return host.gather(spec.world_size, config.rdzv_timeout), host.port
 
 
-def init(backend: str | None = None) -> None:
+def init(backend: str | None = None, timeout: float | timedelta | None = None) -> None:
     """Select this rank's GPU and start the process group: NCCL with CUDA, else gloo.
 
+    `timeout`, in seconds or as a timedelta, is how long a collective may wait: by default torch's.
     Does nothing for a single process, or if the group has been started.
     """
     if process_group() or (world_size() == 1 and not env.FORCE_DISTRIB.get()):
@@ -90,21 +113,39 @@ def init(backend: str | None = None) -> None:
     import torch.distributed as dist
 
     set_distrib_env()
-    spec = get_distrib_spec()
-    if torch.cuda.is_available():
-        torch.cuda.set_device(spec.local_rank % torch.cuda.device_count())
-        backend = backend or "nccl"
-    elif backend == "nccl":
-        backend = "gloo"
-        if spec.rank == 0:
-            console.warn("NCCL needs CUDA, which is not available here. Using gloo.")
-    store = None
+    spec, gpus = get_distrib_spec(), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    options: dict[str, Any] = {"backend": _backend(backend, spec, gpus)}
+    if timeout is not None:
+        options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
+    if gpus:
+        torch.cuda.set_device(spec.local_rank % gpus)
+    if gpus and "nccl" in options["backend"]:  # Or a barrier would guess the device from the rank.
+        options["device_id"] = torch.device("cuda", spec.local_rank % gpus)
     if os.environ["MASTER_PORT"] in _joined:
-        client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        store = dist.PrefixStore(f"xp{next(_groups)}", client)  # An earlier group left its keys.
-    dist.init_process_group(
-        backend or "gloo", store=store, rank=spec.rank, world_size=spec.world_size
-    )
+        # torch gives the group's timeout only to a store that it has opened itself.
+        patience = options.get("timeout", dist.default_pg_timeout)
+        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        client = dist.TCPStore(address, port, timeout=patience)
+        options["store"] = dist.PrefixStore(f"xp{next(_groups)}", client)  # Apart from old keys.
+    dist.init_process_group(rank=spec.rank, world_size=spec.world_size, **options)
+
+
+def _backend(asked: str | None, spec: DistribSpec, gpus: int) -> str:
+    from dora_like.process.devices import are_too_few
+
+    wanted = asked or ("nccl" if gpus else "gloo")
+    if "nccl" not in wanted or (gpus and not are_too_few(gpus)):
+        return wanted
+    why = "NCCL needs a GPU for each rank" if gpus else "NCCL needs CUDA"
+    if gpus and spec.num_nodes > 1 and not env.SHARED_GPUS.get():  # Other hosts may choose NCCL.
+        raise XPError(
+            f"{why}, and {os.uname().nodename} has {gpus}. "
+            "Start fewer ranks on a node, or call distrib.init('gloo')."
+        )
+    if spec.rank == 0:
+        lack = "and some ranks share one" if gpus else "which is not available here"
+        console.warn(f"{why}, {lack}. Using gloo.")
+    return "gloo"
 
 
 def shutdown(timeout: float = 30) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from dora_like.conf import ElasticConfig
 from dora_like.errors import XPError
+from dora_like.process.machine import address_of
 
 LOOPBACK = "127.0.0.1"
 
@@ -24,10 +25,8 @@ def _interfaces() -> dict[str, str]:
 
 def _resolve(host: str) -> str | None:
     """The address of `host`, unless it has none or only loopback, as in Debian's /etc/hosts."""
-    with suppress(OSError):
-        address = socket.gethostbyname(host)
-        return None if address.startswith("127.") else address
-    return None
+    address = address_of(host)
+    return address if address and not address.startswith("127.") else None
 
 
 def own_addresses(config: ElasticConfig) -> list[str]:
@@ -57,11 +56,14 @@ def address_towards(host: str, config: ElasticConfig) -> str:
 
 
 def choose_interface(master: str, config: ElasticConfig, several_hosts: bool) -> None:
-    """Left alone, gloo listens on whatever the hostname resolves to, loopback included."""
+    """Left alone, gloo asks DNS for the hostname, and listens on whatever it gets, loopback
+    included."""
     if config.socket_ifname:
         own_addresses(config)  # Refuses an unknown name.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = config.socket_ifname
+    elif master == LOOPBACK and not several_hosts:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interfaces().get(LOOPBACK, "lo"))
     elif several_hosts and not _resolve(socket.gethostname()):
         interface = _interfaces().get(address_towards(master, config))
         if interface:

@@ -19,7 +19,8 @@ from typing import Any
 from dora_like.conf import ElasticConfig
 from dora_like.distrib import network
 from dora_like.errors import XPError
-from dora_like.registry import files
+from dora_like.registry import disk, files
+from dora_like.registry.causes import Cause, CausedError
 
 _KNOCK_TIMEOUT = 3.0
 _LONGEST_LINE = 1 << 16
@@ -105,13 +106,12 @@ class Host:
             with suppress(OSError), connection:
                 _send(connection, [address, error])
         if error:
-            raise XPError(error)
+            raise CausedError(error, Cause.CONNECTION_LOST)
         return address
 
 
 def knock(path: Path, rank: int) -> tuple[socket.socket, dict[str, Any]] | None:
     """A connection to the host that wrote this file, and the file, if that host is still there."""
-    files.list_folder(path.parent)  # NFS remembers that a file was missing until it lists again.
     with suppress(files.DamagedFile):
         record = files.read_record(path) or {}
         for address in record.get("addresses", []):
@@ -130,7 +130,7 @@ def join(path: Path, rank: int, size: int, timeout: float) -> tuple[str, int]:
     while not (answer := knock(path, rank)):
         waited = time.monotonic() - began
         if waited > timeout:
-            if path.exists():
+            if disk.exists(path):
                 raise XPError(
                     f"rank {rank} could not reach rank 0 in {timeout:g} s at the addresses in "
                     f"{path}. Check the firewall, or set dora.elastic.socket_ifname."
@@ -145,9 +145,10 @@ def join(path: Path, rank: int, size: int, timeout: float) -> tuple[str, int]:
         try:
             address, error = _receive(connection)
         except (OSError, ValueError):
-            raise XPError(f"rank 0 left the rendezvous at {path}. See its log.") from None
+            left = f"rank 0 left the rendezvous at {path}. See its log."
+            raise CausedError(left, Cause.CONNECTION_LOST) from None
     if error:
-        raise XPError(error)
+        raise CausedError(error, Cause.CONNECTION_LOST)  # The fault is another rank's.
     return address, record["port"]
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,20 @@ from weakref import WeakSet
 
 from dora_like import console, env
 from dora_like.conf import DoraConfig, SlurmConfig
-from dora_like.entry.lookup import Drift, Lookup
-from dora_like.entry.recorded import Recorded, RunnableXP
-from dora_like.entry.schema import Schema
-from dora_like.entry.sources import Sources
+from dora_like.entry import wandb_run
+from dora_like.entry.location import configured_dir
 from dora_like.errors import XPError
-from dora_like.registry import files
-from dora_like.registry.names import name_of, names_of
-from dora_like.registry.signature import module_name
+from dora_like.identity.lookup import Drift, Lookup
+from dora_like.identity.names import name_of, names_of
+from dora_like.identity.recorded import Recorded, RunnableXP
+from dora_like.identity.schema import Schema
+from dora_like.identity.signature import module_name
+from dora_like.identity.sources import Sources
+from dora_like.process.ranks import rank
+from dora_like.registry import disk, files, records, work
 from dora_like.registry.store import NoSuchXP, Registry
-from dora_like.registry.xp import XP
+from dora_like.runtime import stop
+from dora_like.runtime.xp import COMMAND, EXTENDS, XP
 
 
 class DecoratedMain:
@@ -35,7 +40,7 @@ class DecoratedMain:
         self.package = self.package or self.main_module
         self.name = self.package.rpartition(".")[2]
         self._sources = Sources(function.__module__, schema.declares_defaults)
-        self._recorded = Recorded(schema, self._sources.digest)
+        self._recorded = Recorded(schema, function, self._sources, _home_of(function))
         self._lookups: WeakSet[Lookup] = WeakSet()
         self._is_placed = False
 
@@ -59,8 +64,6 @@ class DecoratedMain:
     def _place_by_default(self) -> None:
         """Outside `xp`, use the registry that it would, or that of the program that started us."""
         if not self._is_placed:
-            from dora_like.entry.project.search import configured_dir
-
             here = Path.cwd()
             folder = configured_dir(self.target.partition(":")[0], here)
             self.place(folder)
@@ -75,7 +78,7 @@ class DecoratedMain:
         return _import_main, (self.main.__module__, self.target)
 
     def __call__(self) -> Any:
-        from dora_like.worker import claim, foreground
+        from dora_like.attempt import claim, foreground  # Most commands never run an XP.
 
         argv = sys.argv[1:]
         if self.schema.bypasses(argv):
@@ -93,11 +96,23 @@ class DecoratedMain:
 
     def _inherited(self, argv: Sequence[str]) -> XP | None:
         """The running XP, if this is a copy of its program, such as Lightning starts for DDP."""
-        attempt = env.ATTEMPT.get()
-        started = (attempt and files.read_record(f"{attempt}/start.json")) or {}
-        if started.get("argv") != list(argv):
+        started = _running_argv()
+        if started is None or list(argv[: len(started)]) != started:
             return None
+        # Lightning adds these for each rank.
+        is_copy = all(word.startswith("hydra.") for word in argv[len(started) :])
+        return self._in_attempt(argv) if is_copy else None
+
+    def running_xp(self) -> XP | None:
+        """The one that an ancestor of this process is running."""
+        argv = _running_argv()
+        if xp := None if argv is None else self._in_attempt(argv):
+            xp.is_inherited = True
+        return xp
+
+    def _in_attempt(self, argv: Sequence[str]) -> XP | None:
         self._use_parents_registry()
+        attempt = env.ATTEMPT.get()
         if not attempt.startswith(start := self.registry.xps + os.sep):
             return None
         return self._recorded.for_job(attempt[len(start) :].partition(os.sep)[0], argv)
@@ -112,31 +127,40 @@ class DecoratedMain:
     def lookup(
         self, on_drift: str | None = None, previous: Mapping[str, str] | None = None
     ) -> Lookup:
-        self.schema.refresh()
+        self._recorded.refresh()
         self._place_by_default()
         lookup = Lookup(self._recorded, on_drift, previous)
         self._lookups.add(lookup)
         return lookup
 
-    def _find(self, argv: Sequence[str]) -> tuple[Lookup, XP]:
-        self.schema.refresh()
+    def lookup_beside(self, first: Lookup) -> Lookup:
+        """For another program of the grid that `first` serves. It shares that one's registry."""
+        theirs = first.staged.registry.dora
+        self.place(theirs.dir)
+        self.dora.xps, self.dora.history = theirs.xps, theirs.history
+        self._recorded.refresh()
+        self._lookups.add(lookup := first.beside(self._recorded))
+        return lookup
+
+    def find(self, argv: Sequence[str], extends: str = "") -> tuple[Lookup, XP]:
+        self._recorded.refresh()
         self._place_by_default()
         lookup = Lookup(self._recorded)
-        xp = lookup.find(argv)
+        xp = lookup.find(argv, extends)
         lookup.check()
         if xp.sig in lookup.damaged:
             raise files.DamagedFile(lookup.damaged[xp.sig])
         return lookup, xp
 
-    def _register(self, argv: Sequence[str]) -> XP:
-        lookup, xp = self._find(argv)
+    def _register(self, argv: Sequence[str], extends: str = "") -> XP:
+        lookup, xp = self.find(argv, extends)
         lookup.commit()
         return xp
 
     def get_xp(self, argv: Sequence[str]) -> XP:
         """The XP of these arguments. Writes nothing."""
         try:
-            return self._find(argv)[1]
+            return self.find(argv)[1]
         except Drift:
             # In a grid file, the command's --on_drift applies here too.
             choice = next((each.on_drift for each in self._lookups if each.on_drift), None)
@@ -146,26 +170,36 @@ class DecoratedMain:
 
     def init_xp(self, xp: XP) -> XP:
         """Register it, so that its signature alone finds it."""
-        if not os.path.isdir(self.registry.folder(xp.sig)):
-            xp.sig = self._register(xp.argv).sig
+        if not disk.refresh(self.registry.folder(xp.sig)):
+            xp.sig = self._register(xp.argv, dict(xp.delta).get(EXTENDS, "")).sig
         return xp
 
     def get_xp_from_sig(self, sig: str | os.PathLike[str]) -> XP:
         """The XP with its recorded config. `sig` may be a prefix, or the path of a grid's link."""
-        self.schema.refresh()
+        self._recorded.refresh()
         prefix = os.path.basename(os.path.normpath(sig))
         try:
             return self._recorded.from_sig(self.registry.find(prefix))
         except NoSuchXP:
             for lookup in self._lookups:  # A grid may ask for an XP that it has only just listed.
-                if (argv := lookup.argv_of(prefix)) is not None:
-                    return lookup.find(argv)
+                if lookup.has_found(prefix):
+                    return lookup.find_again(prefix)
             if (argv := self._recorded.shared_argv(prefix)) is not None:
                 return self.get_xp(argv)
             raise
 
     def get_argv_from_sig(self, sig: str | os.PathLike[str]) -> list[str]:
-        return self.get_xp_from_sig(sig).argv
+        xp = self.get_xp_from_sig(sig)
+        if COMMAND in dict(xp.delta) and not self.schema.program:
+            raise XPError(f"XP {xp.sig} runs a command, so its arguments are not {self.target}'s.")
+        return xp.argv
+
+    def extended_by(self, sig: str | None) -> str:
+        """The XP whose work this one starts from, if any."""
+        with suppress(NoSuchXP):
+            record = sig and records.read_record(self.registry, self.registry.find(sig))
+            return record.extends if record else ""
+        return ""
 
     def get_name(self, xp: XP) -> str:
         return name_of(xp.delta)
@@ -199,10 +233,7 @@ class DecoratedMain:
         if isinstance(xp, RunnableXP) and xp.damage:
             raise files.DamagedFile(xp.damage)
         folder, before = self.registry.folder(xp.sig), os.getcwd()
-        try:
-            os.makedirs(folder, exist_ok=True)
-        except OSError as error:
-            raise files.cannot_write(folder, error) from None
+        files.make_folders(folder)
         values = xp.values if isinstance(xp, RunnableXP) else {}
         env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
         with xp.enter():
@@ -211,22 +242,64 @@ class DecoratedMain:
                 _ = xp.cfg  # Built here, in case it reads files by relative paths.
                 os.chdir(folder)
             try:
-                return self.schema.call(self.main, xp, values)
+                with self._recorded.starting(xp) if isinstance(xp, RunnableXP) else nullcontext():
+                    self._inherit(xp)
+                    with wandb_run.joined(xp):
+                        return self.schema.call(self.main, xp, values)
             finally:
-                if stop := sys.modules.get("dora_like.distrib.stop"):
-                    stop.finish_callbacks()  # They may call `get_xp`, or write in its folder.
+                if "link" in vars(xp):
+                    xp.link._settle()
+                stop.finish_callbacks()  # They may call `get_xp`, or write in its folder.
                 if self.dora.work_in_folder:
                     os.chdir(before)
+
+    def _inherit(self, xp: XP) -> None:
+        parent = dict(xp.delta).get(EXTENDS)
+        if parent and rank() == 0:
+            work.inherit(self.registry, xp.sig, parent)
+        elif parent:
+            work.await_inheritance(self.registry, xp.sig)
+
+    def store_declarations(self) -> None:
+        """Let queries that import nothing know the settings `added` and `renamed`."""
+        self._recorded.store_declarations()
 
     def defaults_digest(self) -> str:
         """Stands for the code that gives the defaults. A ticket takes it to `run_job`."""
         return self._sources.digest()
 
-    def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str], defaults: str = "") -> Any:
-        """Run a ticket's XP with its recorded values, in the registry that it was submitted to."""
+    def warm_up(self, argv: Sequence[str]) -> None:
+        """Read and import what any XP needs, before a process forks many."""
+        self._recorded.request(argv)
+
+    def work_in(self, dora: DoraConfig) -> None:
+        """Use the registry that a job was submitted to."""
         self.place(dora.dir)
         self.dora.xps, self.dora.git_save = dora.xps, dora.git_save
+        self.dora.history, self.dora.wandb = dora.history, dora.wandb
+        self._recorded.refresh()
+
+    def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str], defaults: str = "") -> Any:
+        """Run a ticket's XP with its recorded values."""
+        self.work_in(dora)
         return self.run_xp(self._recorded.for_job(sig, argv, defaults))
+
+
+def _home_of(function: Callable[..., Any]) -> str:
+    """The module whose import makes this `main`. Several may use one factory, or one function."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    path = frame.f_globals.get("__file__") or ""
+    is_users = path.endswith(".py") and "-packages/" not in path
+    return frame.f_globals["__name__"] if is_users else function.__module__
+
+
+def _running_argv() -> list[str] | None:
+    attempt = env.ATTEMPT.get()
+    if not attempt or disk.exists(f"{attempt}/outcome.json"):
+        return None
+    return (files.read_record(f"{attempt}/start.json") or {}).get("argv")
 
 
 def _is_being_defined(module: str) -> bool:

@@ -1,14 +1,15 @@
 """A grid's function, and how its table shows the metrics."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any
 
+from dora_like.errors import XPError
 from dora_like.registry.rows import Summary
 from dora_like.report import table
 
 if TYPE_CHECKING:
     from dora_like.grid.launcher import Launcher
-    from dora_like.shepherd.sheep import Sheep
+    from dora_like.state.sheep import Sheep
 
 
 class Explorer:
@@ -18,7 +19,14 @@ class Explorer:
         self.explore = explore
 
     def __call__(self, launcher: "Launcher") -> None:
-        self.explore(launcher)
+        result = self.explore(launcher)
+        if isinstance(result, Iterator | AsyncIterator | Coroutine):
+            if isinstance(result, Coroutine):
+                result.close()  # Or Python would warn of it too.
+            raise XPError(
+                "the grid's `explorer` returned before it had listed its XPs. Write it as a plain "
+                "function that calls `launcher(...)`: with no `yield`, `async` or lazy `map`."
+            )
 
     def get_grid_meta(self) -> list[Any]:
         """treetable nodes, out of `index`, `name`, `state`, `sig` and `sid`."""

@@ -6,16 +6,17 @@ import os
 import sys
 from pathlib import Path
 
-from dora_like.entry.project import Project
 from dora_like.errors import XPError, did_you_mean
 from dora_like.grid.explorer import Explorer
+from dora_like.project import Project
 from dora_like.registry.grids import check_name
 
 
 def grid_folders(project: Project, grid_package: str | None = None) -> dict[str, Path]:
     """By package name, in the order that they are searched. Imports nothing."""
     chosen = project.grids or grid_package
-    packages = [str(chosen).replace("/", ".")] if chosen else [f"{project.package}.grids", "grids"]
+    usual = [f"{project.package}.grids", "grids"] if project.package else ["grids"]
+    packages = [str(chosen).replace("/", ".")] if chosen else usual
     folders = {}
     for package in packages:
         top, *rest = package.split(".")
@@ -41,11 +42,11 @@ def list_grids(project: Project, grid_package: str | None = None) -> dict[str, s
 def load_explorer(project: Project, name: str) -> Explorer:
     """An exception in the grid file reaches the caller as it is."""
     check_name(name)
-    known = list_grids(project, project.main.dora.grid_package)
+    known = list_grids(project, project.host.dora.grid_package)
     if name not in known:
-        where = f"{project.package.replace('.', os.sep)}/grids/ or grids/"
+        inside = f"{project.package.replace('.', os.sep)}/grids/ or " if project.package else ""
         advice = did_you_mean(name, known) or (
-            " `xp grid` lists them." if known else f" Grid files go in {where}."
+            " `xp grid` lists them." if known else f" Grid files go in {inside}grids/."
         )
         raise XPError(f"there is no grid named {name}.{advice}")
     # Bytecode is matched to its source by size and whole seconds, so a quick edit could be missed.

@@ -6,11 +6,12 @@ from typing import Any
 
 from dora_like import console
 from dora_like.backends.protocol import DoesNotFit, Shape, Unreachable
-from dora_like.conf import SlurmConfig
-from dora_like.console import plural, printable
-from dora_like.grid.submission import Submission, hours
-from dora_like.registry.names import names_of
-from dora_like.shepherd.plan import SENDS, Action, Verb, most_gpu_hours
+from dora_like.console import narrowed, plural, printable, widened
+from dora_like.errors import XPError
+from dora_like.grid.cost import hours, most_gpu_hours
+from dora_like.grid.programs import check_commands
+from dora_like.grid.submission import Submission
+from dora_like.shepherd.plan import SENDS, Action, Wanted, coming
 
 
 class Preview:
@@ -18,27 +19,41 @@ class Preview:
         self._submission = submission
         rows = {one.xp.sig: row for row, one in enumerate(submission.wanted)}
         self.actions = sorted(actions, key=lambda a: rows.get(a.sheep.xp.sig, len(rows)))
-        self._shapes: dict[int, Shape] = {}
+        self._shapes: dict[tuple[int, object], Shape] = {}
+        shares = submission.shares(actions)
+        self._runs = dict.fromkeys((share.wanted.xp.sig for share in shares), 0.0)
+        for share in shares:  # A search's first trial also bears those still to be proposed.
+            self._runs[share.wanted.xp.sig] += share.runs
+        sent = len(coming(actions))
+        self._unproposed = sum(share.xps for share in shares) - sent
         self._warned: set[str] = set()
+        try:
+            check_commands(
+                [a.wanted for a in actions if a.wanted and a.verb in SENDS], submission.root
+            )
+        except XPError as error:
+            console.warn(str(error))
 
-    def _shape(self, slurm: SlurmConfig) -> Shape:
+    def _shape(self, wanted: Wanted) -> Shape:
         """What does not fit is only a warning, since the grid may be meant for another site."""
-        if id(slurm) not in self._shapes:
+        slurm = wanted.slurm
+        if (key := (id(slurm), wanted.pack)) not in self._shapes:
             try:
-                self._shapes[id(slurm)] = self._submission.sender.shape(slurm)
+                self._shapes[key] = self._submission.sender.shape(wanted)
             except (DoesNotFit, Unreachable) as error:
-                from dora_like.backends.slurm.fit import guess_shape
-
-                self._shapes[id(slurm)] = getattr(error, "shape", None) or guess_shape(slurm)
+                guess = self._submission.sender.backend.guess(slurm)
+                self._shapes[key] = getattr(error, "shape", guess)
                 if str(error) not in self._warned:
                     self._warned.add(str(error))
                     console.warn(str(error))
-        return self._shapes[id(slurm)]
+        return self._shapes[key]
 
     def cost(self, action: Action) -> tuple[float, float]:
-        if action.wanted is None or action.verb not in (*SENDS, Verb.HOLD):
+        share = self._runs.get(action.sheep.xp.sig)
+        if action.wanted is None or not share:
             return 0.0, 0.0
-        return most_gpu_hours(action.wanted.slurm, self._shape(action.wanted.slurm).minutes)
+        once, most = most_gpu_hours(action.wanted.slurm, self._shape(action.wanted).minutes)
+        return once * share, most * share
 
     def fields(self, action: Action) -> dict[str, Any]:
         """What a row's JSON gains."""
@@ -51,17 +66,20 @@ class Preview:
 
     def text(self) -> str:
         costs = [self.cost(action) for action in self.actions]
-        names, base = names_of(action.sheep.xp.delta for action in self.actions)
+        names, base = self._submission.names([action.sheep.xp for action in self.actions])
         lines = [f"Base name: {printable(base)}"] if base else []
+        names = [widened(printable(name)) for name in names]
         verb_width = max((len(action.verb.value) for action in self.actions), default=0)
         name_width = min(max(map(len, names), default=0), 60)
         for action, name in zip(self.actions, names, strict=True):
-            verb, name = action.verb.value.ljust(verb_width), printable(name).ljust(name_width)
+            verb, name = action.verb.value.ljust(verb_width), narrowed(name.ljust(name_width))
             lines.append(f"{verb}  {action.sheep.xp.sig}  {name}  {printable(action.reason)}")
         counts = Counter(action.verb.value for action in self.actions)
         plan = ", ".join(f"{verb} {count:,}" for verb, count in counts.items()) or "nothing"
         once, most = (sum(cost[column] for cost in costs) for column in (0, 1))
         lines.append(f"Dry run. The plan: {plan}.")
+        if later := self._unproposed:
+            lines.append(f"Its jobs will then propose up to {plural(later, 'more trial')}.")
         if once:
             lines.append(
                 f"It could use {hours(once)} GPU-hours if each XP ran to its time limit, "
@@ -78,6 +96,6 @@ class Preview:
             assert batch[0].wanted
             parents = batch[0].wanted.parents
             after = f", after {', '.join(parents)}" if parents else ""
-            script = sender.backend.script(sender.order(batch, self._shape(batch[0].wanted.slurm)))
+            script = sender.backend.script(sender.request(batch, self._shape(batch[0].wanted)))
             parts.append(f"----- {plural(len(batch), 'XP')}{after} -----\n{script}")
         return "\n".join(parts)

@@ -1,34 +1,39 @@
-"""One command's dealings with a list of wanted XPs: preview them, apply them, or tend them."""
+"""The XPs of one `xp grid` or `xp launch`: observing them, planning, and submitting."""
 
 import os
-import zlib
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dora_like import console, env
 from dora_like.conf import SubmitRules
 from dora_like.console import plural
-from dora_like.entry.lookup import Lookup
+from dora_like.entry.command.files import warn_of_changes
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
-from dora_like.registry import files, grids, records, rungs
+from dora_like.graphs import all_parents
+from dora_like.grid import cost, programs
+from dora_like.grid.record import GridRecord
+from dora_like.identity.lookup import Lookup
+from dora_like.identity.names import names_of
+from dora_like.registry import disk, files, grids, packages
+from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
-from dora_like.registry.xp import XP
-from dora_like.shepherd.plan import SENDS, Action, Verb, Wanted, most_gpu_hours
-from dora_like.shepherd.sheep import Sheep
+from dora_like.report.differences import Differences
+from dora_like.runtime.xp import XP, read_xp
+from dora_like.shepherd.plan import Action, Verb, Wanted, coming, wanted_of
+from dora_like.shepherd.send import Sender
 from dora_like.shepherd.shepherd import Shepherd, has_effect
-
-if TYPE_CHECKING:
-    from dora_like.shepherd.send import Sender
+from dora_like.shepherd.tickets import Codebase
+from dora_like.snapshots import git
+from dora_like.state.sheep import Sheep
 
 
 @dataclass
 class Submission:
-    """`wanted` is what the patterns left of `listed`. `name` is empty for `xp launch`."""
+    """`wanted` is what the patterns left of `listed`. `xp launch` has no `name` or `record`."""
 
     main: DecoratedMain
     lookup: Lookup
@@ -39,8 +44,7 @@ class Submission:
     backend: str = ""
     git_save: bool = True
     grid_folders: Sequence[Path] = ()
-    brackets: list[rungs.Bracket] = field(default_factory=list)
-    before: grids.Grid = field(default_factory=grids.Grid)
+    record: GridRecord | None = None
     dropped: Sequence[str] = ()  # Those to cancel, if they are live and in no other grid.
     observed: dict[str, Sheep] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)  # A later command asked otherwise for these.
@@ -48,15 +52,39 @@ class Submission:
     def __post_init__(self) -> None:
         self.registry = self.main.registry
         self.shepherd = Shepherd(self.registry, self.backend, self.lookup.damaged)
+        self._has_code = False
 
     @property
     def flock(self) -> list[Sheep]:
         return [self.observed[one.xp.sig] for one in self.wanted]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the patterns have left every XP."""
+        return len(self.wanted) == len(self.listed)
+
+    def names(self, xps: Sequence[XP]) -> tuple[list[str], str]:
+        """Each with every key in which these XPs differ, and the base name."""
+        found = Differences(xps, self.lookup.all_declared(), self.lookup.staged.config)
+        return names_of(found.full_delta(xp).items() for xp in xps)
+
+    def warn_of_changed_scripts(self) -> None:
+        for line, some in programs.commands_of(self.wanted):
+            known = self.record.searches.known({one.feed for one in some}) if self.record else []
+            warn_of_changes(self.registry, line, self.root, [*(w.xp.sig for w in some), *known])
+
+    def catch_up(self) -> None:
+        """Searches grow while we look."""
+        if self.record:
+            listed, dropped = self.record.searches.catch_up()
+            self.wanted = [*self.wanted, *listed] if self.is_whole else self.wanted
+            self.listed, self.dropped = [*self.listed, *listed], [*self.dropped, *dropped]
+
     def observe(self, with_dropped: bool = True) -> None:
+        self.catch_up()
         listed = {one.xp.sig: one.xp for one in self.listed}
         sigs = [one.xp.sig for one in self.wanted]
-        sigs += [sig for one in self.wanted for sig in one.parents]
+        sigs += all_parents(one.parents for one in self.wanted)
         sigs += self.dropped if with_dropped else ()
         others = list(set(sigs).difference(listed))
         xps = listed | dict(zip(others, files.overlapped(self._stored, others), strict=True))
@@ -64,11 +92,9 @@ class Submission:
 
     def _stored(self, sig: str) -> XP:
         try:
-            xp = records.read_xp(self.registry, sig)
+            xp = read_xp(self.registry, sig)
         except XPError:
             return XP(self.registry.dora, sig, [], [])
-        from dora_like.registry.recovery import read_or_recover_job
-
         try:
             job = read_or_recover_job(self.registry, sig)
         except XPError:
@@ -84,7 +110,8 @@ class Submission:
         )
         unlisted = [sig for sig, kept in zip(self.dropped, elsewhere, strict=True) if not kept]
         actions = self.shepherd.plan(self.wanted, self.observed, rules, unlisted)
-        needed = {p for a in actions if a.verb is Verb.HOLD and a.wanted for p in a.wanted.parents}
+        held = [wanted_of(action) for action in actions if action.verb is Verb.HOLD]
+        needed = set(all_parents(one.parents for one in held))
         for sig in needed.difference(one.xp.sig for one in self.listed):
             if self.observed[sig].status is State.NEW:
                 raise XPError(
@@ -94,50 +121,52 @@ class Submission:
         return actions
 
     @cached_property
-    def sender(self) -> "Sender":
-        from dora_like.shepherd.send import Program, Sender
-
+    def sender(self) -> Sender:
+        """Enough to check or preview jobs. `_ready_for` completes it, to send them."""
         typed_in = env.ORIGINAL_DIR.get() or os.getcwd()
-        program = Program(self.main.target, self.main.package, str(self.root), typed_in)
-        program.defaults = self.main.defaults_digest()
-        if program.main.startswith("__main__:"):
+        codebase = Codebase(self.main.target, self.main.package, str(self.root), typed_in)
+        codebase.defaults = self.main.defaults_digest()
+        if codebase.main.startswith("__main__:"):
             raise XPError("a job imports `main` by name. Define it in a module of your project.")
         self.registry.dora = replace(self.registry.dora, git_save=self._saves_code)
-        return Sender(self.registry, self.shepherd.backend, program)
+        return Sender(self.registry, self.shepherd.backend, codebase)
 
     @property
     def _saves_code(self) -> bool:
         return self.git_save and self.main.dora.git_save
 
-    def check(self, actions: list[Action], max_gpu_hours: float | None, confirmed: bool) -> None:
+    def check(self, actions: list[Action], max_gpu_hours: float | None) -> None:
         """Raises if the backend or the guard on cost refuses these actions. Writes nothing."""
-        self.shepherd.check(actions, self.sender)
-        self._guard_cost(_coming(actions), max_gpu_hours, confirmed)
+        programs.check_commands(list(map(wanted_of, coming(actions))), self.root)
+        self.shepherd.check(actions, self.observed, self.sender)
+        self._guard_cost(actions, max_gpu_hours)
 
-    def apply(self, rules: SubmitRules, max_gpu_hours: float | None, confirmed: bool) -> None:
+    def submit(self, rules: SubmitRules, max_gpu_hours: float | None) -> None:
         """Everything that can refuse does so before the first write."""
         actions = self.plan(rules)
-        coming = [a for a in _coming(actions) if a.verb is not Verb.HOLD or not a.sheep.stuck]
-        if coming:
-            self.check(actions, max_gpu_hours, confirmed)
-            self._save_code()
+        if any(a.verb is not Verb.HOLD or not a.sheep.stuck for a in coming(actions)):
+            self.check(actions, max_gpu_hours)
+            self._ready_for(actions)  # A snapshot may be slow, so it is made before the lock.
+        elif self.shares([]):  # A search has been given more trials.
+            self._guard_cost([], max_gpu_hours)
         if not has_effect(actions, self.observed.values()) and self._is_recorded():
             self.lookup.commit()
             _report(actions, [])
             return
-        with self.registry.lock():
+        with console.Progress("Recording the grid"), self.registry.lock():
             self.lookup.commit()
-            self._record()  # The dropped XPs stay on record until they are cancelled.
+            self.shepherd.observer.untouched = set(self.lookup.created)
+            self.catch_up()
+            self._write_record()  # The dropped XPs stay on record until they are cancelled.
             actions = self.plan(rules)
-            if _coming(actions) and (not coming or self._code_is_gone()):
-                self._save_code()
-            sender = self.sender if _coming(actions) else None
+            sender = self._ready_for(actions)
             try:
                 self.shepherd.apply(actions, self.observed, sender)
             finally:
                 _report(actions, sender.sent if sender else [])
+            # Left on record as dropped, they would also lose any job that is launched later.
             if cancelled := {a.sheep.xp.sig for a in actions if a.verb is Verb.CANCEL}:
-                self._record(cancelled)  # Or a job that is launched for one later would go too.
+                self._write_record(cancelled)
         self.observe(with_dropped=False)
 
     def tend(self) -> None:
@@ -151,91 +180,51 @@ class Submission:
                 for action in actions
                 if action.sheep.xp.sig not in self.outdated
                 if action.verb is Verb.CANCEL
-                or (action.verb is Verb.SUBMIT and action.sheep.status is State.WAITING)
+                or (action.verb is Verb.SUBMIT and action.sheep.may_be_sent)
             ]
 
         if has_effect(due(), self.observed.values()):
-            if _coming(due()) and "sender" not in vars(self):
-                self._save_code()
+            self._ready_for(due())
             with self.registry.lock():
                 self.observe(with_dropped=False)
-                if self.name and (now := grids.read_grid(self.registry, self.name).asked):
-                    self.outdated = {s for s, asked in self._asked.items() if now.get(s) != asked}
+                self.outdated = self.record.outdated() if self.record else set()
                 actions = due()
-                if _coming(actions) and self._code_is_gone():
-                    self._save_code()
-                self.shepherd.apply(actions, self.observed, self.sender)
+                self.shepherd.apply(actions, self.observed, self._ready_for(actions))
             self.observe(with_dropped=False)
 
-    def _code_is_gone(self) -> bool:
-        """Until a ticket names it, `xp gc` takes a snapshot for unused."""
-        code = self.sender.program.code
-        return bool(code) and not os.path.isdir(code)
+    def _ready_for(self, actions: Sequence[Action]) -> Sender | None:
+        """The sender, with the code that its jobs will run. None if these actions send nothing."""
+        if not coming(actions):
+            return None
+        codebase = self.sender.codebase
+        # Until a ticket names it, `xp gc` takes a snapshot for unused.
+        if not self._has_code or (codebase.code and not disk.exists(codebase.code)):
+            codebase.git = git.describe(self.root, self.registry.dir)
+            codebase.git["packages"] = packages.record(self.registry.dir)
+            if self._saves_code:
+                from dora_like.snapshots.create import snapshot
 
-    def _save_code(self) -> None:
-        from dora_like.backends import git
+                codebase.code = snapshot(self.registry.dora, self.root, list(self.grid_folders))
+            self._has_code = True
+        return self.sender
 
-        program = self.sender.program
-        program.git = git.describe(self.root, self.registry.dir)
-        if self._saves_code:
-            from dora_like.shepherd.snapshots import snapshot
+    def shares(self, actions: Sequence[Action]) -> list[cost.Share]:
+        """What these actions commit to. That includes the trials that jobs will propose."""
+        sent = list(map(wanted_of, coming(actions)))
+        unproposed = self.record.searches.unproposed(sent) if self.record else ()
+        return [*cost.shares_of(sent), *unproposed]
 
-            program.code = snapshot(self.registry.dora, self.root, list(self.grid_folders))
-
-    def _guard_cost(self, coming: list[Action], limit: float | None, confirmed: bool) -> None:
-        slurms = [action.wanted.slurm for action in coming if action.wanted]
-        most = sum(most_gpu_hours(slurm, self.sender.shape(slurm).minutes)[1] for slurm in slurms)
-        if limit is not None and most > limit and not confirmed:
-            question = (
-                f"{plural(len(coming), 'XP')} could use {hours(most)} GPU-hours, counting every "
-                f"requeue. That is over max_gpu_hours={limit:g}. Submit them?"
-            )
-            if not console.confirm(question):
-                raise XPError("the plan is over max_gpu_hours. Nothing was submitted.")
-
-    @cached_property
-    def _asked(self) -> dict[str, int]:
-        configs = {id(one.slurm): one.slurm for one in self.wanted}
-        sums = {key: zlib.crc32(ascii(slurm.asked()).encode()) for key, slurm in configs.items()}
-        return {
-            one.xp.sig: zlib.crc32(" ".join(one.parents).encode(), sums[id(one.slurm)])
-            for one in self.wanted
-        }
-
-    def _grid(self, cancelled: Container[str] = ()) -> grids.Grid:
-        sigs = [one.xp.sig for one in self.listed]
-        listed = set(sigs)
-        gone = [sig for sig in (*self.before.sigs, *self.before.dropped) if sig not in listed]
-        unsettled = [
-            sig
-            for sig in dict.fromkeys(gone)
-            if sig not in cancelled
-            if (sheep := self.observed.get(sig)) is None
-            or not (sheep.is_done() or sheep.status is State.NEW)
-        ]
-        parents = sorted({sig for one in self.listed for sig in one.parents} - listed)
-        asked = {sig: old for sig, old in self.before.asked.items() if sig in listed} | self._asked
-        return grids.Grid(sigs, self.lookup.found, unsettled, parents, asked)
+    def _guard_cost(self, actions: list[Action], limit: float | None) -> None:
+        if limit is not None:
+            cost.guard(self.shares(actions), self.sender.shape, limit)
 
     def _is_recorded(self) -> bool:
-        return not self.name or (
-            self._grid() == self.before
-            and sorted(self.before.sigs) == grids.linked(self.registry, self.name)
-            and self.brackets == rungs.read_brackets(self.registry, self.name)
-        )
+        record = self.record
+        return not record or record.is_written(record.grid(self.listed, self.observed))
 
-    def _record(self, cancelled: Container[str] = ()) -> None:
-        if self.name:
-            rungs.write_brackets(self.registry, self.name, self.brackets)
-            grids.write_grid(self.registry, self.name, self._grid(cancelled))
-
-
-def hours(count: float) -> str:
-    return "any number of" if count == float("inf") else f"{count:,.1f}".removesuffix(".0")
-
-
-def _coming(actions: Sequence[Action]) -> list[Action]:
-    return [action for action in actions if action.verb in (*SENDS, Verb.HOLD)]
+    def _write_record(self, cancelled: Container[str] = ()) -> None:
+        if self.record:
+            self.record.write(self.record.grid(self.listed, self.observed, cancelled))
 
 
 def _report(actions: Sequence[Action], sent: Sequence[Action]) -> None:

@@ -3,22 +3,32 @@
 import marshal
 import os
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from dora_like import console
 from dora_like.errors import did_you_mean
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.patterns import checked_index
+from dora_like.identity.names import names_of
+from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import files
 from dora_like.registry.history import History
-from dora_like.registry.names import names_of
 from dora_like.registry.rows import Summary
 from dora_like.registry.rungs import StopRule
+from dora_like.registry.states import State
 from dora_like.report import table
 from dora_like.report.rows import row_json, sorted_rows
-from dora_like.shepherd.sheep import Sheep
-from dora_like.worker.tracebacks import one_line, show_error
+from dora_like.report.searches import Seen
+from dora_like.runtime.xp import XP
+from dora_like.state.sheep import Sheep
+
+Namer = Callable[[Sequence[XP]], tuple[list[str], str]]
+
+
+def _by_deltas(xps: Sequence[XP]) -> tuple[list[str], str]:
+    return names_of(xp.delta for xp in xps)
 
 
 class View:
@@ -31,11 +41,19 @@ class View:
         sort: str | None = None,
         reverse: bool = False,
         best: bool = False,
+        name: Namer = _by_deltas,
+        created: Container[str] = (),
+        searches: Callable[[Seen], list[str]] = lambda seen: [],
     ) -> None:
         self._explorer, self._stop_rules, self._best = explorer, stop_rules or {}, best
         self._trim, self._trim_last, self._sort, self._reverse = trim, trim_last, sort, reverse
         self._readers: dict[str, History] = {}
         self._shown_traceback = False
+        self._name, self._created = name, created
+        self._names: tuple[list[str], str] = [], ""
+        self._searches = searches
+        self._states: dict[str, tuple[State, str]] = {}  # As they were last shown.
+        self._said: set[str] = set()  # Hints and problems.
 
     def _reader(self, sheep: Sheep) -> History:
         xp = sheep.xp
@@ -45,8 +63,24 @@ class View:
             )
         return self._readers[xp.sig]
 
+    def _named(self, flock: Sequence[Sheep]) -> tuple[list[str], str]:
+        if len(flock) != len(self._names[0]):  # As a grid is followed, XPs are only ever added.
+            self._names = self._name([sheep.xp for sheep in flock])
+        return self._names
+
+    def _of_searches(self, flock: Sequence[Sheep], summaries: Sequence[Summary]) -> list[str]:
+        is_trimmed = self._trim is not None or self._trim_last
+        seen = (
+            {} if is_trimmed else {s.xp.sig: (s, m) for s, m in zip(flock, summaries, strict=True)}
+        )
+        return self._searches(seen)
+
     def _summaries(self, flock: Sequence[Sheep]) -> list[Summary]:
-        summaries = files.overlapped(lambda sheep: self._reader(sheep).summary(), flock)
+        def summary(sheep: Sheep) -> Summary:
+            is_empty = sheep.xp.sig in self._created and not sheep.attempts
+            return Summary() if is_empty else self._reader(sheep).summary()
+
+        summaries = console.tracked("Reading metrics", summary, flock, files.overlapped)
         if self._trim is not None:
             rows = summaries[checked_index(self._trim, len(flock))].rows
         elif self._trim_last:
@@ -70,11 +104,13 @@ class View:
         summaries = self._summaries(flock)
         for problem in self._problems(flock, summaries):
             console.warn(problem)
+        for line in self._of_searches(flock, summaries):
+            console.say(line)
         return [row_json(flock[row], summaries[row]) for row in self._order(flock, summaries)]
 
     def text(self, flock: Sequence[Sheep], fit_height: bool = False) -> str:
         summaries, explorer = self._summaries(flock), self._explorer
-        names, base = names_of(sheep.xp.delta for sheep in flock)
+        names, base = self._named(flock)
         problems = self._problems(flock, summaries)
         if explorer.reads_histories():
             metrics = [
@@ -85,10 +121,13 @@ class View:
             ]
         else:
             metrics = [{"epoch": one.rows, **one.merged} if one.rows else {} for one in summaries]
+        self._states = {sheep.xp.sig: (sheep.status, sheep.reason) for sheep in flock}
+        self._said.update(problems, (sheep.hint for sheep in flock))
         rows = [table.Row(n, names[n], flock[n], metrics[n]) for n in self._order(flock, summaries)]
         # Not shutil's, which believes a COLUMNS that was exported in another window.
         size = os.get_terminal_size(sys.stdout.fileno()) if sys.stdout.isatty() else None
-        return table.render(
+        searches = self._of_searches(flock, summaries)
+        text = table.render(
             rows,
             base,
             explorer.get_grid_meta(),
@@ -96,8 +135,37 @@ class View:
             problems,
             colors=explorer.get_colors() if console.is_fancy(sys.stdout) else None,
             width=size.columns if size and size.columns else None,  # Some terminals say 0.
-            height=size.lines - 2 if size and size.lines and fit_height else None,
+            height=size.lines - 2 - len(searches) if size and size.lines and fit_height else None,
         )
+        return "\n".join([text, *searches])
+
+    def changes(self, flock: Sequence[Sheep]) -> str:
+        """Since `text` or this was last called: a line for each XP whose state is another, one for
+        all that have the same new reason, and each hint and problem once."""
+        names, _ = self._named(flock)
+        clock, lines = time.strftime("%H:%M:%S"), []
+        reasons: dict[str, list[str]] = {}
+        for index, sheep in enumerate(flock):
+            sig, state = sheep.xp.sig, sheep.status
+            before, reason = self._states.get(sig, (None, ""))
+            self._states[sig] = state, sheep.reason
+            status = f"{state} ({sheep.reason})" if sheep.reason else str(state)
+            if before is not state:
+                lines.append(f"{clock}  {index}  {sig}  {status}  {names[index]}".rstrip())
+                lines += self._unsaid([sheep.hint], "  ")
+            elif sheep.reason not in (reason, ""):
+                reasons.setdefault(status, []).append(sig)
+        for status, sigs in reasons.items():
+            more = f" and {len(sigs) - 3:,} more" if len(sigs) > 3 else ""
+            lines.append(f"{clock}  {', '.join(sigs[:3])}{more}  {status}")
+        lines += self._unsaid([sheep.hint for sheep in flock], "  ")
+        lines += self._unsaid(self._problems(flock, self._summaries(flock)), "warning: ")
+        return "".join(f"{console.printable(line)}\n" for line in lines)
+
+    def _unsaid(self, texts: Sequence[str], label: str) -> list[str]:
+        new = [text for text in dict.fromkeys(texts) if text and text not in self._said]
+        self._said.update(new)
+        return [label + text for text in new]
 
     def _processed(
         self, sheep: Sheep, history: list[dict[str, Any]], problems: list[str]

@@ -9,14 +9,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
-from dora_like.registry import files
+import msgspec
+
+from dora_like import env
+from dora_like.registry import disk, files
+from dora_like.registry.causes import ECHOES, Cause, cause_in, stop_rules_in
+from dora_like.registry.history import History
 from dora_like.registry.store import Registry
 
 UNKNOWN_TOKEN = "?"  # Of an attempt whose start cannot be read.
 End = Literal[
-    "completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled"
+    "completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled",
+    "hung", "bad_node", "out_of_memory",
 ]  # fmt: skip
 
 
@@ -29,11 +36,11 @@ class Start:
     process_started: str  # Tells this process from a later one with the same pid.
     argv: list[str]
     excluded: dict[str, Any]
-    started: float = field(default_factory=time.time)
-    world_size: int = 1
-    gpus: int = 0
+    started: files.Time = field(default_factory=time.time)
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
+    gpus: float = 0  # In a pack, its share.
     log: str = ""  # With `{rank}` in place of the rank; relative to the registry.
-    git: dict[str, Any] = field(default_factory=dict)  # `commit` and `dirty`.
+    git: dict[str, Any] = field(default_factory=dict)  # `commit`, `dirty`, `code` and `packages`.
     token: str = ""
     job_id: str = ""  # For a foreground run: the allocation that it is in, if any.
     restart: int = 0
@@ -42,6 +49,11 @@ class Start:
     cluster: str = ""
     launch: str = ""  # What all ranks of one start share, so that they can find the attempt.
     forced: bool = False
+    machine: str = ""  # Outlasts a change of the host's name.
+    registry: str = ""  # Where it writes. A copy of the registry keeps the original's path.
+    notes_pushes: bool = False  # The first release did not.
+    slot: int | None = None  # Of a pack's job.
+    asked: dict[str, float] = field(default_factory=dict)  # A rank's `memory_gb` and `cpus`.
 
 
 @dataclass
@@ -51,10 +63,22 @@ class Report:
 
     rank: int
     host: str
-    result: Literal["ok", "interrupted", "stopped", "error", "aborted"]
+    result: Literal["ok", "interrupted", "stopped", "error", "aborted", "hung"]
     error: str = ""
     signal: str = ""  # What interrupted it, such as "SIGUSR2".
-    time: float = field(default_factory=time.time)
+    time: files.Time = field(default_factory=time.time)
+    cause: Cause = Cause.NONE
+    stopped_by: list[str] = field(default_factory=list)  # Early stopping's rules.
+    node: str = ""  # The backend's name for `host`.
+    usage: dict[str, float] = field(default_factory=dict)  # See process/usage.py.
+
+    def __post_init__(self) -> None:
+        self.cause = self.cause or cause_in(self.error)
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether its error may only be the result of another rank's."""
+        return self.cause in ECHOES
 
 
 @dataclass
@@ -65,7 +89,24 @@ class Outcome:
     reason: str = ""
     rank: int | None = None  # The rank to blame.
     requeued: bool = False
-    ended: float = field(default_factory=time.time)
+    ended: files.Time = field(default_factory=time.time)
+    cause: Cause = Cause.NONE
+    stopped_by: list[str] = field(default_factory=list)
+    node: str = ""  # One that it blames.
+
+    def __post_init__(self) -> None:
+        self.cause = self.cause or cause_in(self.reason)
+        if self.end == "stopped":
+            self.stopped_by = self.stopped_by or stop_rules_in(self.reason)
+
+    @property
+    def is_success(self) -> bool:
+        return self.end in ("completed", "stopped")
+
+
+@dataclass
+class _Values:
+    values: dict[str, Any]
 
 
 @dataclass
@@ -75,9 +116,13 @@ class Attempt:
     outcome: Outcome | None = None
     damage: str = ""
 
-    @property
+    @cached_property
     def number(self) -> int:
         return int(self.folder.rpartition("/")[2])
+
+    @property
+    def sig(self) -> str:
+        return self.folder.split("/")[-4]
 
     @classmethod
     def read(cls, folder: str) -> "Attempt":
@@ -85,16 +130,26 @@ class Attempt:
         attempt = cls(folder, Start("an unknown host", 0, "", [], {}, 0.0, token=UNKNOWN_TOKEN))
         with attempt._noting_damage():
             start = files.read_as(Start, f"{folder}/start.json")
+            if start is None and disk.refresh(folder) and not files.list_folder(folder):
+                return cls._purged(folder)
             if start is None:
                 raise files.DamagedFile(f"{folder}/start.json is missing.")
             attempt.start = start
         # An outcome that cannot be read still shows that the attempt ended.
-        attempt.outcome = Outcome("failed", f"{folder}/outcome.json is damaged", ended=0.0)
+        damage = f"{folder}/outcome.json is damaged"
+        attempt.outcome = Outcome("failed", damage, ended=0.0, cause=Cause.OTHER)
         with attempt._noting_damage():
             attempt.outcome = files.read_as(Outcome, f"{folder}/outcome.json")
         if attempt.outcome and not attempt.outcome.ended and attempt.all_ranks_succeeded():
             attempt.outcome = Outcome("completed", ended=attempt.reports()[0].time)
         return attempt
+
+    @classmethod
+    def _purged(cls, folder: str) -> "Attempt":
+        """A scratch purge deletes files and leaves folders. A claim is never an empty folder."""
+        when = disk.modified(folder)
+        outcome = Outcome("failed", "its files were deleted, as by a purge", ended=when)
+        return cls(folder, Start("an unknown host", 0, "", [], {}, when), outcome)
 
     @contextmanager
     def _noting_damage(self) -> Iterator[None]:
@@ -102,7 +157,7 @@ class Attempt:
             yield
         except files.DamagedFile as error:
             may_be_sound = isinstance(error, files.NewerFormat | files.Unreadable)
-            if may_be_sound or not os.path.isdir(self.folder):
+            if may_be_sound or not disk.refresh(self.folder):
                 raise
             self.damage = str(error)
 
@@ -115,12 +170,30 @@ class Attempt:
         same = bool(self.start.token) or excluded is None or self.start.excluded == excluded
         return same and self.outcome is not None and self.outcome.end == "completed"
 
+    def last_progress(self, registry: Registry) -> float:
+        """When a rank last wrote to its log or, unless a later attempt may have, its metrics."""
+        ranks = range(self.start.world_size if self.start.log else 0)
+        logs = (registry.dir / self.start.log.replace("{rank}", str(rank)) for rank in ranks)
+        return max(self.start.started, self.last_result(registry), *map(disk.modified, logs))
+
+    def last_result(self, registry: Registry) -> float:
+        """When a metric or a checkpoint was last written, or 0."""
+        times = [0.0]
+        attempts = os.path.dirname(self.folder)
+        if not disk.exists(f"{attempts}/{self.number + 1}"):
+            xp_folder = os.path.dirname(os.path.dirname(attempts))
+            times.append(History(f"{xp_folder}/{registry.dora.history}").modified() or 0)
+            times.append(disk.modified(f"{xp_folder}/checkpoints"))
+        return max(times)
+
     def last_sign_of_life(self, registry: Registry) -> float:
-        """When its log was last written: all that is known of an attempt with no outcome."""
+        """The best guess at the end of an attempt that has no outcome."""
+        return max(self.last_progress(registry), disk.modified(f"{self.folder}/alive"))
+
+    def mark_alive(self, when: float) -> None:
         with suppress(OSError):
-            log = registry.dir / self.start.log.replace("{rank}", "0")
-            return max(log.stat().st_mtime if self.start.log else 0, self.start.started)
-        return self.start.started
+            os.close(os.open(f"{self.folder}/alive", os.O_WRONLY | os.O_CREAT, 0o666))
+            os.utime(f"{self.folder}/alive", (when, when))
 
     def amend(self, start: Start) -> None:
         """For the holder alone. An elastic run learns its size only after it has the claim."""
@@ -131,12 +204,26 @@ class Attempt:
         files.write_record(f"{self.folder}/rank-{report.rank}.json", vars(report))
 
     def reports(self) -> list[Report]:
-        """Those that can be read. They are opened by name, since NFS caches a folder's listing."""
-        found = []
-        for rank in range(self.start.world_size):
+        """Those that can be read."""
+        found, names = [], set(files.list_folder(self.folder))
+        for name in (f"rank-{rank}.json" for rank in range(self.start.world_size)):
             with suppress(files.DamagedFile):
-                found.append(files.read_as(Report, f"{self.folder}/rank-{rank}.json"))
+                found += [files.read_as(Report, f"{self.folder}/{name}")] if name in names else []
         return [report for report in found if report]
+
+    def usage(self) -> dict[str, float]:
+        """The highest peaks of any rank, and the CPU time of all."""
+        used = [report.usage for report in self.reports()]
+        keys = {key for one in used for key in one}
+        return {
+            key: (sum if key == "cpu_hours" else max)(one.get(key, 0) for one in used)
+            for key in keys
+        }
+
+    def values(self) -> dict[str, Any]:
+        """What it got that the XP's recorded config does not say."""
+        stored = files.read_if_sound(_Values, f"{self.folder}/values.json")
+        return stored.values if stored else {}
 
     def mark_failed(self) -> None:
         """One file that every rank can look for, in place of every other rank's report."""
@@ -144,7 +231,7 @@ class Attempt:
             pass
 
     def is_marked_failed(self) -> bool:
-        return os.path.exists(f"{self.folder}/failed")
+        return disk.exists(f"{self.folder}/failed")
 
     def end(self, outcome: Outcome) -> None:
         files.write_record(f"{self.folder}/outcome.json", vars(outcome))
@@ -156,11 +243,9 @@ def attempt_numbers(registry: Registry, sig: str) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
-def read_attempts(registry: Registry, sig: str, fresh: bool = False) -> list[Attempt]:
-    """Oldest first. `fresh` also finds an outcome that this host has looked for in vain before."""
+def read_attempts(registry: Registry, sig: str) -> list[Attempt]:
+    """Oldest first."""
     folder = registry.own_file(sig, "attempts")
-    for number in attempt_numbers(registry, sig)[-1:] if fresh else ():
-        files.refresh(f"{folder}/{number}")
     return [Attempt.read(f"{folder}/{number}") for number in attempt_numbers(registry, sig)]
 
 
@@ -169,7 +254,7 @@ def create_attempt(registry: Registry, sig: str, number: int, start: Start) -> A
     folder = registry.own_file(sig, f"attempts/{number}")
     temporary = files.temporary_name(folder)
     try:
-        os.makedirs(temporary)
+        disk.make_folders(temporary)
         files.write_new(f"{temporary}/start.json", files.encode_record(vars(start)))
         os.rename(temporary, folder)
     except OSError as error:
@@ -180,6 +265,13 @@ def create_attempt(registry: Registry, sig: str, number: int, start: Start) -> A
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
             raise files.cannot_write(folder, error) from None
         # NFS can repeat a rename that worked, and report the second try.
+        disk.refresh(os.path.dirname(folder))
         winner = Attempt.read(folder)
         return winner if winner.start == start else None
     return Attempt(folder, start)
+
+
+def own_attempt(registry: Registry, sig: str) -> str:
+    """The folder of the attempt of this XP that this process is part of, if any."""
+    folder = env.ATTEMPT.get()
+    return folder if os.path.dirname(folder) == registry.own_file(sig, "attempts") else ""

@@ -9,15 +9,15 @@ import shutil
 import sys
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dora_like.registry import files
+from dora_like.registry import disk, files
 from dora_like.registry.rows import Row
 
 _RECORD = "checkpoint.json"
-_TORCH, _PICKLE = "state.pt", "state.pkl"
+_TORCH, _PICKLE, SHARDS = "state.pt", "state.pkl", "shards"
 _CHUNK = 1 << 20
 
 
@@ -29,6 +29,7 @@ class Record:
     file: str = ""
     size: int = 0
     crc32: int = 0
+    shards: dict[str, tuple[int, int]] = field(default_factory=dict)  # Each size and checksum.
 
 
 class _Checksummed:
@@ -53,20 +54,25 @@ class _Checksummed:
 def write(folder: Path, state: Any, record: Record) -> None:
     temporary = Path(files.temporary_name(folder))
     try:
-        temporary.mkdir(parents=True)
+        disk.make_folders(temporary)
         # A program that has not imported torch has no tensors, and should not wait for the import.
         record.file = _TORCH if "torch" in sys.modules else _PICKLE
         with open(temporary / record.file, "wb") as file:
             record.size, record.crc32 = _dump(state, file, record.file)
             _sync(file)
-        with open(temporary / _RECORD, "wb") as file:
-            file.write(files.encode_record(vars(record)))
-            _sync(file)
-        os.rename(temporary, folder)
+        seal(temporary, folder, record)
     except OSError as error:
         raise files.cannot_write(folder, error) from None
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def seal(temporary: Path, folder: Path, record: Record) -> None:
+    """Once all the state is written. Raises OSError."""
+    with open(temporary / _RECORD, "wb") as file:
+        file.write(files.encode_record(vars(record)))
+        _sync(file)
+    os.rename(temporary, folder)
 
 
 def _dump(state: Any, file: BinaryIO, name: str) -> tuple[int, int]:
@@ -94,18 +100,25 @@ def read_record(folder: Path) -> Record:
 def verify(folder: Path) -> Record:
     """Raises DamagedFile unless the state is what was saved. `torch.load` misses flipped bits."""
     record = read_record(folder)
-    path, size, crc32 = folder / record.file, 0, 0
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        while chunk := file.read(_CHUNK):
-            size, crc32 = size + len(chunk), zlib.crc32(chunk, crc32)
-    if (size, crc32) != (record.size, record.crc32):
-        how = f"it has {size:,} of {record.size:,} bytes" if size != record.size else "it changed"
-        raise files.DamagedFile(f"{path} is damaged: {how}.")
+    for name, expected in (record.shards or {record.file: (record.size, record.crc32)}).items():
+        if (found := measure(folder / name)) != expected:
+            size, whole = found[0], expected[0]
+            how = f"it has {size:,} of {whole:,} bytes" if size != whole else "it changed"
+            raise files.DamagedFile(f"{folder / name} is damaged: {how}.")
     return record
 
 
+def measure(path: Path) -> tuple[int, int]:
+    """A file's size and checksum."""
+    size = crc32 = 0
+    with suppress(FileNotFoundError), open(disk.open_fresh(path), "rb") as file:
+        while chunk := file.read(_CHUNK):
+            size, crc32 = size + len(chunk), zlib.crc32(chunk, crc32)
+    return size, crc32
+
+
 def load(folder: Path, record: Record) -> Any:
-    with open(folder / record.file, "rb") as file:
+    with open(disk.open_fresh(folder / record.file), "rb") as file:
         if record.file == _PICKLE:
             return pickle.load(file)
         import torch

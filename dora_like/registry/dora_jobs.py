@@ -4,11 +4,12 @@ import json
 import os
 import pwd
 import re
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 from dora_like.conf import SlurmConfig
-from dora_like.registry import files
+from dora_like.registry import disk, files
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -30,11 +31,11 @@ _ENDINGS = (
 def read_dora_job(registry: Registry, sig: str) -> Job | None:
     """The last job that Dora sent for this XP. Ids after the first are its follow-up jobs."""
     folder, shep = registry.folder(sig), registry.dora.shep
-    path = f"{folder}/{shep.json_job_file}"
-    ids, slurm = _parse(files.read_bytes(path))
+    path, names = f"{folder}/{shep.json_job_file}", files.list_folder(folder)
+    ids, slurm = _parse(files.read_bytes(path) if shep.json_job_file in names else None)
     if not ids:
         path = f"{folder}/{shep.job_file}"
-        if not os.path.exists(path):
+        if shep.job_file not in names:
             return None
         ids = _ids_from_links(registry, sig)
         if not ids:
@@ -48,6 +49,7 @@ def read_dora_job(registry: Registry, sig: str) -> Job | None:
         token="", index=None, backend="slurm", user=_user_name(status.st_uid), host="", cluster="",
         created=status.st_mtime, slurm=slurm, ids=ids, names=_names(registry, sig, logs, ids[0]),
         log=f"{logs}/{_last_started(registry, logs, ids)}_{{rank}}_log.out",
+        registry=_sent_from(registry, ids[0]),
     )  # fmt: skip
 
 
@@ -65,12 +67,8 @@ def dora_end_state(registry: Registry, job: Job) -> State | None:
 
 def _tail(path: files.PathLike) -> bytes | None:
     """The end of a log, since the last start: a requeued job appends to it."""
-    try:
-        with open(path, "rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL))
-            return log.read().rpartition(_STARTED)[2]
-    except OSError:
-        return None
+    tail = disk.tail(path, _LOG_TAIL)
+    return tail and tail.rpartition(_STARTED)[2]
 
 
 def _parse(content: bytes | None) -> tuple[list[str], dict[str, Any]]:
@@ -113,6 +111,14 @@ def _links_by_sig(by_id: str, _modified: int) -> dict[str, list[str]]:
     return links
 
 
+def _sent_from(registry: Registry, job_id: str) -> str:
+    """The registry that the job writes in, by Dora's link to the XP's folder."""
+    with suppress(OSError):
+        target = os.readlink(f"{registry.dir}/{registry.dora.shep.by_id}/{job_id}").rstrip("/")
+        return os.path.dirname(os.path.dirname(target)) if os.path.isabs(target) else ""
+    return ""
+
+
 def _link_name(link: str) -> str:
     """The last part of a link's target. Dora's links are absolute, and registries get moved."""
     try:
@@ -153,7 +159,7 @@ def _names(registry: Registry, sig: str, logs: str, job_id: str) -> list[str]:
 
 
 def _last_started(registry: Registry, logs: str, ids: list[str]) -> str:
-    started = (i for i in ids[:0:-1] if os.path.exists(f"{registry.dir}/{logs}/{i}_0_log.out"))
+    started = (i for i in ids[:0:-1] if disk.exists(f"{registry.dir}/{logs}/{i}_0_log.out"))
     return next(started, ids[0])
 
 

@@ -3,14 +3,13 @@
 A row counts only while the XP's own files are exactly as they were when it was made.
 """
 
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from dora_like import __version__
-from dora_like.registry import files, records
+from dora_like import __version__, console
+from dora_like.registry import disk, files, records
 from dora_like.registry.history import History
 from dora_like.registry.store import Registry
 
@@ -29,24 +28,23 @@ def stamps(registry: Registry, sigs: Sequence[str]) -> dict[str, int | None]:
                 _status(f"{folder}/.xp/{records.RECORD}"),
                 _status(f"{folder}/.xp/job.json"),
                 _status(f"{folder}/.xp/attempts"),
-                _status(f"{folder}/{history.journal}") or _status(f"{folder}/{history.path}"),
+                _status(f"{folder}/{history.journal}")
+                or _status(f"{folder}/{history.copied}")
+                or _status(f"{folder}/{history.path}"),
             )
         except OSError:
             return None
         return hash(found) if all(status[-1] < settled for status in found if status) else None
 
-    return dict(zip(sigs, files.overlapped(stamp, sigs), strict=True))
+    found = console.tracked("Looking for changes", stamp, sigs, files.overlapped)
+    return dict(zip(sigs, found, strict=True))
 
 
 def _status(path: str) -> tuple[int, ...]:
     try:
-        descriptor = os.open(path, os.O_RDONLY)  # Unlike `stat`, this refreshes NFS's cache.
+        status = disk.status(path)
     except FileNotFoundError:
         return ()
-    try:
-        status = os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
     return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
 
 

@@ -11,11 +11,12 @@ import resource
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import MISSING, fields
-from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from dora_like.errors import XPError
+from dora_like.registry import disk
 
 FORMAT = 1
 _PROBED_ITEMS = 8
@@ -24,7 +25,8 @@ _THREADS = 16
 
 T = TypeVar("T")
 R = TypeVar("R")
-PathLike = str | os.PathLike[str]
+PathLike = disk.PathLike
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # Seconds since 1970.
 
 
 class DamagedFile(XPError):
@@ -43,42 +45,53 @@ class CannotWrite(XPError):
     """The registry is full, read-only or not ours."""
 
 
+class DiskFull(CannotWrite):
+    """The disk, or this user's quota, has no room."""
+
+
 def cannot_write(path: PathLike, error: OSError) -> CannotWrite:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    remedy = "Free some space (see `xp gc`)" if full else "Make the folder writable"
-    return CannotWrite(f"cannot write {path}: {error.strerror}. {remedy}, then try again.")
+    problem = f"cannot write {path}: {error.strerror}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFull(f"{problem} Free some space (see `xp gc`), then try again.")
+    if error.errno in (errno.ENOENT, errno.ESTALE):
+        return CannotWrite(f"{problem} Its folder has been moved or deleted.")
+    return CannotWrite(f"{problem} Make the folder writable, then try again.")
 
 
 def is_full(folder: PathLike) -> bool:
     with suppress(OSError):
-        disk = os.statvfs(folder)
-        return disk.f_blocks > 0 and disk.f_bavail == 0
+        usage = os.statvfs(folder)
+        return usage.f_blocks > 0 and usage.f_bavail == 0
     return False
 
 
-def read_bytes(path: PathLike, tries: int = 3) -> bytes | None:
+def read_bytes(path: PathLike) -> bytes | None:
     """The content, or None if there is no such file. Makes fewer system calls than `open`."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
+
+    def read() -> bytes:
+        descriptor = disk.open_fresh(path)
         try:
             chunks = [os.read(descriptor, 1 << 16)]
             while len(chunks[-1]) == 1 << 16:
                 chunks.append(os.read(descriptor, 1 << 16))
         finally:
             os.close(descriptor)
+        return b"".join(chunks)
+
+    try:
+        return disk.despite_replacement(read)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        if error.errno == errno.ESTALE and tries > 1:  # Another host has just replaced it.
-            return read_bytes(path, tries - 1)
         raise Unreadable(f"cannot read {path}: {error.strerror}.") from None
-    return b"".join(chunks)
 
 
-def refresh(folder: PathLike) -> None:
-    """NFS remembers for up to a minute what a folder held, unless the folder is opened."""
-    with suppress(OSError):
-        os.close(os.open(folder, os.O_RDONLY))
+def decode(content: bytes) -> Any:
+    """Raises ValueError. msgspec is several times as fast, but takes no NaN or lone surrogate."""
+    try:
+        return msgspec.json.decode(content)
+    except msgspec.DecodeError:
+        return json.loads(content.decode())
 
 
 def read_record(path: PathLike) -> dict[str, Any] | None:
@@ -86,7 +99,7 @@ def read_record(path: PathLike) -> dict[str, Any] | None:
     if content is None:
         return None
     try:
-        record: dict[str, Any] = json.loads(content.decode())
+        record: dict[str, Any] = decode(content)
         newer = record["format"] > FORMAT
     except (ValueError, TypeError, KeyError):
         raise DamagedFile(f"{path} is damaged: it is empty, cut short or not ours.") from None
@@ -99,26 +112,22 @@ def read_record(path: PathLike) -> dict[str, Any] | None:
 
 
 def read_as(kind: type[T], path: PathLike) -> T | None:
-    """A record as a dataclass."""
+    """A record as a dataclass. Fields that a later release added are passed over."""
     record = read_record(path)
-    if record is None:
+    try:
+        return None if record is None else msgspec.convert(record, kind)
+    except msgspec.ValidationError as error:
+        raise DamagedFile(f"{path} is damaged: {error}.") from None
+
+
+def read_if_sound(kind: type[T], path: PathLike) -> T | None:
+    """For a record that can be done without. One of a newer format must still not be replaced."""
+    try:
+        return read_as(kind, path)
+    except NewerFormat:
+        raise
+    except DamagedFile:
         return None
-    _, required = _field_names(kind)  # type: ignore[arg-type]
-    if not required <= record.keys():
-        raise DamagedFile(f"{path} is damaged: it lacks {min(required - record.keys())!r}.")
-    return build(kind, record)
-
-
-def build(kind: type[T], record: dict[str, Any]) -> T:
-    """Fields that a later release added are passed over."""
-    known, _ = _field_names(kind)  # type: ignore[arg-type]
-    return kind(**{key: value for key, value in record.items() if key in known})
-
-
-@cache
-def _field_names(kind: Any) -> tuple[set[str], set[str]]:
-    required = {f.name for f in fields(kind) if f.default is f.default_factory is MISSING}
-    return {f.name for f in fields(kind)}, required
 
 
 def encode_record(record: dict[str, Any]) -> bytes:
@@ -134,24 +143,26 @@ def temporary_name(path: PathLike) -> str:
     return os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
 
 
-def write_new(path: PathLike, content: bytes) -> None:
+def write_new(path: PathLike, content: bytes | Iterable[bytes]) -> None:
     """Create a file that no reader knows of yet. Raises OSError."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    # Its name is random, or in a folder whose name is. O_EXCL would cost NFS a second call.
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
-        while content:
-            content = content[os.write(descriptor, content) :]
+        for chunk in [content] if isinstance(content, bytes) else content:
+            while chunk:
+                chunk = chunk[os.write(descriptor, chunk) :]
     finally:
         os.close(descriptor)  # NFS reports a full disk here.
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
+def write_whole(path: PathLike, content: bytes | Iterable[bytes]) -> None:
     """Write under another name and rename into place. Makes the folder if it is missing."""
     temporary = temporary_name(path)
     try:
         try:
             write_new(temporary, content)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(temporary), exist_ok=True)
+            disk.make_folders(os.path.dirname(temporary))
             write_new(temporary, content)
         os.replace(temporary, path)
     except OSError as error:
@@ -160,10 +171,17 @@ def write_whole(path: PathLike, content: bytes) -> None:
         raise cannot_write(path, error) from None
 
 
+def make_folders(folder: PathLike) -> None:
+    try:
+        disk.make_folders(folder)
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+
+
 def list_folder(path: PathLike) -> list[str]:
     """The names in a folder, without hidden and half-written ones. A missing folder has none."""
     try:
-        return [name for name in os.listdir(path) if not name.startswith(".")]
+        return [name for name in disk.listing(path) if not name.startswith(".")]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

@@ -3,7 +3,6 @@ nothing of Dora's or of the user's is."""
 
 import os
 import re
-import shutil
 import stat
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -11,11 +10,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dora_like.errors import XPError
-from dora_like.registry import codes, ended_cache, files, grids, jobs, records
+from dora_like.registry import codes, disk, ended_cache, files, grids, jobs, records, searches
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.store import Registry
 
-# As `files.temporary_name` and `removal.clear_folder` have them.
+# As `files.temporary_name` and `work.clear` have them.
 _TEMPORARY = re.compile(r"\..*\.([0-9a-f]{12}|cleared)\.tmp", re.DOTALL)
 _ABANDONED_AFTER = 24 * 3600
 _CLOCK_SLACK = 1
@@ -24,17 +23,18 @@ _CLOCK_SLACK = 1
 def snapshot_of(registry: Registry, sig: str) -> str | None:
     """The snapshot that the XP last ran from, ours or Dora's, if it is still there."""
     link = f"{registry.folder(sig)}/code"
+    disk.refresh(registry.folder(sig))
     with suppress(OSError):
         # By name, since Dora's links are absolute and registries get moved.
         folder = f"{codes.codes_folder(registry.dora)}/{os.path.basename(os.readlink(link))}"
-        return folder if os.path.isdir(folder) else None
+        return folder if disk.refresh(folder) else None
     return None
 
 
 def snapshots(registry: Registry) -> list[str]:
     top = codes.codes_folder(registry.dora)
     folders = (f"{top}/{name}" for name in sorted(files.list_folder(top)))
-    return [folder for folder in folders if os.path.exists(f"{folder}/{codes.RECORD}")]
+    return [folder for folder in folders if disk.exists(f"{folder}/{codes.RECORD}")]
 
 
 def ticket_folders(registry: Registry) -> list[tuple[str, str, str]]:
@@ -115,7 +115,7 @@ def destroy(trash: str) -> None:
     try:
         with suppress(FileNotFoundError):
             is_folder = stat.S_ISDIR(os.lstat(trash).st_mode)
-            shutil.rmtree(trash) if is_folder else os.unlink(trash)
+            disk.remove_tree(trash) if is_folder else os.unlink(trash)
     except OSError as error:
         raise files.cannot_write(trash, error) from None
 
@@ -134,6 +134,7 @@ def unlist(registry: Registry, gone: Collection[str]) -> None:
         found = {key: sig for key, sig in grid.found.items() if sig not in gone}
         grids.write_grid(registry, name, replace(grid, sigs=sigs, dropped=dropped, found=found))
         if not sigs and not dropped:
+            searches.forget(registry, name)
             with suppress(OSError):
                 os.rmdir(f"{registry.dir}/grids/{name}")
                 for kind in ("grid_records", "stop_rules"):

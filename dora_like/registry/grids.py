@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from dora_like import console
 from dora_like.errors import XPError, did_you_mean
-from dora_like.registry import files
+from dora_like.registry import disk, files
 from dora_like.registry.store import Registry
 
 
@@ -36,7 +36,7 @@ def names(registry: Registry) -> list[str]:
 
 
 def lists(registry: Registry, name: str, sig: str) -> bool:
-    return os.path.islink(f"{registry.dir}/grids/{name}/{sig}")
+    return disk.exists(f"{registry.dir}/grids/{name}/{sig}")
 
 
 def linked(registry: Registry, name: str) -> list[str]:
@@ -85,11 +85,11 @@ def link(registry: Registry, name: str, sigs: Iterable[str]) -> None:
     xps = os.path.relpath(registry.xps, folder)
 
     def make(sig: str) -> None:
-        with suppress(FileExistsError):  # NFS may have shown an old listing.
+        with suppress(FileExistsError):
             os.symlink(f"{xps}/{sig}", f"{folder}/{sig}")
 
     try:
-        os.makedirs(folder, exist_ok=True)
+        disk.make_folders(folder)
         files.overlapped(make, set(sigs).difference(linked(registry, name)))
     except OSError as error:
         raise files.cannot_write(folder, error) from None

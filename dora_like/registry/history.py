@@ -1,19 +1,30 @@
 """Reading an XP's metrics.
 
-history.jsonl is the truth. history.json is a copy for scripts, and is read only where there is no
-history.jsonl: in a folder that Dora wrote. A damaged line reads as an empty row, so that later
+history.jsonl holds what the program pushed. Where it has pushed nothing, history.read.jsonl holds
+what was read from its own files. history.json is a copy for scripts, and is read only where there
+is neither: in a folder that Dora wrote. A damaged line reads as an empty row, so that later
 rows keep their step. The summary file is a cache, checked against history.jsonl on every use.
 """
 
 import itertools
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from dora_like.console import plural
-from dora_like.registry import files, journal
+from dora_like.registry import disk, files, journal
 from dora_like.registry.journal import Added, Place
-from dora_like.registry.rows import Row, Summary, decode_lines, decode_list, flatten
+from dora_like.registry.rows import (
+    STEP,
+    Row,
+    Summary,
+    decode_lines,
+    decode_list,
+    flatten,
+    take_step,
+)
 
 __all__ = ["History", "Summary", "flatten"]
 
@@ -32,7 +43,9 @@ class History:
         self.path = os.fspath(history_path)
         stem, suffix = os.path.splitext(self.path)
         self.journal = (self.path if suffix == ".jsonl" else stem) + ".jsonl"
+        self.copied = f"{stem}.read.jsonl"
         self.problem = ""
+        self.steps: list[float | None] = []  # Of each row that `rows` last gave.
         self._rows: list[Row] = []
         self._damaged_rows = 0
         self._rows_place = Place()
@@ -42,18 +55,37 @@ class History:
     def rows(self) -> list[Row]:
         """Every row. The list is the caller's, but later calls return the same dicts."""
         try:
-            added = journal.read(self.journal, self._rows_place)
+            added = self._read(self._rows_place)
             new = decode_lines(added.content) if added else self.exported_rows()
         except files.DamagedFile as error:
-            self.problem = str(error)
+            self.problem, self.steps, self._rows_place = str(error), [], Place()
             return []
         if not added or not added.start.end:
-            self._rows, self._damaged_rows = [], 0
-        self._rows += [row or {} for row in new]
-        self._damaged_rows += new.count(None)
+            self._rows, self.steps, self._damaged_rows = [], [], 0
+        damaged = sum(row is None for row in new)
+        rows: list[Any] = [row or {} for row in new] if damaged else new
+        has_steps = added and STEP.encode() in added.content
+        self.steps += map(take_step, rows) if has_steps else [None] * len(rows)
+        self._rows += rows
+        self._damaged_rows += damaged
         self._rows_place = added.end if added else Place()
         self._note_damage(self._damaged_rows, added)
         return list(self._rows)
+
+    def _read(self, place: Place, shortcut: Callable[[], Place] = Place) -> Added | None:
+        added = journal.read(self.journal, place, shortcut)
+        # The search for the journal has just opened the folder, so `stat` is up to date.
+        if added is None and os.path.lexists(self.copied):
+            return journal.read(self.copied, place, shortcut)
+        return added
+
+    def has_pushes(self) -> bool:
+        """Whether the program records its metrics itself, here or under Dora."""
+        if disk.exists(self.journal):
+            return True
+        if os.path.lexists(self.copied) or not os.path.lexists(self.path):
+            return False
+        return all(decode_list(files.read_bytes(self.path) or b"") or [None])
 
     def summary(self) -> Summary:
         try:
@@ -68,10 +100,7 @@ class History:
 
     def modified(self) -> float | None:
         """When the metrics last changed, or None if there are none."""
-        for path in (self.journal, self.path):
-            with suppress(OSError):
-                return os.stat(path).st_mtime
-        return None
+        return next(filter(None, map(disk.modified, (self.journal, self.copied, self.path))), None)
 
     def cache_summary(self) -> None:
         """Bring the summary file up to date, so that a new reader has few lines to parse."""
@@ -82,10 +111,11 @@ class History:
 
     def export(self) -> None:
         """Write history.json. One of Dora's is first set aside, if rows of it would be lost."""
-        added = journal.read(self.journal, Place())
+        added = self._read(Place())
         if added is None:
             return
-        lines = [json.dumps(row or {}) for row in decode_lines(added.content)]
+        rows = [row or {} for row in decode_lines(added.content)]
+        lines = [json.dumps({k: v for k, v in row.items() if k != STEP}) for row in rows]
         before = files.read_bytes(self.path)
         if before and not before.startswith(_OUR_EXPORT):
             theirs = decode_list(before)
@@ -97,8 +127,8 @@ class History:
         self.cache_summary()
 
     def exported_rows(self) -> list[Row | None]:
-        """The rows of history.json. Raises DamagedFile."""
-        content = files.read_bytes(self.path)
+        """The rows of history.json, where no journal was found. Raises DamagedFile."""
+        content = files.read_bytes(self.path) if os.path.lexists(self.path) else None
         rows = [] if content is None else decode_list(content)
         if rows is None:
             raise files.DamagedFile(f"{self.path} is damaged: it is not a list of metrics.")
@@ -116,7 +146,7 @@ class History:
             known[place] = summary
             return place
 
-        added = journal.read(self.journal, self._summary_place, from_cache)
+        added = self._read(self._summary_place, from_cache)
         if added is None:
             self._summary, self._summary_place = Summary().plus(self.exported_rows()), Place()
         else:
@@ -137,13 +167,14 @@ class History:
 
     def _write_summary(self) -> None:
         record = {"place": self._summary_place, "summary": vars(self._summary)}
-        if os.path.exists(self.journal):  # Or this would bring back a folder that was just deleted.
+        # Without this look, it would bring back a folder that was just deleted.
+        if disk.exists(self.journal) or disk.exists(self.copied):
             with suppress(files.CannotWrite):
                 files.write_record(self._summary_path(), record)
 
 
-def spare_name(path: str) -> str:
+def spare_name(path: str, kind: str = "old") -> str:
     """A free name for an earlier version of a file: history.old1.json for history.json."""
     stem, suffix = os.path.splitext(path)
-    names = (f"{stem}.old{number}{suffix}" for number in itertools.count(1))
-    return next(name for name in names if not os.path.exists(name))
+    names = (f"{stem}.{kind}{number}{suffix}" for number in itertools.count(1))
+    return next(name for name in names if not disk.exists(name))

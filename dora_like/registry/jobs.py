@@ -7,16 +7,24 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, TypedDict
 
-from dora_like.registry import files
+import msgspec
+
+from dora_like.conf import DoraConfig, SlurmConfig, known_settings
+from dora_like.registry import disk, files
+from dora_like.registry.causes import Cause, cause_in, stop_rules_in
+from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 
 TOKEN = re.compile(r"[0-9a-f]{16}")
 _REFERENCE = (
     "token", "index", "backend", "user", "host", "cluster", "created", "remote", "names", "ids",
+    "registry", "slurm_conf", "array_size", "pack",
 )  # fmt: skip
+_FEW_PARENTS = 16  # More are written once for a ticket, and not in each child's record.
 
 
 def new_token() -> str:
@@ -28,9 +36,19 @@ def log_pattern(arrays: str, token: str, job_id: str) -> str:
     return f"{arrays}/{token}/{job_id}_{{rank}}_log.out"
 
 
+class _OfAPack(TypedDict, total=False):
+    family: int  # Its parents, among the ticket's `families`.
+
+
+class Member(_OfAPack):
+    sig: str
+    argv: list[str]
+    excluded: dict[str, Any]
+
+
 @dataclass
 class Ticket:
-    """All that a job needs. `members` holds `sig`, `argv` and `excluded`, by array index."""
+    """All that a job needs. `members` are its XPs: by array index, unless it is a pack."""
 
     token: str
     backend: str
@@ -42,13 +60,42 @@ class Ticket:
     typed_in: str
     dora: dict[str, Any]
     slurm: dict[str, Any]
-    members: list[dict[str, Any]]
+    members: list[Member]
     name: str  # The job's. It ends with the token.
     parents: dict[str, str] = field(default_factory=dict)  # Signature to the token waited for.
     code: str = ""  # The snapshot, if there is one.
     defaults: str = ""  # The digest of the code whose defaults were checked at submission.
     git: dict[str, Any] = field(default_factory=dict)
-    created: float = field(default_factory=time.time)
+    created: files.Time = field(default_factory=time.time)
+    remote: str = ""  # The cluster that it is sent to, if that is not `cluster`.
+    slurm_conf: str = ""  # SLURM_CONF, which chose `cluster`.
+    minutes: int | None = None  # The time limit, as it was fitted.
+    over: dict[str, str] = field(default_factory=dict)  # By resource: a limit that it exceeds.
+    pack: dict[str, int] = field(default_factory=dict)  # Its `slots` and `jobs`, as asked.
+    pack_size: int = 0  # How many jobs were sent.
+    nodes: int = 1  # Of each job.
+    families: list[dict[str, str]] = field(default_factory=list)  # For a pack, each like `parents`.
+    search: str = ""  # The one from which a pack's jobs add `members`, under the lock.
+
+    @property
+    def size(self) -> int:
+        """Of its array."""
+        return self.pack_size if self.pack else len(self.members)
+
+    def slurm_config(self) -> SlurmConfig:
+        """Of the job. A pack's has one task on each node, which starts the slots' ranks."""
+        slurm = SlurmConfig(**known_settings(SlurmConfig(), self.slurm))
+        slurm.one_task_per_node |= bool(self.pack)
+        if self.pack.get("slots", 1) > 1:
+            slurm.gpus_per_node = slurm.gpus or None
+        return slurm
+
+    def parents_of(self, position: int) -> dict[str, str]:
+        family = self.members[position].get("family")
+        return self.parents if family is None else self.families[family]
+
+    def dora_config(self) -> DoraConfig:
+        return DoraConfig().update(known_settings(DoraConfig(), self.dora))
 
     @property
     def folder(self) -> str:
@@ -70,10 +117,7 @@ class Ticket:
 
     def write(self) -> None:
         files.write_record(self.path, vars(self))
-        try:
-            os.makedirs(self.logs, exist_ok=True)
-        except OSError as error:
-            raise files.cannot_write(self.logs, error) from None
+        files.make_folders(self.logs)
 
 
 @dataclass
@@ -95,7 +139,7 @@ class Job:
     user: str
     host: str
     cluster: str
-    created: float
+    created: files.Time
     slurm: dict[str, Any]
     parents: dict[str, str] = field(default_factory=dict)
     git: dict[str, Any] = field(default_factory=dict)
@@ -110,6 +154,19 @@ class Job:
     names: list[str] = field(default_factory=list)
     excluded: dict[str, Any] = field(default_factory=dict)
     log: str = ""  # Dora's, with `{rank}`.
+    registry: str = ""  # Where it writes. A copy of the registry keeps the original's path.
+    slurm_conf: str = ""
+    array_size: int = 0
+    over: dict[str, str] = field(default_factory=dict)
+    refusal: str = ""  # Slurm's own words, if that is why it is held.
+    shares_parents: bool = False  # On disk they are in `parents.json`, beside its ticket.
+    held_for: Cause = Cause.NONE
+    pack: dict[str, int] = field(default_factory=dict)  # Then any job of its array may run it.
+    family: int | None = None
+
+    def __post_init__(self) -> None:
+        self.held_for = self.held_for or cause_in(self.held)
+        self.with_earlier()  # Damage there must show as the record is read.
 
     @property
     def job_id(self) -> str | None:
@@ -120,31 +177,65 @@ class Job:
         return {**{key: getattr(self, key) for key in _REFERENCE}, "slurm": {}}
 
     def with_earlier(self) -> list["Job"]:
-        return [self, *(files.build(Job, reference) for reference in self.earlier)]
+        return [self, *(msgspec.convert(reference, Job) for reference in self.earlier)]
+
+    def array(self) -> list["Job"]:
+        """The jobs that may run it, as a backend knows them."""
+        if not self.pack or self.array_size < 2:
+            return [self]
+        bases = [job_id.partition("_")[0] for job_id in self.ids[:1]]
+        return [
+            replace(self, index=index, ids=[f"{base}_{index}" for base in bases], earlier=[])
+            for index in range(self.array_size)
+        ]
 
     def received(self, receipt: Receipt) -> None:
         suffix = "" if self.index is None else f"_{self.index}"
-        self.ids, self.remote = [base + suffix for base in receipt.ids], receipt.remote
+        self.ids = [base + suffix for base in receipt.ids]
+        self.remote = receipt.remote or self.remote
 
 
 def job_of(ticket: Ticket, position: int) -> Job:
-    index = position if len(ticket.members) > 1 else None
+    index = position if ticket.size > 1 and not ticket.pack else None
     return Job(
         ticket.token, index, ticket.backend, ticket.user, ticket.host, ticket.cluster,
-        ticket.created, ticket.slurm, ticket.parents, ticket.git, ticket.code,
-        names=[ticket.name], excluded=ticket.members[position]["excluded"],
+        ticket.created, ticket.slurm, ticket.parents_of(position), ticket.git, ticket.code,
+        names=[ticket.name], excluded=ticket.members[position]["excluded"], remote=ticket.remote,
+        registry=ticket.dora["dir"], slurm_conf=ticket.slurm_conf, array_size=ticket.size,
+        over=ticket.over, pack=ticket.pack, family=ticket.members[position].get("family"),
     )  # fmt: skip
 
 
-def read_job(registry: Registry, sig: str, fresh: bool = False) -> Job | None:
-    """`fresh` is for a reader that will act on it, and so must see what another host just wrote."""
-    if fresh:
-        files.refresh(registry.own_file(sig, ""))
-    return files.read_as(Job, registry.own_file(sig, "job.json"))
+def read_job(registry: Registry, sig: str) -> Job | None:
+    """Jobs with many parents share one dict of them, so it must not be changed."""
+    job = files.read_as(Job, registry.own_file(sig, "job.json"))
+    if job and job.shares_parents:
+        job.parents = _read_parents(_parents_path(registry, job))
+    return job
+
+
+def _parents_path(registry: Registry, job: Job) -> str:
+    return f"{registry.tickets}/{job.token}/parents{'' if job.family is None else job.family}.json"
+
+
+@lru_cache(maxsize=256)
+def _read_parents(path: str) -> dict[str, str]:
+    parents = (files.read_record(path) or {}).get("parents")
+    if not isinstance(parents, dict):
+        raise files.DamagedFile(f"{path} is missing or damaged.")
+    return parents
 
 
 def write_job(registry: Registry, sig: str, job: Job) -> None:
-    files.write_record(registry.own_file(sig, "job.json"), vars(job))
+    record = {**vars(job), "shares_parents": len(job.parents) > _FEW_PARENTS}
+    if record["shares_parents"]:
+        path = _parents_path(registry, job)
+        try:
+            _read_parents(path)
+        except files.DamagedFile:
+            files.write_record(path, {"parents": job.parents})
+        record["parents"] = {}
+    files.write_record(registry.own_file(sig, "job.json"), record)
 
 
 def read_ticket(registry: Registry, token: str) -> Ticket | None:
@@ -165,19 +256,32 @@ def tokens(registry: Registry) -> list[str]:
 
 def withdraw(ticket: Ticket) -> None:
     """Remove a ticket that was certainly never accepted."""
-    import shutil
+    for path in (ticket.path, f"{ticket.folder}/job.sh"):
+        with suppress(OSError):
+            os.unlink(path)
+    for folder in (ticket.folder, ticket.logs):  # The first stays if it holds the XPs' parents.
+        with suppress(OSError):
+            os.rmdir(folder)
 
-    shutil.rmtree(ticket.folder, ignore_errors=True)
-    shutil.rmtree(ticket.logs, ignore_errors=True)
+
+def note_parents_completed(ticket: Ticket) -> None:
+    """Spares the other members of a large ticket from each looking at every parent."""
+    if len(ticket.parents) > _FEW_PARENTS:
+        with suppress(files.CannotWrite):
+            files.write_whole(f"{ticket.folder}/parents-completed", b"")
+
+
+def parents_completed_at(ticket: Ticket) -> float:
+    return disk.modified(f"{ticket.folder}/parents-completed")
 
 
 @dataclass
 class Final:
-    """A cache of how an XP ended. It holds while `token` and `last_attempt` are current."""
+    """A cache of how an XP's job ended. It holds while `token` and `last_attempt` are current."""
 
     token: str
     last_attempt: int
-    state: str
+    state: State
     reason: str
     hint: str
     job_id: str | None
@@ -188,19 +292,21 @@ class Final:
     attempts: int
     gpu_hours: float
     failed_gpu_hours: float
+    cause: Cause | None = None
+    stopped_by: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.cause = cause_in(self.reason) if self.cause is None else self.cause
+        if self.state is State.STOPPED:
+            self.stopped_by = self.stopped_by or stop_rules_in(self.reason)
 
 
 def read_final(registry: Registry, sig: str) -> Final | None:
-    try:
-        return files.read_as(Final, registry.own_file(sig, "final.json"))
-    except files.NewerFormat:
-        raise
-    except files.DamagedFile:
-        return None
+    return files.read_if_sound(Final, registry.own_file(sig, "final.json"))
 
 
 def write_final(registry: Registry, sig: str, final: Final) -> None:
     """Any reader may write it, and one that cannot loses only time."""
-    if os.path.isdir(registry.folder(sig)):
+    if disk.refresh(registry.folder(sig)):
         with suppress(files.CannotWrite):
             files.write_record(registry.own_file(sig, "final.json"), vars(final))

@@ -6,10 +6,11 @@ comes back with its `Place` gets the lines added since, or is told to start agai
 
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
 from typing import NamedTuple
 
-from dora_like.registry import files
+from dora_like.registry import disk, files
 
 _MARK_LENGTH = 24
 _BLANKS = bytes.maketrans(bytes(range(256)), b" \t" * 128)
@@ -37,15 +38,16 @@ class Added(NamedTuple):
     torn: bool  # Whether part of a line follows.
 
 
-def replace(path: str, lines: list[str]) -> None:
+def replace(path: str, lines: Iterable[str]) -> None:
     """Write the file anew.
 
     File systems reuse inode numbers, so those cannot tell two versions apart. Random blanks at
     the end of the first line do, and leave every line a row for any JSON reader.
     """
     mark = os.urandom(_MARK_LENGTH).translate(_BLANKS).decode()
-    marked = [lines[0] + mark, *lines[1:]] if lines else []
-    files.write_whole(path, _join(marked))
+    rest = iter(lines)
+    marked = chain((line + mark for line in islice(rest, 1)), rest)
+    files.write_whole(path, map(_join, iter(lambda: list(islice(marked, 1000)), [])))
 
 
 def append(path: str, lines: list[str]) -> int:
@@ -71,22 +73,23 @@ def read(path: str, place: Place, shortcut: Callable[[], Place] = Place) -> Adde
     If `place` is not in this version of the file, and the file is long, `shortcut` is asked
     for another one.
     """
+
+    def once() -> Added:
+        with disk.opened(path) as descriptor:
+            start, status = place, os.fstat(descriptor)
+            if not _holds(descriptor, status, start):
+                start = shortcut() if status.st_size > _SHORT else Place()
+                start = start if _holds(descriptor, status, start) else Place()
+            content = _read_range(descriptor, start.end, status.st_size)
+        whole = content[: content.rfind(b"\n") + 1]
+        return Added(start, whole, _advance(start, whole, status), len(whole) < len(content))
+
     try:
-        descriptor = os.open(path, os.O_RDONLY)  # Unlike `stat`, this refreshes NFS's cache.
-        try:
-            status = os.fstat(descriptor)
-            if not _holds(descriptor, status, place):
-                place = shortcut() if status.st_size > _SHORT else Place()
-                place = place if _holds(descriptor, status, place) else Place()
-            content = _read_range(descriptor, place.end, status.st_size)
-        finally:
-            os.close(descriptor)
+        return disk.despite_replacement(once)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise files.DamagedFile(f"cannot read {path}: {error.strerror}.") from None
-    whole = content[: content.rfind(b"\n") + 1]
-    return Added(place, whole, _advance(place, whole, status), len(whole) < len(content))
+        raise files.Unreadable(f"cannot read {path}: {error.strerror}.") from None
 
 
 def _read_range(descriptor: int, start: int, end: int) -> bytes:

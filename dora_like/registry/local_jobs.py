@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from dora_like.registry import files
+from dora_like.registry.states import State
 
 
 @dataclass
@@ -12,7 +13,14 @@ class Progress:
     pid: int
     process_started: str
     running: list[int] = field(default_factory=list)
-    ended: dict[str, str] = field(default_factory=dict)  # Index to state.
+    ended: dict[str, State] = field(default_factory=dict)  # By index.
+    machine: str = ""
+
+
+@dataclass
+class CancelRequest:
+    indices: list[int]
+    only_pending: bool
 
 
 def read_progress(ticket_folder: str) -> Progress | None:
@@ -26,11 +34,11 @@ def write_progress(ticket_folder: str, progress: Progress) -> None:
 def ask_to_cancel(ticket_folder: str, name: str, indices: list[int], only_pending: bool) -> str:
     """Returns the request's path. The runner removes it once it has acted."""
     path = f"{ticket_folder}/cancel/{name}.json"
-    files.write_record(path, {"indices": indices, "only_pending": only_pending})
+    files.write_record(path, vars(CancelRequest(indices, only_pending)))
     return path
 
 
 def cancel_requests(ticket_folder: str) -> list[tuple[str, list[int], bool]]:
     paths = [f"{ticket_folder}/cancel/{n}" for n in files.list_folder(f"{ticket_folder}/cancel")]
-    found = [(path, files.read_record(path)) for path in paths]
-    return [(path, asked["indices"], asked["only_pending"]) for path, asked in found if asked]
+    found = [(path, files.read_if_sound(CancelRequest, path)) for path in paths]
+    return [(path, asked.indices, asked.only_pending) for path, asked in found if asked]

@@ -9,13 +9,14 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
+import msgspec
+
 from dora_like.errors import XPError
-from dora_like.registry import files
+from dora_like.registry import disk, files
+from dora_like.registry.declarations import Declarations
 from dora_like.registry.store import NoSuchXP, Registry
-from dora_like.registry.xp import XP
 
 RECORD, CONFIG = IDENTITY_FILES = ("record.json", "config.json")  # In `.xp/`.
 ARGV_FILE = ".argv.json"  # Dora's, in the XP's folder.
@@ -28,7 +29,7 @@ class NoRecord(XPError):
 @dataclass
 class Record:
     argv: list[str]
-    delta: list[Any]
+    delta: list[tuple[str, Any]]
     excluded: dict[str, Any]
     config: str  # The digest of the config.
     resolved: str  # The digest of its resolved values, which twins share.
@@ -40,20 +41,51 @@ class Record:
     machine_dependent: list[str] = field(default_factory=list)
     choices: dict[str, str] = field(default_factory=dict)  # "keep" or "fork", by drift.
     declined: list[str] = field(default_factory=list)  # Digests of overruled defaults.
-    created: float = field(default_factory=time.time)
+    created: files.Time = field(default_factory=time.time)
+    # The first release has none of these.
+    exact: str = ""  # The digest of the config with its `groups` and `objects`.
+    basis: str = ""  # The same, less the delta's values: XPs that share it differ only in those.
+    program: str = ""  # MODULE:FUNCTION
+    program_file: str = ""  # Relative to the registry.
+    helpers: dict[str, str] = field(default_factory=dict)  # Of each machine-dependent key.
+    extends: str = ""  # The XP whose work it starts from.
 
 
 @dataclass
 class Config:
+    """What an XP ran with. Only its first attempt, and `--on_drift accept`, change `values`."""
+
     argv: list[str]
-    delta: list[Any]
+    delta: list[tuple[str, Any]]
     values: dict[str, Any]
     resolved: dict[str, Any]  # Only where it differs from `values`.
+    # The first release put the keys that a config gained in `values`, and moved out those it lost.
     added: list[str] = field(default_factory=list)
-    removed: dict[str, Any] = field(default_factory=dict)  # With the last value of each.
+    removed: dict[str, Any] = field(default_factory=dict)
+    groups: dict[str, Any] = field(default_factory=dict)  # The option of each Hydra group.
+    objects: dict[str, list[str]] = field(default_factory=dict)  # As in `Description`.
+    later: dict[str, Any] = field(default_factory=dict)  # Keys that only later attempts had.
+    local: dict[str, Any] = field(default_factory=dict)  # Machine-dependent values, as they ran.
+    dismissed: list[str] = field(default_factory=list)  # Lost keys that were not renamed.
+    program: list[str] = field(default_factory=list)  # `program` and `program_file` of its record.
 
     def all_resolved(self) -> dict[str, Any]:
         return {**self.values, **self.resolved}
+
+    def ran_with(self, declared: Declarations, resolved: bool = False) -> dict[str, Any]:
+        """Under today's names."""
+        values = self.all_resolved() if resolved else self.values
+        if self.added or self.removed:
+            values = {k: v for k, v in {**values, **self.removed}.items() if k not in self.added}
+        return declared.translated(values)
+
+    def amounts_to(self, declared: Declarations, resolved: bool = False) -> dict[str, Any]:
+        """With the declared value of each key that it lacks, unless an attempt had another."""
+        values, later = self.ran_with(declared, resolved), declared.translated(self.later)
+        for key, value in declared.added.items():
+            if key not in values and later.get(key, value) == value:
+                values[key] = value
+        return values
 
     def encode(self, values_text: str = "") -> bytes:
         """`values_text` is `values` as JSON, where the caller has paid for it already."""
@@ -65,41 +97,11 @@ class Config:
 
 
 def read_record(registry: Registry, sig: str) -> Record | None:
-    path = registry.own_file(sig, RECORD)
-    record = files.read_as(Record, path)
-    if record and not (
-        _is_origin(record.argv, record.delta)
-        and type(record.excluded) is type(record.arguments) is type(record.choices) is dict
-        and type(record.named) is type(record.machine_dependent) is type(record.declined) is list
-        and type(record.config) is type(record.resolved) is str
-        and isinstance(record.created, int | float)
-    ):
-        raise files.DamagedFile(f"{path} is damaged: a field has the wrong type.")
-    return record
+    return files.read_as(Record, registry.own_file(sig, RECORD))
 
 
 def read_whole_config(registry: Registry, sig: str) -> Config | None:
-    path = registry.own_file(sig, CONFIG)
-    config = files.read_as(Config, path)
-    if config and not (
-        _is_origin(config.argv, config.delta)
-        and type(config.values) is type(config.resolved) is type(config.removed) is dict
-        and type(config.added) is list
-    ):
-        raise files.DamagedFile(f"{path} is damaged: a field has the wrong type.")
-    return config
-
-
-def _is_argv(argv: Any) -> bool:
-    return type(argv) is list and all(type(argument) is str for argument in argv)
-
-
-def _is_origin(argv: Any, delta: Any) -> bool:
-    return (
-        _is_argv(argv)
-        and type(delta) is list
-        and all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in delta)
-    )
+    return files.read_as(Config, registry.own_file(sig, CONFIG))
 
 
 def read_dora_argv(registry: Registry, sig: str) -> list[str] | None:
@@ -107,34 +109,22 @@ def read_dora_argv(registry: Registry, sig: str) -> list[str] | None:
     content = files.read_bytes(path)
     if content is None:
         return None
-    with suppress(ValueError):
-        if _is_argv(argv := json.loads(content)):
-            return list(argv)
+    with suppress(ValueError, msgspec.ValidationError):
+        return msgspec.convert(json.loads(content), list[str])
     raise files.DamagedFile(f"{path} is damaged: it is not a list of arguments.")
 
 
-def read_xp(registry: Registry, sig: str) -> XP:
-    """The XP as it was recorded. Its `cfg` is plain nested data, read on first use."""
-    record = read_record(registry, sig)
-    if record is None:
-        raise _missing(registry, sig)
-    delta = [(key, value) for key, value in record.delta]
-    make_cfg = partial(_read_nested, registry, sig)
-    return XP(registry.dora, sig, record.argv, delta, record.excluded, make_cfg)
-
-
-def read_config(registry: Registry, sig: str) -> dict[str, Any]:
-    """The recorded config, with dotted keys, and resolved where that was recorded."""
+def read_config(registry: Registry, sig: str) -> Config:
     config = read_whole_config(registry, sig)
-    if config is None and os.path.exists(registry.own_file(sig, RECORD)):
+    if config is None and disk.exists(registry.own_file(sig, RECORD)):
         raise files.DamagedFile(f"{registry.own_file(sig, CONFIG)} is missing.")
     if config is None:
-        raise _missing(registry, sig)
-    return config.all_resolved()
+        raise missing(registry, sig)
+    return config
 
 
-def _missing(registry: Registry, sig: str) -> XPError:
-    if not os.path.isdir(registry.folder(sig)):
+def missing(registry: Registry, sig: str) -> XPError:
+    if not disk.refresh(registry.folder(sig)):
         return NoSuchXP(f"no XP in {registry.dir} has the signature {sig}. `xp ls` lists them.")
     return NoRecord(f"XP {sig} has no record yet. `xp info --sig {sig}` gives it one.")
 
@@ -159,10 +149,6 @@ def nest(flat: dict[str, Any]) -> Nested:
     return tree
 
 
-def _read_nested(registry: Registry, sig: str) -> Nested:
-    return nest(read_config(registry, sig))
-
-
 def create_folder(registry: Registry, sig: str, record: Record, config: bytes) -> bool:
     """Make a new XP's folder appear whole, in one rename. False if it exists already."""
     folder = registry.folder(sig)
@@ -178,7 +164,7 @@ def create_folder(registry: Registry, sig: str, record: Record, config: bytes) -
         import shutil
 
         shutil.rmtree(temporary, ignore_errors=True)
-        if os.path.isdir(folder):
+        if disk.exists(folder):
             return False
         raise files.cannot_write(folder, error) from None
     return True
@@ -188,6 +174,6 @@ def rewrite(registry: Registry, sig: str, record: Record, config: bytes | None) 
     """The config goes first, since the record can be rebuilt from it."""
     if config is not None:
         files.write_whole(registry.own_file(sig, CONFIG), config)
-        if not os.path.exists(path := f"{registry.folder(sig)}/{ARGV_FILE}"):
+        if not disk.exists(path := f"{registry.folder(sig)}/{ARGV_FILE}"):
             files.write_whole(path, json.dumps(record.argv).encode())
     files.write_record(registry.own_file(sig, RECORD), vars(record))

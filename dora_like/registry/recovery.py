@@ -11,7 +11,7 @@ from dora_like.registry.store import Registry
 
 def read_or_recover_job(registry: Registry, sig: str) -> jobs.Job | None:
     try:
-        return jobs.read_job(registry, sig, fresh=True)
+        return jobs.read_job(registry, sig)
     except files.DamagedFile as error:
         return recover_job(registry, sig, error)
 
@@ -52,6 +52,10 @@ def sig_of_job(registry: Registry, job_id: str) -> str:
         with suppress(files.DamagedFile):
             receipt = jobs.read_receipt(registry, token)
             ticket = jobs.read_ticket(registry, token) if receipt and base in receipt.ids else None
+            if ticket and ticket.pack:
+                raise XPError(
+                    f"job {base} runs many XPs. `xp ls --where job_id={job_id}` lists them."
+                )
             if ticket and len(ticket.members) > 1 and not index:
                 raise XPError(f"job {base} is an array. Name one of its members, such as {base}_0.")
             if ticket and int(index or 0) < len(ticket.members):

@@ -11,14 +11,19 @@ from dora_like.registry import files, grids
 from dora_like.registry.store import Registry
 
 
+class BadRule(XPError, ValueError):
+    """As a ValueError, it makes a record that holds such a rule count as damaged."""
+
+
 @dataclass(frozen=True)
 class StopRule:
-    """Rungs are at `grace`, `grace * factor`, `grace * factor ** 2`... rows of metrics."""
+    """Rungs are at `grace`, `grace * factor`, `grace * factor ** 2`... rows, or steps."""
 
     metric: str
     mode: str = "min"
     grace: int = 1
     factor: int = 3
+    count: str = "rows"
 
     def __post_init__(self) -> None:
         for key, wanted, fine in (
@@ -26,17 +31,19 @@ class StopRule:
             ("mode", "'min' or 'max'", self.mode in ("min", "max")),
             ("grace", "a whole number, at least 1", type(self.grace) is int and self.grace >= 1),
             ("factor", "a whole number, at least 2", type(self.factor) is int and self.factor >= 2),
+            ("count", "'rows' or 'steps'", self.count in ("rows", "steps")),
         ):
             if not fine:
-                raise XPError(f"early_stop_: {key}={getattr(self, key)!r} must be {wanted}.")
+                raise BadRule(f"early_stop_: {key}={getattr(self, key)!r} must be {wanted}.")
 
     def __str__(self) -> str:
-        return f"({self.mode} {self.metric}, grace {self.grace}, factor {self.factor})"
+        unit = " steps" if self.count == "steps" else ""
+        return f"({self.mode} {self.metric}, grace {self.grace}{unit}, factor {self.factor})"
 
-    def rungs(self, rows: int) -> list[int]:
-        """Those that an XP with this many rows has reached."""
+    def rungs(self, rows: int, step: float | None = None) -> list[int]:
+        """Those that an XP has reached with this many rows, and at this step if it has one."""
         found, rung = [], self.grace
-        while rung <= rows:
+        while rung <= (step if self.count == "steps" and step is not None else rows):
             found.append(rung)
             rung *= self.factor
         return found
@@ -50,19 +57,24 @@ class Bracket:
     sigs: list[str]
 
 
+@dataclass
+class _Rules:
+    brackets: list[Bracket]
+
+
+@dataclass
+class _Rungs:
+    rules: dict[str, dict[str, dict[str, Any]]]
+
+
 def _rules_path(registry: Registry, grid: str) -> str:
     return f"{registry.dir}/stop_rules/{grid}.json"
 
 
 def read_brackets(registry: Registry, grid: str) -> list[Bracket]:
     """A damaged file stops nothing."""
-    try:
-        record = files.read_record(_rules_path(registry, grid)) or {"brackets": []}
-        return [Bracket(StopRule(**found["rule"]), found["sigs"]) for found in record["brackets"]]
-    except files.NewerFormat:
-        raise
-    except (XPError, KeyError, TypeError):
-        return []
+    rules = files.read_if_sound(_Rules, _rules_path(registry, grid))
+    return rules.brackets if rules else []
 
 
 def write_brackets(registry: Registry, grid: str, brackets: list[Bracket]) -> None:
@@ -87,13 +99,22 @@ def brackets_of(registry: Registry, sig: str) -> tuple[list[Bracket], bool]:
 
 
 def read_rungs(registry: Registry, sig: str) -> dict[str, dict[str, Any]]:
-    """By rule, then by rung: `value`, and once decided, `verdict` and the job's `token`."""
-    with suppress(files.DamagedFile):
-        return dict(
-            (files.read_record(registry.own_file(sig, "rungs.json")) or {}).get("rules", {})
-        )
-    return {}
+    """By rule and rung: `value` and its `row`, and once decided, `verdict` and `token`."""
+    rungs = files.read_if_sound(_Rungs, registry.own_file(sig, "rungs.json"))
+    return rungs.rules if rungs else {}
 
 
 def write_rungs(registry: Registry, sig: str, rules: Mapping[str, Any]) -> None:
     files.write_record(registry.own_file(sig, "rungs.json"), {"rules": rules})
+
+
+def forget_after(xp_folder: files.PathLike, rows: int) -> None:
+    """For a history that goes on from this many rows, and so replaces those after."""
+    path = f"{xp_folder}/.xp/rungs.json"
+    if stored := files.read_if_sound(_Rungs, path):
+        rules = {
+            rule: {rung: one for rung, one in by_rung.items() if one.get("row", int(rung)) <= rows}
+            for rule, by_rung in stored.rules.items()
+        }
+        if rules != stored.rules:
+            files.write_record(path, {"rules": rules})

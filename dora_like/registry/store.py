@@ -2,17 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError, did_you_mean
+from dora_like.registry import disk
 from dora_like.registry.files import list_folder
 
 SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
 _PREFIX = re.compile(r"[0-9a-f]{1,40}")
-_locked: list[Path] = []
 
 
 class Registry:
@@ -32,6 +31,12 @@ class Registry:
         """One of our files about an XP, apart from those that its program writes."""
         return f"{self.xps}/{sig}/.xp/{name}"
 
+    def refresh(self, sig: str) -> None:
+        """Forget what this host has seen of an XP's folder. `--clear` puts another in its place,
+        and the program looks for its own files there with `exists`."""
+        for folder in (self.dir, self.xps, self.folder(sig)):
+            disk.refresh(folder)
+
     def sigs(self) -> list[str]:
         return sorted(name for name in list_folder(self.xps) if SIGNATURE.fullmatch(name))
 
@@ -39,7 +44,7 @@ class Registry:
         """The registered signature that is, or alone starts with, `prefix`."""
         if not _PREFIX.fullmatch(prefix):
             raise XPError(f"{prefix!r} is not a signature: those are hex digits, like 97d170e1.")
-        if SIGNATURE.fullmatch(prefix) and os.path.isdir(self.folder(prefix)):
+        if SIGNATURE.fullmatch(prefix) and disk.refresh(self.folder(prefix)):
             return prefix
         known = self.sigs()
         matches = [sig for sig in known if sig.startswith(prefix)]
@@ -51,21 +56,11 @@ class Registry:
             raise XPError(f"{prefix} starts {len(matches)} signatures ({some}). Give more digits.")
         return matches[0]
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, to_delete: bool = False) -> AbstractContextManager[None]:
         """Held to register XPs, submit, cancel or delete. A thread may take it again."""
         from dora_like.registry.lock import locked
 
-        with locked(self.dir):
-            _locked.append(self.dir)
-            try:
-                yield
-            finally:
-                _locked.pop()
-
-    def is_locked(self) -> bool:
-        """By this process."""
-        return self.dir in _locked
+        return locked(self.dir, to_delete)
 
 
 class NoSuchXP(XPError):

@@ -6,26 +6,47 @@ from typing import Any
 
 from dora_like.console import printable
 from dora_like.errors import XPError
+from dora_like.readers import copier
+from dora_like.registry import pushes, scripts, work
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.history import History
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.report.command import NoCommand, reproducing_line
+from dora_like.report.entries import Catalog
 from dora_like.report.rows import row_json
-from dora_like.shepherd.sheep import Sheep
+from dora_like.state.sheep import Sheep
 
 
 def details(sheep: Sheep) -> dict[str, Any]:
     xp, job, history = sheep.xp, sheep.job, History(sheep.xp.history)
+    registry, summary = Registry(xp.dora), history.summary()
     try:
-        attempts = read_attempts(Registry(xp.dora), xp.sig)
+        attempts = read_attempts(registry, xp.sig)
+        spans = [s for s in pushes.spans(registry, xp.sig, attempts) if s.first_row < summary.rows]
     except XPError:
-        attempts = []  # The state's reason names the file.
-    last_run = attempts[-1].start.git if attempts else {}
-    is_newer = bool(job and sheep.last_attempt <= job.attempts_before)
-    git = job.git if job and is_newer else last_run
+        attempts, spans = [], []  # The state's reason names the file.
+    if summary.rows:  # The code that made the numbers, whatever has run since.
+        git = spans[-1].git if spans else {}
+    elif job and sheep.last_attempt <= job.attempts_before:
+        git = {**job.git, "code": job.code}
+    else:
+        git = attempts[-1].start.git if attempts else {}
+    problems = [history.problem, *(one.damage for one in attempts)]
+    problems += [f"metrics from {text}" for text in copier.problems(registry, xp.sig)]
+    catalog = Catalog(registry)
+    problems.append(catalog.problem)
+    try:
+        command, why_not = reproducing_line(registry, xp.sig), ""
+    except NoCommand as error:
+        command, why_not = None, str(error)
     return {
-        **row_json(sheep, history.summary()),
+        **row_json(sheep, summary),
         "argv": xp.argv,
+        "command": command,
+        "command_problem": why_not,
+        "tags": catalog.labels.tags.get(xp.sig, []),
+        "note": catalog.labels.notes.get(xp.sig, ""),
         "folder": str(xp.folder),
         "log": str(sheep.log) if sheep.log else None,
         "backend": job.backend if job else None,
@@ -33,9 +54,24 @@ def details(sheep: Sheep) -> dict[str, Any]:
         "parents": list(job.parents) if job else [],
         "commit": git.get("commit"),
         "dirty": git.get("dirty"),
-        "code": (job.code or None) if job else None,
+        "code": git.get("code", job and job.code) or None,
+        "packages": git.get("packages"),
+        "made_by": [
+            {
+                "first_step": span.first_row + 1,
+                "sig": span.sig,
+                "attempt": span.attempt,
+                "commit": span.git.get("commit"),
+                "dirty": span.git.get("dirty"),
+                "code": span.git.get("code") or None,
+            }
+            for span in spans
+        ],
+        "earlier": work.earlier(registry, xp.sig),
         "attempt_list": [_attempt(sheep, one, one is attempts[-1]) for one in attempts],
-        "problems": list(filter(None, [history.problem, *(one.damage for one in attempts)])),
+        "last_step": summary.step,
+        "scripts": scripts.read(registry, xp.sig),
+        "problems": list(filter(None, problems)),
     }
 
 
@@ -52,29 +88,38 @@ def _attempt(sheep: Sheep, attempt: Attempt, is_last: bool) -> dict[str, Any]:
         "end": outcome.end if outcome else None if running else "lost",
         "reason": outcome.reason if outcome else "",
         "requeued": bool(outcome and outcome.requeued),
+        "commit": start.git.get("commit"),
+        "values": attempt.values(),
+        "used": attempt.usage(),
+        "asked": start.asked,
     }
 
 
 def describe(info: dict[str, Any]) -> str:
-    commit = info["commit"] and info["commit"] + " (with uncommitted changes)" * info["dirty"]
     failed = info["failed_gpu_hours"] / info["gpu_hours"] if info["gpu_hours"] else 0
     metrics = [f"{key}: {_number(value)}" for key, value in info["metrics"].items()]
     fields = {
         "XP": [info["sig"]],
         "Name": [info["name"] or "(the defaults)"],
         "Arguments": [shlex.join(info["argv"])],
+        "Command": [info["command"] or f"none: {info['command_problem']}"],
+        "Tags": [", ".join(info["tags"])],
+        "Note": info["note"].splitlines(),
         "State": [": ".join(filter(None, [info["state"], info["reason"]])), info["hint"]],
         "Job": [info["job_id"] and f"{info['job_id']} ({info['backend']})"],
         "After": [" ".join(info["parents"])],
         "Attempts": [_describe_attempt(attempt) for attempt in info["attempt_list"]],
+        "Used": [_describe_usage(one) for one in info["attempt_list"] if one["used"]][-1:],
         "GPU-hours": [
             info["gpu_hours"] and f"{info['gpu_hours']:.3g} ({failed:.0%} in failed attempts)"
         ],
-        "Commit": [commit],
+        "Commit": describe_code(info),
         "Code": [info["code"]],
+        "Scripts": [f"{name}: {' -> '.join(seen)}" for name, seen in info["scripts"].items()],
         "Folder": [info["folder"]],
+        "Earlier": info["earlier"],
         "Log": [info["log"]],
-        "Metrics": [info["steps"] and f"after step {info['steps']}", *metrics],
+        "Metrics": [info["steps"] and f"after step {info['last_step'] or info['steps']}", *metrics],
         "Problems": info["problems"],
     }
     return "\n".join(
@@ -84,8 +129,39 @@ def describe(info: dict[str, Any]) -> str:
     )
 
 
+def describe_code(info: dict[str, Any]) -> list[str]:
+    """The commit that made the metrics or, if the code changed on the way, each of them."""
+
+    def commit(of: dict[str, Any]) -> str:
+        return (
+            f"{of['commit']}{' (with uncommitted changes)' * bool(of['dirty'])}"
+            if of["commit"]
+            else ""
+        )
+
+    lines, before = [], None
+    for span in info["made_by"]:
+        if (code := (commit(span), span["code"])) != before:
+            whose = "" if span["sig"] == info["sig"] else f" of XP {span['sig']}"
+            where = f"from step {span['first_step']}, attempt {span['attempt']}{whose}"
+            lines.append(f"{where}: {commit(span) or 'no commit'}")
+        before = code
+    return ["the code changed on the way", *lines] if len(lines) > 1 else [commit(info)]
+
+
 def _number(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)[:200]
+
+
+def _describe_usage(attempt: dict[str, Any]) -> str:
+    used, asked = attempt["used"], attempt["asked"]
+    seconds = (attempt["ended"] or time.time()) - attempt["started"]
+    busy = used["cpu_hours"] * 3600 / max(seconds, 1e-3) / attempt["world_size"]
+    memory, cpus = (
+        f" of {asked[key]:.3g}" if asked.get(key) else "" for key in ("memory_gb", "cpus")
+    )
+    gpu = f", {used['gpu_memory_gb']:.3g} GB of GPU memory" if "gpu_memory_gb" in used else ""
+    return f"for a rank: {used['memory_gb']:.3g}{memory} GB of memory, {busy:.2g}{cpus} CPUs{gpu}"
 
 
 def _describe_attempt(attempt: dict[str, Any]) -> str:
@@ -99,6 +175,6 @@ def _describe_attempt(attempt: dict[str, Any]) -> str:
         minutes, seconds = divmod(int(attempt["ended"] - attempt["started"]), 60)
         end += f" after {minutes // 60}:{minutes % 60:02}:{seconds:02}"
     reason = f": {attempt['reason']}" if attempt["reason"] not in ("", attempt["end"]) else ""
-    return (
-        f"{attempt['number']}. {when}, {who}: {end}{reason}" + " (requeued)" * attempt["requeued"]
-    )
+    got = ", ".join(f"{key}={value}" for key, value in attempt["values"].items())
+    more = " (requeued)" * attempt["requeued"] + (f" (it got {got})" if got else "")
+    return f"{attempt['number']}. {when}, {who}: {end}{reason}{more}"

@@ -7,38 +7,54 @@ import os
 from typing import Any
 
 from dora_like.console import printable
-from dora_like.registry import codes, garbage
+from dora_like.registry import codes, garbage, packages
 from dora_like.report import formats
-from dora_like.report.details import details
+from dora_like.report.details import describe_code, details
 from dora_like.report.entries import Entry
 from dora_like.report.listing import Listing
 from dora_like.report.rows import is_number, row_json
 
+_OF_THE_CODE = ("commit", "dirty", "made_by")
 _LARGEST_TEXT = 1 << 20
 _NOT_CODE = (".git", "__pycache__", ".xp-imports", codes.RECORD)
 
 
 def diff(a: Entry, b: Entry) -> dict[str, Any]:
     """Each difference is `{"a": ..., "b": ...}`, less the side that lacks the key."""
-    folders = [garbage.snapshot_of(entry.registry, entry.sig) for entry in (a, b)]
-    a_info, b_info = details(a.sheep), details(b.sheep)
+    infos = [details(entry.sheep) for entry in (a, b)]
+    folders = [_snapshot(entry, info) for entry, info in zip((a, b), infos, strict=True)]
     a_row, b_row = (
-        {**row_json(entry.sheep, entry.summary), "commit": info["commit"], "dirty": info["dirty"]}
-        for entry, info in ((a, a_info), (b, b_info))
+        {**row_json(entry.sheep, entry.summary), **{key: info[key] for key in _OF_THE_CODE}}
+        for entry, info in zip((a, b), infos, strict=True)
     )
+    versions = [packages.read(a.registry.dir, info["packages"]) for info in infos]
+    installed = None if None in versions else _sides(versions[0] or {}, versions[1] or {})
     config = _sides(_config(a, b), _config(b, a))
     return {
         "a": {**a_row, "code": folders[0]},
         "b": {**b_row, "code": folders[1]},
         "config": {k: v for k, v in config.items() if _text(v, "a") != _text(v, "b")},
         "metrics": _sides(a.last, b.last),
+        "packages": installed and {k: v for k, v in installed.items() if v.get("a") != v.get("b")},
         "code": _code(folders[0], folders[1]) if folders[0] and folders[1] else None,
     }
 
 
+def _snapshot(entry: Entry, info: dict[str, Any]) -> str | None:
+    """The one that made its metrics. Without that on record, the one that it last ran from."""
+    if not info["packages"]:
+        return garbage.snapshot_of(entry.registry, entry.sig)
+    # By name, since registries get moved.
+    folder = (
+        f"{codes.codes_folder(entry.registry.dora)}/{os.path.basename(info['code'] or '.none')}"
+    )
+    return folder if os.path.isdir(folder) else None
+
+
 def _config(entry: Entry, other: Entry) -> dict[str, Any]:
-    """With its own choice in each Hydra group that the other's arguments name."""
-    choices = {group: one for group, one in entry.choices().items() if group in other.delta}
+    """With its own choice in each Hydra group that the other has too."""
+    theirs = other.choices()
+    choices = {g: one for g, one in entry.choices().items() if g in other.delta or g in theirs}
     return {**choices, **entry.delta, **entry.config()}
 
 
@@ -105,10 +121,17 @@ def describe(found: dict[str, Any], colored: bool) -> str:
     metrics += [[f"({key})", a[key], b[key]] for key in ("state", "steps", "gpu_hours")]
     lines = section("Config", config, "the same.")
     lines += section("Metrics", [[*row, change(*row[1:])] for row in metrics], "none.", "change")
+    if found["packages"]:
+        versions = [[name, v.get("a"), v.get("b")] for name, v in found["packages"].items()]
+        lines += section("Packages", versions, "")
+    for side in (a, b):
+        first, *spans = describe_code(side)
+        if spans:
+            lines += [f"{side['sig']}: {first}", *(f"  {line}" for line in spans)]
+        elif first:
+            lines.append(f"{side['sig']} ran {side['commit']}" + ", changed" * bool(side["dirty"]))
     if found["code"] is None:
         lines.append("Code: not compared, since that needs a snapshot of each (see git_save).")
-        for side in (side for side in (a, b) if side["commit"]):
-            lines.append(f"{side['sig']} ran {side['commit']}" + ", changed" * bool(side["dirty"]))
     elif not found["code"]:
         lines.append("Code: the same.")
     for line in (line for patch in (found["code"] or {}).values() for line in patch):

@@ -1,28 +1,67 @@
 """XPs with their state and metrics, read with no user code. Damage leaves gaps, and a `problem`."""
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
+from dora_like import console
 from dora_like.errors import XPError
-from dora_like.registry import ended_cache, files, grids, jobs, records
-from dora_like.registry.dora_argv import guess_delta
+from dora_like.identity.dora_argv import guess_delta
+from dora_like.identity.hydra_snapshot import read_group_choices, read_hydra_config
+from dora_like.registry import (
+    declarations,
+    ended_cache,
+    files,
+    garbage,
+    grids,
+    jobs,
+    labels,
+    pushes,
+    records,
+)
+from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.declarations import Stored
 from dora_like.registry.history import History
-from dora_like.registry.hydra_snapshot import read_group_choices, read_hydra_config
+from dora_like.registry.records import Config
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
-from dora_like.registry.xp import XP
-from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.sheep import Sheep
+from dora_like.report.differences import PROGRAM, Differences
+from dora_like.report.values import Moment, Size
+from dora_like.runtime.xp import XP, Origin, read_xp
+from dora_like.state.observe import Observer
+from dora_like.state.sheep import Sheep
 
 _WORTH_A_CACHE = 200  # XPs.
 _CACHED = (
     "reason", "hint", "current_job_id", "log_pattern", "rank", "attempts", "last_attempt",
     "gpu_hours", "failed_gpu_hours",
 )  # fmt: skip
+
+
+class Catalog:
+    """What the registry holds about all its XPs together. The entries of one list share it."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self.problem = registry, ""
+        try:
+            self.labels = labels.read(registry)
+        except files.DamagedFile as error:
+            self.labels, self.problem = labels.Labels(), str(error)
+
+    @cached_property
+    def grids(self) -> dict[str, list[str]]:
+        """The names of those that list each XP."""
+        found: dict[str, list[str]] = {}
+        for name in grids.names(self._registry):
+            with suppress(XPError):  # Someone's copy of a grid's folder.
+                for sig in grids.members(self._registry, name):
+                    found.setdefault(sig, []).append(name)
+        return found
 
 
 @dataclass(eq=False, slots=True)
@@ -35,15 +74,97 @@ class Entry:
     last: dict[str, Any]
     delta: dict[str, Any]
     problem: str
+    declared: Stored
+    read_config: Callable[[str], Config]
+    catalog: Catalog
+    _disk: Size | None = field(default=None, init=False)
+    _read_attempts: list[Attempt] | None = field(default=None, init=False)
+    _resources: dict[str, dict[str, float]] | None = field(default=None, init=False)
 
     @property
     def sig(self) -> str:
         return self.sheep.xp.sig
 
+    @property
+    def xp(self) -> XP:
+        """With `sig` for its signature."""
+        return self.sheep.xp
+
+    @property
+    def program(self) -> str:
+        return self.sheep.xp.origin.program
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted(self.catalog.labels.tags.get(self.sig, ()))
+
+    @property
+    def note(self) -> str:
+        return self.catalog.labels.notes.get(self.sig, "")
+
+    @property
+    def grids(self) -> list[str]:
+        return self.catalog.grids.get(self.sig, [])
+
+    def has_numbers(self, metric: str) -> bool:
+        """The summary has no minimum for a metric that is always NaN."""
+        return metric in self.summary.min or type(self.last.get(metric)) is float
+
+    def disk(self) -> Size:
+        """Of its folder, which may be a link to a larger disk."""
+        if self._disk is None:
+            self._disk = Size(garbage.size(os.path.realpath(self.registry.folder(self.sig))))
+        return self._disk
+
+    def _attempts(self) -> list[Attempt]:
+        if self._read_attempts is None:
+            try:
+                self._read_attempts = read_attempts(self.registry, self.sig)
+            except files.DamagedFile:
+                self._read_attempts = []
+        return self._read_attempts
+
+    def started(self) -> Moment | None:
+        """When its first attempt did."""
+        times = [one.start.started for one in self._attempts()[:1]]
+        return Moment(times[0]) if any(times) else None
+
+    def ended(self) -> Moment | None:
+        """When its last attempt did, unless the XP is to go on."""
+        attempts = self._attempts() if self.sheep.status in ENDED else []
+        if not attempts:
+            return None
+        last = attempts[-1]
+        when = last.outcome.ended if last.outcome else last.last_sign_of_life(self.registry)
+        return Moment(when) if when else None
+
+    def excluded(self) -> dict[str, Any]:
+        """The excluded arguments that its last attempt was given."""
+        attempts = self._attempts()
+        return attempts[-1].start.excluded if attempts else {}
+
+    def spans(self) -> list[pushes.Span]:
+        """Which attempts pushed its metrics."""
+        with suppress(files.DamagedFile):
+            found = pushes.spans(self.registry, self.sig, self._attempts())
+            return [span for span in found if span.first_row < self.summary.rows]
+        return []
+
+    def resource(self, kind: str, key: str) -> float | None:
+        """What the last attempt that measured it has "used", or has "asked" for."""
+        if self._resources is None:
+            each = ({"used": a.usage(), "asked": a.start.asked} for a in reversed(self._attempts()))
+            self._resources = next((one for one in each if one["used"]), {})
+        return self._resources.get(kind, {}).get(key)
+
     def config(self) -> dict[str, Any]:
         """Read on each call, since 10,000 configs would fill the memory."""
         try:
-            return records.read_config(self.registry, self.sig)
+            config, declared = self.read_config(self.sig), self.declared.of(self.program)
+            return {
+                **config.amounts_to(declared, resolved=True),
+                **declared.translated(config.local),
+            }
         except files.DamagedFile as error:
             self.problem = self.problem or str(error)
         except XPError:
@@ -52,6 +173,9 @@ class Entry:
 
     def choices(self) -> dict[str, Any]:
         """Of Hydra's config groups, which no config holds."""
+        with suppress(XPError):
+            if groups := self.read_config(self.sig).groups:
+                return self.declared.of(self.program).translated(groups)
         return read_group_choices(self.registry, self.sig)
 
     def arguments(self, keys: Sequence[str]) -> list[Any]:
@@ -61,11 +185,19 @@ class Entry:
             return [delta[key] for key in keys]
         config = self.config()
         if not all(key in delta or key in config for key in keys):
-            config = {**self.choices(), **config}
+            config = {PROGRAM: self.program.partition(":")[0] or None, **self.choices(), **config}
         return [delta[key] if key in delta else config.get(key) for key in keys]
 
-    def history(self) -> list[dict[str, Any]]:
-        return _history(self.registry, self.sig).rows()
+    def history(self) -> tuple[list[dict[str, Any]], list[float | None]]:
+        """The rows, and the step of each."""
+        history = _history(self.registry, self.sig)
+        return history.rows(), history.steps
+
+
+def existing(registry: Registry, target: str) -> list[str]:
+    """Less the members of a grid whose folders were deleted by hand."""
+    registered = set(registry.sigs())
+    return [sig for sig in select(registry, [target]) if sig in registered]
 
 
 def is_grid(registry: Registry, target: str) -> bool:
@@ -81,11 +213,11 @@ def select(registry: Registry, targets: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(sig for sigs in found for sig in sigs))
 
 
-def read_xp(registry: Registry, sig: str) -> tuple[XP, str]:
+def read_any_xp(registry: Registry, sig: str) -> tuple[XP, str]:
     """The XP, as well as it can be read, and what is wrong with it."""
     problem, argv = "", None
     try:
-        return records.read_xp(registry, sig), ""
+        return read_xp(registry, sig), ""
     except records.NoRecord:
         pass
     except XPError as error:
@@ -100,12 +232,30 @@ def read_xp(registry: Registry, sig: str) -> tuple[XP, str]:
 def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     """With no target, every XP."""
     sigs = select(registry, targets) if targets else registry.sigs()
+    declared, read_config = declarations.read(registry), partial(records.read_config, registry)
+    catalog = Catalog(registry)
+
+    def read(some: Sequence[str]) -> list[Entry]:
+        found = console.tracked(
+            "Reading records", partial(read_any_xp, registry), some, files.overlapped
+        )
+        xps, are_cached = [xp for xp, _ in found], len(some) >= _WORTH_A_CACHE
+        loaded = of_xps(registry, xps, declared, read_config, are_cached, catalog)
+        for entry, (_, problem) in zip(loaded, found, strict=True):
+            entry.problem = problem or entry.problem
+        return loaded
+
+    def restored(sig: str) -> Entry | None:
+        if cached := _restored(registry, sig, rows.get(sig), stamps[sig]):
+            return _entry(registry, *cached, "", declared, read_config, catalog)
+        return None
+
     if len(sigs) < _WORTH_A_CACHE:
-        return _read(registry, sigs)
+        return read(sigs)
     # Before anything is read, so that a change from now on shows in the next stamp.
     stamps, rows = ended_cache.stamps(registry, sigs), ended_cache.read(registry)
-    known = {sig: _restored(registry, sig, rows.get(sig), stamps[sig]) for sig in sigs}
-    fresh = _read(registry, [sig for sig in sigs if not known[sig]])
+    known = {sig: restored(sig) for sig in sigs}
+    fresh = read([sig for sig in sigs if not known[sig]])
     new = {e.sig: _row(e, stamps[e.sig]) for e in fresh if stamps[e.sig] and _is_settled(e)}
     if len(new) >= _WORTH_A_CACHE:
         ended_cache.write(registry, {**rows, **new})
@@ -131,36 +281,62 @@ def _is_settled(entry: Entry) -> bool:
 def _row(entry: Entry, stamp: int | None) -> list[Any]:
     sheep, xp = entry.sheep, entry.sheep.xp
     fields = [getattr(sheep, name) for name in _CACHED]
-    return [stamp, xp.argv, xp.delta, sheep.status, fields, vars(entry.summary)]
+    return [stamp, xp.argv, xp.delta, xp.origin, sheep.status, fields, vars(entry.summary)]
 
 
-def _restored(registry: Registry, sig: str, row: Any, stamp: int | None) -> Entry | None:
+def _restored(
+    registry: Registry, sig: str, row: Any, stamp: int | None
+) -> tuple[Sheep, Summary] | None:
     try:
-        made_at, argv, delta, state, fields, totals = row
+        made_at, argv, delta, origin, state, fields, totals = row
         if made_at != stamp:
             return None
         sheep, summary = Sheep(XP(registry.dora, sig, argv, delta)), Summary(**totals)
         vars(sheep).update(zip(_CACHED, fields, strict=True), status=State(state))
-        return Entry(registry, sheep, summary, summary.last, dict(delta), "")
+        sheep.xp.origin = Origin(*origin)
+        return sheep, summary
     except (TypeError, ValueError, AttributeError):
         return None
 
 
-def _read(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
-    read = files.overlapped(lambda sig: read_xp(registry, sig), sigs)
-    flock = Observer(registry).observe(xp for xp, _ in read)
+def of_xps(
+    registry: Registry,
+    xps: Sequence[XP],
+    declared: Stored,
+    read_config: Callable[[str], Config],
+    are_cached: bool = False,
+    catalog: Catalog | None = None,
+) -> list[Entry]:
+    shared = catalog or Catalog(registry)
 
-    def entry(row: int) -> Entry:
-        history, (xp, problem) = _history(registry, sigs[row]), read[row]
+    def entry(sheep: Sheep) -> Entry:
+        history = _history(registry, sheep.xp.sig)
         summary = history.summary()
-        problem = problem or history.problem or flock[row].damage
-        return Entry(registry, flock[row], summary, summary.last, dict(xp.delta), problem)
+        problem = history.problem or sheep.damage
+        return _entry(registry, sheep, summary, problem, declared, read_config, shared)
 
-    return files.overlapped(entry, range(len(sigs)))
+    flock = Observer(registry, caches_successes=are_cached).observe(xps)
+    return console.tracked("Reading metrics", entry, flock, files.overlapped)
+
+
+def _entry(
+    registry: Registry, sheep: Sheep, summary: Summary, problem: str, declared: Stored,
+    read_config: Callable[[str], Config], catalog: Catalog,
+) -> Entry:  # fmt: skip
+    delta = declared.of(sheep.xp.origin.program).translated(dict(sheep.xp.delta))
+    problem = problem or catalog.problem
+    return Entry(
+        registry, sheep, summary, summary.last, delta, problem, declared, read_config, catalog
+    )
+
+
+def differences(entries: Sequence[Entry]) -> Differences:
+    xps, readers = [e.xp for e in entries], {e.sig: e.read_config for e in entries}
+    return Differences(xps, entries[0].declared, lambda sig: readers[sig](sig))
 
 
 def problems(entries: Iterable[Entry]) -> list[str]:
-    return [entry.problem for entry in entries if entry.problem]
+    return list(dict.fromkeys(entry.problem for entry in entries if entry.problem))
 
 
 def _history(registry: Registry, sig: str) -> History:

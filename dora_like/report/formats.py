@@ -7,8 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dora_like.console import cut, plural, printable
-from dora_like.report.listing import Listing, Mean
+from dora_like.console import cut, narrowed, plural, printable, widened
+from dora_like.report.listing import Listing
+from dora_like.report.means import Mean
+from dora_like.report.values import Names, Size
 
 _LONGEST_CELL = 40
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -27,6 +29,12 @@ def cell(value: Any, exact: bool = False) -> str:
     return printable(json.dumps(value, ensure_ascii=False) if kind in (list, dict) else value)
 
 
+def _caveat(mean: Mean, count: int) -> str:
+    """What follows a mean that is not over all `count` XPs of its row."""
+    fewer = f" (n={mean.n})" if 0 < mean.n < count else ""
+    return fewer + (f", {len(mean.diverged)} diverged" if mean.diverged else "")
+
+
 def _cells(column: Sequence[Any], kinds: set[type], exact: bool) -> list[str]:
     if kinds in ({int}, {str}):  # Such a column often has few values, and each is written once.
         texts = {value: cell(value) for value in set(column)}
@@ -42,9 +50,8 @@ def _columns(listing: Listing) -> list[tuple[list[str], bool]]:
         exact, kinds = number < listing.exact, set(map(type, column))
         cells = _cells(column, kinds, exact)
         for row, mean in enumerate(column if Mean in kinds else ()):
-            if 0 < mean.n < values[listing.exact - 1][row]:  # Fewer than the row's count.
-                cells[row] += f" (n={mean.n})"
-        columns.append(([printable(label), *cells], kinds <= {int, float, type(None)}))
+            cells[row] = (cells[row] + _caveat(mean, values[listing.exact - 1][row])).lstrip(", ")
+        columns.append(([printable(label), *cells], kinds <= {int, float, Size, type(None)}))
     return columns
 
 
@@ -53,6 +60,7 @@ def as_table(listing: Listing, width: int | None = None) -> list[str]:
     padded: list[Sequence[str]] = []
     columns, used = _columns(listing), 0
     for cells, is_numeric in columns:
+        cells = cells if all(map(str.isascii, cells)) else list(map(widened, cells))
         if width and max(map(len, cells)) > _LONGEST_CELL:
             cells = [cut(text, _LONGEST_CELL) for text in cells]
         size = max(map(len, cells))
@@ -60,7 +68,7 @@ def as_table(listing: Listing, width: int | None = None) -> list[str]:
         if width and padded and used - 2 > width:
             break
         padded.append([text.rjust(size) if is_numeric else text.ljust(size) for text in cells])
-    lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    lines = [narrowed("  ".join(row).rstrip()) for row in zip(*padded, strict=True)]
     if hidden := len(columns) - len(padded):
         lines.append(
             f"({plural(hidden, 'more column')}: choose with --columns, or pipe to less -S)"
@@ -84,11 +92,11 @@ def as_csv(listing: Listing) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in [labels, *rows]:
-        parts = (part for value in row for part in (value if type(value) is Mean else [value]))
+        parts = (part for value in row for part in (value[:3] if type(value) is Mean else [value]))
         writer.writerow(map(_csv_cell, parts))
     return text.getvalue()
 
 
 def _csv_cell(value: Any) -> str:
-    text = cell(value, exact=True)
-    return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) else text
+    text = cell(int(value) if type(value) is Size else value, exact=True)
+    return f"'{text}" if isinstance(value, str | Names) and _FORMULA.match(text) else text

@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from dora_like import console
 from dora_like.conf import DoraConfig
-from dora_like.entry.project import Project
 from dora_like.errors import XPError
+from dora_like.project import Project
+from dora_like.registry.pulled import copies
 from dora_like.registry.rows import flatten
 from dora_like.registry.store import Registry
-from dora_like.report import entries
+from dora_like.report import entries, pulled
 from dora_like.report.extras import require
-from dora_like.report.query import FIELDS, Found, Query, values_of, varying
+from dora_like.report.keys import COSTLY, FIELDS, values_of, varying
+from dora_like.report.query import Found, Query
+from dora_like.report.values import Moment, Names, Size
 
 Words = str | Sequence[str]
 Folder = str | os.PathLike[str] | None
@@ -32,31 +36,45 @@ def results(*targets: str, where: Words = (), columns: Words = (), dir: Folder =
         *map(keys.config, varying(matching)[0]),
         *keys.metrics(matching),
         *map(keys.find, _listed(columns) if matching else ()),
-        *map(keys.field, FIELDS),
+        *(keys.field(name) for name in FIELDS if name not in COSTLY),
     ]
     chosen = list(dict.fromkeys(chosen))
-    rows = [values_of(entry, chosen) for entry in matching]
+    rows = [list(map(_plain, values_of(entry, chosen))) for entry in matching]
     return pandas.DataFrame(rows, columns=[key.label for key in chosen]).set_index("sig")
 
 
 def histories(*targets: str, where: Words = (), metrics: Words = (), dir: Folder = None) -> Any:
-    """One row for each step of each XP: `sig`, `step` (from 1), the arguments that vary, and
-    `metrics`, by default all. The rest is as in `results`."""
+    """One row for each row of metrics: `sig`, `step` (the program's, or else from 1), the
+    arguments that vary, and `metrics`, by default all. The rest is as in `results`."""
     pandas, found = require("pandas", "pandas"), _find(targets, where, dir)
-    keys, frames = found.keys, []
+    keys = found.keys
     arguments = [keys.config(name) for name in varying(found.matching)[0]]
     wanted = [keys.find_metric(word).name for word in _listed(metrics)] if found.matching else []
-    for entry in found.matching:
-        if rows := entry.history():
-            frame = pandas.DataFrame(map(flatten, rows), columns=wanted or None)
-            frame.columns = [_apart(keys.metric(name).label, "metrics") for name in frame.columns]
-            ours: dict[str, Any] = {"sig": entry.sig, "step": range(1, len(rows) + 1)}
-            for key, value in zip(arguments, values_of(entry, arguments), strict=True):
-                ours[_apart(key.label, "config")] = [value] * len(rows)
-            frames.append(pandas.concat([pandas.DataFrame(ours), frame], axis=1))
+
+    def frame_of(entry: entries.Entry) -> Any:
+        rows, steps = entry.history()
+        if not rows:
+            return None
+        frame = pandas.DataFrame(map(flatten, rows), columns=wanted or None)
+        frame.columns = [_apart(keys.metric(name).label, "metrics") for name in frame.columns]
+        ours: dict[str, Any] = {"sig": entry.sheep.xp.sig, "step": steps}
+        if all(step is None for step in steps):
+            ours["step"] = range(1, len(rows) + 1)
+        for key, value in zip(arguments, values_of(entry, arguments), strict=True):
+            ours[_apart(key.label, "config")] = [value] * len(rows)
+        return pandas.concat([pandas.DataFrame(ours), frame], axis=1)
+
+    read = console.tracked("Reading metrics", frame_of, found.matching)
+    frames = [frame for frame in read if frame is not None]
     if not frames:
         return pandas.DataFrame(columns=["sig", "step"])
     return pandas.concat(frames, ignore_index=True).infer_objects()
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is Moment:
+        return datetime.fromtimestamp(value)
+    return list(value) if type(value) is Names else int(value) if type(value) is Size else value
 
 
 def _apart(label: str, prefix: str) -> str:
@@ -71,9 +89,10 @@ def _find(targets: Sequence[str], where: Words, dir: Folder) -> Found:
     if not all(isinstance(target, str) for target in targets):
         raise XPError("give each grid or signature as a string of its own: `results(*sigs)`.")
     registry = Project().registry if dir is None else Registry(DoraConfig().update({"dir": dir}))
-    if dir is not None and not os.path.isdir(registry.xps):
+    if dir is not None and not (os.path.isdir(registry.xps) or copies(registry)):
         raise XPError(f"{registry.dir} is not an output folder: it has no {registry.dora.xps}/.")
-    found = Query(_listed(where)).run(entries.load(registry, targets))
+    found = Query(_listed(where)).run(pulled.load(registry, targets))
+    found.warn_of_hidden_labels()
     for problem in entries.problems(found.matching):
         console.warn(problem)
     return found

@@ -1,30 +1,20 @@
 """What `xp ls` lists: XPs, their means over an argument, or grids."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from dora_like.console import plural
-from dora_like.errors import UsageError
-from dora_like.registry import grids
+from dora_like import console
+from dora_like.registry import files, grids
 from dora_like.registry.states import SUCCEEDED
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
-from dora_like.report.query import Found, Key, values_of, varying
-from dora_like.report.rows import is_number, ranking, row_json
-
-
-class Mean(NamedTuple):
-    """`std` is the sample's deviation, and `n` how many XPs had a value."""
-
-    mean: float | None
-    std: float | None
-    n: int
-
-    def json(self) -> dict[str, Any]:
-        return {"mean": self.mean, "std": self.std, "count": self.n}
+from dora_like.report.keys import COSTLY, Key, column_of, values_of, varying
+from dora_like.report.means import Group, Mean, grouped, mean_of_key, name_some
+from dora_like.report.query import Found
+from dora_like.report.rows import ranking, row_json
+from dora_like.report.values import Names, Size
 
 
 @dataclass
@@ -49,6 +39,10 @@ def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
     arguments = [keys.config(name) for name in names]
     first = [keys.field("sig"), keys.field("state"), *arguments]
     usual = [*keys.metrics(shown), keys.field("steps"), keys.field("gpu_hours")]
+    if any(entry.tags for entry in shown):
+        first.insert(2, keys.field("tags"))
+    if any(entry.note for entry in shown):
+        usual.append(keys.field("note"))
     rest = _columns(found, chosen, usual)
     if chosen:
         first = [first[0], *(key for key in rest if key.kind == "config")]
@@ -62,60 +56,102 @@ def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
             "arguments": dict(zip(names, values, strict=False)),
             "columns": {key.label: v for key, v in zip(asked, values[len(names) :], strict=True)},
             "problem": entry.problem,
+            "tags": entry.tags,
+            "note": entry.note,
         }
 
-    labels, rows = [key.label for key in columns], (values_of(entry, columns) for entry in shown)
-    return Listing(labels, rows, lambda: list(map(as_json, shown)), len(first), shared)
+    def each(describe: Callable[[Entry], Any]) -> list[Any]:
+        is_costly = any(key.name in COSTLY or key.kind == "excluded" for key in columns)
+        mapper: Any = files.overlapped if is_costly else map
+        return console.tracked("Listing", describe, shown, mapper)
+
+    def rows() -> Iterator[list[Any]]:
+        yield from each(lambda entry: values_of(entry, columns))
+
+    return Listing([k.label for k in columns], rows(), lambda: each(as_json), len(first), shared)
 
 
-def mean_of(values: Iterable[Any]) -> Mean:
-    numbers = [value for value in values if is_number(value) and abs(value) < math.inf]
-    if not numbers:
-        return Mean(None, None, 0)
-    mean, count = sum(numbers) / len(numbers), len(numbers)
-    spread = math.hypot(*(value - mean for value in numbers))
-    return Mean(mean, spread / math.sqrt(count - 1) if count > 1 else None, count)
+def ranked_means(
+    found: Found, groups: Sequence[Group], columns: Sequence[Key]
+) -> list[tuple[Group, list[Mean]]]:
+    """With their mean of each column, in the query's order and up to its `top`."""
+    rows = console.tracked(
+        "Averaging", lambda one: (one, [mean_of_key(k, one.entries) for k in columns]), groups
+    )
+    if found.order in columns:
+        place = columns.index(found.order)
+        order = ranking([means[place].mean for _, means in rows], found.query.reverse)
+        rows = [rows[row] for row in order]
+    return rows[: found.query.top]
 
 
 def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) -> Listing:
     """One row for each set of XPs that differ only in the arguments `over`."""
     keys, entries = found.keys, found.matching
-    averaged = [keys.find(word) for word in over] if entries else []
-    if wrong := [key.label for key in averaged if key.kind != "config"]:
-        raise UsageError(f"--mean_over takes arguments, such as seed, and {wrong[0]} is not one.")
-    names, shared = varying(entries)
-    arguments = [key for key in map(keys.config, names) if key not in averaged]
-    groups: dict[str, tuple[list[Any], list[Entry]]] = {}
-    for entry in entries:
-        values = values_of(entry, arguments)
-        groups.setdefault(repr(values), (values, []))[1].append(entry)
+    arguments, shared, groups = grouped(entries, keys, over)
     columns = [k for k in _columns(found, chosen, keys.metrics(entries)) if k not in arguments]
-    rows = [
-        (values, group, [mean_of(map(key.of, group)) for key in columns])
-        for values, group in groups.values()
-    ]
-    if found.order in columns:
-        order = ranking([means[0].mean for _, _, means in rows], found.query.reverse)
-        rows = [rows[row] for row in order]
-    rows = rows[: found.query.top]
-    unfinished = sum(e.summary.rows > 0 and e.sheep.status not in SUCCEEDED for e in entries)
-    note = f"The means include {plural(unfinished, 'unfinished XP')}: see --where state=completed."
+    rows = ranked_means(found, groups, columns)
+    texts = {key for key in columns if not key.is_metric and _has_no_mean(key, entries)}
+
+    def cells(group: Group, means: list[Mean]) -> list[Any]:
+        rest = [
+            _all_values(key, group.entries) if key in texts else mean
+            for key, mean in zip(columns, means, strict=True)
+        ]
+        return [*group.values, len(group.entries), *rest]
+
+    def as_json(group: Group, means: list[Mean]) -> dict[str, Any]:
+        by_label = {key.label: mean for key, mean in zip(columns, means, strict=True)}
+        return {
+            "arguments": {k.name: v for k, v in zip(arguments, group.values, strict=True)},
+            "sigs": [entry.sig for entry in group.entries],
+            "count": len(group.entries),
+            "metrics": {label: mean.json() for label, mean in by_label.items()},
+            "diverged": {label: m.diverged for label, m in by_label.items() if m.diverged},
+        }
+
     return Listing(
         [*(key.label for key in arguments), "count", *(key.label for key in columns)],
-        [[*values, len(group), *means] for values, group, means in rows],
-        lambda: [
-            {
-                "arguments": {k.name: value for k, value in zip(arguments, values, strict=True)},
-                "sigs": [entry.sig for entry in group],
-                "count": len(group),
-                "metrics": {k.label: mean.json() for k, mean in zip(columns, means, strict=True)},
-            }
-            for values, group, means in rows
-        ],
+        [cells(*row) for row in rows],
+        lambda: [as_json(*row) for row in rows],
         len(arguments) + 1,
         shared,
-        [note] if unfinished else [],
+        _caveats(rows),
     )
+
+
+def _has_no_mean(key: Key, entries: Sequence[Entry]) -> bool:
+    return not set(map(type, column_of(key, entries))) <= {int, float, Size, type(None)}
+
+
+def _all_values(key: Key, entries: Sequence[Entry]) -> Names:
+    values = [value for value in map(key.of, entries) if value not in (None, "")]
+    parts = (part for value in values for part in (value if type(value) is Names else [value]))
+    return Names(sorted(set(map(str, parts))))
+
+
+def _caveats(rows: Sequence[tuple[Group, list[Mean]]]) -> list[str]:
+    """What a reader of the means must know."""
+    unfinished, shorter, notes = [], [], []
+    for group, _ in rows:
+        lengths = {e: e.summary.step or e.summary.rows for e in group.entries if e.summary.rows}
+        longest = max(lengths.values(), default=0)
+        for entry, length in lengths.items():
+            if entry.sheep.status not in SUCCEEDED:
+                unfinished.append(entry.sig)
+            elif length < longest:
+                shorter.append(entry.sig)
+    if unfinished:
+        some = name_some(unfinished, "unfinished")
+        notes.append(f"The means include {some}: see --where state=completed.")
+    if shorter:
+        notes.append(f"The means include {name_some(shorter, 'shorter')}, with fewer steps.")
+    if diverged := [sig for _, means in rows for mean in means for sig in mean.diverged]:
+        notes.append(
+            f"The means leave out the NaN or infinite values of {name_some(diverged, 'diverged')}, "
+            "so they may look better than they are."
+        )
+    return notes
 
 
 def list_grids(registry: Registry, entries: Sequence[Entry]) -> Listing:

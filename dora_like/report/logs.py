@@ -5,13 +5,16 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from dora_like import console
 from dora_like.errors import XPError
+from dora_like.registry import disk
 from dora_like.registry.store import Registry
-from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.sheep import Sheep
+from dora_like.state.observe import Observer
+from dora_like.state.sheep import Sheep
 
 _TAIL_BYTES = 1 << 14
 _POLL = 0.2
@@ -39,7 +42,7 @@ def _copy(path: Path, start: int) -> int:
 def show(sheep: Sheep, rank: int | None) -> None:
     """By default, the log of the rank that is to blame."""
     path = _path(sheep, rank)
-    if path is None or not path.exists():
+    if path is None or not disk.refresh(path):
         which = "" if rank is None else f" for rank {rank}"
         raise XPError(f"XP {sheep.xp.sig} has no log{which}. It is {sheep.status}.")
     _copy(path, 0)
@@ -53,10 +56,12 @@ def tail(sheep: Sheep, rank: int | None, look: Callable[[], Sheep] | None = None
     while True:
         path = sheep.log_of(rank or 0) if places else _path(sheep, rank)
         state = " ".join(filter(None, [sheep.status, sheep.reason and f"({sheep.reason})"]))
-        if path and path.exists():
+        if path and disk.refresh(path):
             if path not in places:
                 console.say(f"==> {path} <==")
-            places[path] = _copy(path, places.get(path, max(path.stat().st_size - _TAIL_BYTES, 0)))
+            with suppress(FileNotFoundError):  # The XP may be cleared meanwhile.
+                start = places.get(path, max(path.stat().st_size - _TAIL_BYTES, 0))
+                places[path] = disk.despite_replacement(partial(_copy, path, start))
         elif sheep.may_change and said != state:
             console.say(f"XP {sheep.xp.sig} is {(said := state)}. Waiting for its log.")
         if not sheep.may_change:

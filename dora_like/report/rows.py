@@ -6,9 +6,10 @@ from typing import Any
 
 from dora_like import console
 from dora_like.errors import XPError, did_you_mean
-from dora_like.registry.names import name_of
+from dora_like.identity.names import name_of
 from dora_like.registry.rows import Summary
-from dora_like.shepherd.sheep import Sheep
+from dora_like.report.values import Moment, Size
+from dora_like.state.sheep import Sheep
 
 
 def row_json(sheep: Sheep, summary: Summary | None = None) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def print_json(document: Any) -> None:
 
 def is_number(value: Any) -> bool:
     """One that can be ranked, so not NaN."""
-    return type(value) in (int, float) and value == value
+    return type(value) in (float, int, Moment, Size) and value == value
 
 
 def ranking(values: Sequence[Any], reverse: bool) -> list[int]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import treetable as tt
 
-from dora_like.console import cut, plural, printable
+from dora_like.console import cut, narrowed, plural, printable, widened
 from dora_like.registry.rows import flatten
 from dora_like.registry.states import LIVE, RETRYABLE, State
-from dora_like.shepherd.sheep import Sheep
+from dora_like.state.sheep import Sheep
 
 _COLORS = {
     State.RUNNING: "36", State.COMPLETED: "32", State.STOPPED: "2", State.WAITING: "33",
@@ -22,7 +22,8 @@ _SEPARATORS = ["  ", " | ", " || ", " ||| ", " |||| "]
 _SHORTEST_NAME = 24
 _LONGEST_CELL = 24
 _MOST_NOTES = 8
-_VARYING = re.compile(r"^rank \d+ on \S+: |0x[0-9a-f]+|\d+(\.\d+)?")
+_CODE = r"\b(?i:status|code|signal|errno|error|xid)[ :=]+-?\d+\b"  # A number that names a cause.
+_VARYING = re.compile(rf"({_CODE})|^rank \d+ on \S+: |0x[0-9a-f]+|\b[0-9a-f]{{8}}\b|\d+(?:\.\d+)?")
 
 
 @dataclass
@@ -51,7 +52,7 @@ def render(
     """`colors` is None for plain text, and empty to colour each row by its state."""
     head = [f"Base name: {printable(base_name)}"] if base_name else []
     foot = [*notes([row.sheep for row in rows], problems), totals([row.sheep for row in rows])]
-    columns = list(metrics) or _columns_of(row.metrics for row in rows)
+    columns = _with_widened_labels(metrics or _columns_of(row.metrics for row in rows))
     # A narrow terminal gives up the job ids, and moves the reasons below, before any metric.
     widest = sorted(rows, key=lambda row: -len(row.sheep.reason) - len(row.name))[:50]
     narrow = bool(rows and width and _fitted([*widest, *rows[:50]], meta, columns, width, True)[1])
@@ -69,6 +70,7 @@ def render(
             urgent = sorted(rows, key=lambda row: _urgency(row.sheep))[: room - 1]
             rows = [row for row in rows if any(row is one for one in urgent)]
     lines, hidden = _fitted(rows, meta, columns, width, not narrow) if rows else ([], 0)
+    lines = list(map(narrowed, lines))
     if hidden:
         foot.insert(0, f"({plural(hidden, 'more column')} in a wider terminal)"[:width])
     if colors is not None:
@@ -81,14 +83,16 @@ def _urgency(sheep: Sheep) -> tuple[bool, bool]:
 
 
 def _live_reasons(flock: Iterable[Sheep]) -> list[str]:
-    counts = Counter((s.status, s.reason) for s in flock if s.status in LIVE and s.reason)
+    counts = Counter(
+        (s.status, s.reason) for s in flock if s.status in LIVE and s.reason and not s.hint
+    )
     parts = [f"{count:,} {state} ({printable(why)})" for (state, why), count in counts.items()]
     return [", ".join(parts)] if parts else []
 
 
 def _wrapped(lines: Iterable[str], width: int) -> list[str]:
     wrap = textwrap.TextWrapper(width, subsequent_indent="    ", max_lines=4, placeholder=" …")
-    return [part for line in lines for part in wrap.wrap(line)]
+    return [narrowed(part) for line in lines for part in wrap.wrap(widened(line))]
 
 
 def _fitted(
@@ -117,7 +121,17 @@ def _fitted(
 def _draw(cells: list[dict[str, Any]], meta: Sequence[Any], columns: list[Any]) -> list[str]:
     layout = tt.table([tt.group("Meta", list(meta), display=" "), *columns])
     lines: list[str] = tt.treetable(cells, layout, separators=_SEPARATORS).split("\n")
-    return lines if lines[0].strip() else lines[1:]
+    return lines if lines[0].strip(" |") else lines[1:]
+
+
+def _with_widened_labels(nodes: Sequence[Any]) -> list[Any]:
+    return [
+        node.update(
+            display=widened(str(node.display or node.key)),
+            groups=node.groups and _with_widened_labels(node.groups),
+        )
+        for node in nodes
+    ]
 
 
 def _without_last_leaf(nodes: list[Any]) -> list[Any]:
@@ -129,11 +143,12 @@ def _without_last_leaf(nodes: list[Any]) -> list[Any]:
 def _meta(row: Row, with_reason: bool) -> dict[str, Any]:
     sheep, state = row.sheep, str(row.sheep.status)
     if with_reason and sheep.status in LIVE and sheep.reason:
-        state += f" ({cut(printable(sheep.reason), _LONGEST_CELL)})"
+        reason = sheep.reason.partition(":")[0] if sheep.hint else sheep.reason  # More is below.
+        state += f" ({cut(printable(reason), _LONGEST_CELL)})"
     return {
         "index": row.index,
-        "name": printable(row.name) or ("(base)" if row.sheep.xp.delta else "(defaults)"),
-        "state": state,
+        "name": widened(printable(row.name)) or ("(base)" if row.sheep.xp.delta else "(defaults)"),
+        "state": widened(state),
         "sig": sheep.xp.sig,
         "sid": printable(sheep.current_job_id or ""),
     }
@@ -150,7 +165,8 @@ class Cell:
             text = format(self.value, spec or (".4g" if isinstance(self.value, float) else ""))
         except (TypeError, ValueError):
             text = str(self.value)
-        return printable(text) if spec else cut(printable(text), _LONGEST_CELL * 2)
+        text = widened(printable(text))
+        return text if spec else cut(text, _LONGEST_CELL * 2)
 
     def get(self, _key: object, default: Any = None) -> Any:
         return default  # The columns expected a group here.
@@ -209,15 +225,15 @@ def _colored(lines: list[str], rows: Sequence[Row], colors: Sequence[str]) -> li
 
 
 def cause_of(sheep: Sheep) -> tuple[State, str]:
-    """The same for reasons that differ only in their rank or numbers."""
-    return sheep.status, _VARYING.sub("", sheep.reason)
+    """The same for reasons and hints that differ only in their rank, signatures or amounts."""
+    return sheep.status, _VARYING.sub(r"\1", f"{sheep.reason}\n{sheep.hint}")
 
 
 def notes(flock: Sequence[Sheep], problems: Sequence[str] = ()) -> list[str]:
     """Why XPs ended as they did, with each cause once."""
     groups: dict[tuple[State, str], list[Sheep]] = {}
     for sheep in flock:
-        if sheep.reason and sheep.status not in LIVE:
+        if sheep.reason and (sheep.status not in LIVE or sheep.hint):
             groups.setdefault(cause_of(sheep), []).append(sheep)
     lines = []
     ordered = sorted(groups.values(), key=lambda group: group[0].status not in RETRYABLE)
@@ -226,7 +242,7 @@ def notes(flock: Sequence[Sheep], problems: Sequence[str] = ()) -> list[str]:
         sigs += f" and {len(group) - 3:,} more" if len(group) > 3 else ""
         alike = "such as " if len({sheep.reason for sheep in group}) > 1 else ""
         lines.append(f"{first.status} {sigs}: {alike}{printable(first.reason)}")
-        lines += [f"  {first.hint}"] if first.hint else []
+        lines += [f"  {printable(first.hint)}"] if first.hint else []
     if len(ordered) > _MOST_NOTES:
         lines.append(f"… and {len(ordered) - _MOST_NOTES} other causes. `xp info` shows each.")
     return lines + [f"warning: {printable(problem)}" for problem in problems[:_MOST_NOTES]]

@@ -1,1 +1,1 @@
-"""Brings the jobs in line with what a grid asks for."""
+"""Bringing the jobs in line with what is wanted: plan, send, cancel and clean up."""

@@ -2,18 +2,91 @@
 that was pending leaves no trace in Slurm, and a running job must know not to requeue itself."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import signal
+import time
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
+from dora_like.attempt import claim
 from dora_like.backends import get_backend
+from dora_like.console import plural
 from dora_like.errors import XPError
-from dora_like.registry import files, jobs
-from dora_like.registry.processes import username
+from dora_like.process.machine import username
+from dora_like.registry import files, jobs, packs, searches
+from dora_like.registry.attempts import Outcome, create_attempt, read_attempts
+from dora_like.registry.lock import check_still_held
+from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
-from dora_like.registry.xp import XP
-from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.sheep import Sheep
+from dora_like.runtime.xp import XP
+from dora_like.shepherd.plan import can_cancel
+from dora_like.state.observe import Observer
+from dora_like.state.sheep import Sheep
+
+_GIVEN_UP = "given up with `xp cancel --force`"
+_MOST_LISTED = 5
+
+
+@dataclass
+class Cancellation:
+    ended: list[Sheep]  # These had a job or a run, and it was ended.
+    others: list[Sheep]
+    forced: bool = False
+
+    def check(self) -> None:
+        """Raises if an XP may go on, with no way for us to end it."""
+        left = [s for s in self.others if s.status is State.UNKNOWN or owners_only(s)]
+        if left:
+            lines = [f"{sheep.xp.sig}: {self._why(sheep)}" for sheep in left[:_MOST_LISTED]]
+            raise XPError("\n".join([f"{plural(len(left), 'XP')} could not be cancelled.", *lines]))
+
+    def _why(self, sheep: Sheep) -> str:
+        reason = (owners_only(sheep) or sheep.reason).rstrip(".")
+        if sheep.status is State.UNKNOWN and not sheep.stuck:
+            return f"{reason}. Try again when Slurm answers."
+        if sheep.status is State.UNKNOWN and not self.forced:
+            return f"{reason}. End it where it runs or, if it is gone, use `xp cancel --force`."
+        return f"{reason}."
+
+
+def cancel(
+    registry: Registry,
+    xps: Sequence[XP],
+    reason: str = "cancelled with xp",
+    end_runs_of: Container[str] = (),
+    force: bool = False,
+) -> Cancellation:
+    """Every command cancels through this. An `xp run` is no job, and ends only if its XP is in
+    `end_runs_of`. `force` gives up what cannot be checked from here."""
+    try:
+        with registry.lock():
+            flock = Observer(registry).observe(xps)
+            mend(registry, flock)
+            live = [sheep for sheep in flock if can_cancel(sheep) and not owners_only(sheep)]
+            record_and_cancel(registry, [(sheep, reason) for sheep in live])
+            ended = {sheep.xp.sig for sheep in live}
+            for sheep in flock:
+                with suppress(files.DamagedFile):
+                    if sheep.xp.sig in end_runs_of and _end_foreground(registry, sheep.xp.sig):
+                        ended.add(sheep.xp.sig)
+                    if force and _give_up(registry, sheep):
+                        ended.add(sheep.xp.sig)
+    except files.CannotWrite as error:  # A full disk must not keep anyone from ending their jobs.
+        cancel_jobs(registry, live_jobs(Observer(registry).observe(xps)))
+        raise XPError(f"{error}\nYour live jobs were cancelled all the same.") from None
+    others = [sheep for sheep in flock if sheep.xp.sig not in ended]
+    return Cancellation([sheep for sheep in flock if sheep.xp.sig in ended], others, force)
+
+
+def mend(registry: Registry, flock: Sequence[Sheep]) -> None:
+    """Finish what a command that died left undone, and rewrite what was damaged."""
+    for token, job in {s.job.token: s.job for s in flock if s.adopted and s.job}.items():
+        bases = [job_id.partition("_")[0] for job_id in job.ids]
+        jobs.write_receipt(registry, token, jobs.Receipt(bases, job.remote))
+    cancel_jobs(registry, [orphan for sheep in flock for orphan in sheep.orphans])
+    for sheep in flock:
+        if sheep.damage and sheep.job:
+            jobs.write_job(registry, sheep.xp.sig, sheep.job)
 
 
 def is_ours(job: jobs.Job) -> bool:
@@ -38,28 +111,43 @@ def live_jobs(flock: Iterable[Sheep]) -> list[jobs.Job]:
 def cancel_jobs(registry: Registry, live: Sequence[jobs.Job], only_pending: bool = False) -> None:
     """A colleague's orphan is left: it refuses to start, or holds the claim until it ends."""
     ours = list(filter(is_ours, live))
+    packed = {job.token: job for job in ours if job.pack}
+    ours = [job for job in ours if not job.pack]
+    for job in packed.values():
+        ours += _left_over(registry, job, only_pending)
     for name in {job.backend for job in ours}:
         get_backend(name, registry).cancel([j for j in ours if j.backend == name], only_pending)
 
 
-@contextmanager
-def locked_to_cancel(registry: Registry, xps: Sequence[XP]) -> Iterator[None]:
-    """The registry's lock. A full disk must not keep anyone from ending their jobs."""
-    try:
-        with registry.lock():
-            yield
-    except files.CannotWrite as error:
-        cancel_jobs(registry, live_jobs(Observer(registry).observe(xps)))
-        raise XPError(f"{error}\nYour live jobs were cancelled all the same.") from None
+def _left_over(registry: Registry, member: jobs.Job, only_pending: bool) -> list[jobs.Job]:
+    """A pack's jobs end a cancelled member themselves. Returns them if no other needs them."""
+
+    def needs_them(sig: str) -> bool:
+        with suppress(files.DamagedFile):
+            standing, job = (
+                packs.standing(registry, member.token, sig)[0],
+                jobs.read_job(registry, sig),
+            )
+            is_wanted = bool(job and job.token == member.token and not job.cancelled)
+            return standing == "waiting" or (standing == "open" and (is_wanted or only_pending))
+        return True
+
+    with suppress(files.CannotWrite):  # On a full disk, only the end of the jobs can end it.
+        packs.announce(registry, member.token)
+        ticket = files.read_if_sound(jobs.Ticket, f"{registry.tickets}/{member.token}/ticket.json")
+        if ticket is None or any(needs_them(one["sig"]) for one in reversed(ticket.members)):
+            return []
+        if searches.is_fed_by(registry, ticket.search, ticket.token):
+            return []
+    listed = get_backend(member.backend, registry).queue(array := member.array())
+    rows = ((job, seen[0]) for job, seen in zip(array, listed, strict=True) if seen)
+    return [replace(job, ids=[seen.job_id]) for job, seen in rows if seen.state in LIVE]
 
 
-def cancel(
+def record_and_cancel(
     registry: Registry, reasons: Sequence[tuple[Sheep, str]], to_replace: bool = False
 ) -> None:
     """With `to_replace`, a job that has started is spared, and one that has not is WAITING."""
-    if not reasons:
-        return
-    from dora_like.registry.lock import check_still_held
 
     def mark(pair: tuple[Sheep, str]) -> None:
         sheep, reason = pair
@@ -81,3 +169,50 @@ def unmark(registry: Registry, spared: Sequence[Sheep]) -> None:
     for sheep in spared:
         if sheep.job:
             jobs.write_job(registry, sheep.xp.sig, replace(sheep.job, cancelled="", resubmit=False))
+
+
+def _end_foreground(registry: Registry, sig: str) -> bool:
+    """Send SIGTERM to each `xp run` of this XP on this host. Returns whether there was one."""
+    found = False
+    for attempt in claim.unfinished(read_attempts(registry, sig)):
+        start = attempt.start
+        if not start.token and claim.is_alive(registry, attempt):
+            try:
+                with suppress(ProcessLookupError):
+                    os.kill(start.pid, signal.SIGTERM)
+            except PermissionError:
+                raise XPError(f"XP {sig} is run by {start.user}, as process {start.pid}.") from None
+            found = True
+    return found
+
+
+def _give_up(registry: Registry, sheep: Sheep) -> bool:
+    """Record as ended what cannot be checked from here.
+
+    A controller that is down for now is no reason: its jobs most likely still run.
+    """
+    if sheep.status is State.UNKNOWN and not sheep.stuck:
+        return False
+    sig, job = sheep.xp.sig, sheep.job
+    attempts = read_attempts(registry, sig)
+    lost = [one for one in claim.unfinished(attempts) if claim.is_alive(registry, one) is None]
+    if sheep.status is State.UNKNOWN and job and job.token and _is_out_of_sight(registry, job):
+        # Should it start after all, it stops.
+        jobs.write_job(registry, sig, replace(job, cancelled=_GIVEN_UP))
+        ours = [one for one in attempts if one.start.token == job.token]
+        if not ours or (ours[-1].outcome and ours[-1].outcome.requeued):
+            # A job that was waiting has no attempt to hold its outcome.
+            start = claim.new_start([], job.excluded, token=job.token, job_id=job.job_id or "")
+            number = attempts[-1].number + 1 if attempts else 1
+            lost += filter(None, [create_attempt(registry, sig, number, start)])
+    for attempt in lost:
+        ended = attempt.last_sign_of_life(registry) or time.time()
+        attempt.end(Outcome("cancelled", _GIVEN_UP, ended=ended))
+    return bool(lost)
+
+
+def _is_out_of_sight(registry: Registry, job: jobs.Job) -> bool:
+    try:
+        return bool(get_backend(job.backend, registry).blind_to(job))
+    except XPError:
+        return True

@@ -7,25 +7,32 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from dora_like import console
-from dora_like.registry import files, garbage, grids, jobs, records
+from dora_like.attempt import claim
+from dora_like.registry import files, garbage, grids, jobs, labels, pushes, records, searches, work
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
-from dora_like.registry.xp import XP
-from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.sheep import Sheep
-from dora_like.worker import claim
+from dora_like.runtime.xp import XP
+from dora_like.state.observe import Observer
+from dora_like.state.sheep import Sheep
 
+T = TypeVar("T")
+R = TypeVar("R")
 # A signature, or a long start of one. Not the digits of a fraction.
 _SIGNATURE = re.compile(r"(?<![0-9a-f])(?<!\d\.)[0-9a-f]{6,40}(?![0-9a-f])")
 
 
+def _each(function: Callable[[T], R], items: Collection[T]) -> list[R]:
+    return console.tracked("Finding what is in use", function, items, files.overlapped)
+
+
 class Item(NamedTuple):
-    kind: str  # xp, snapshot, ticket, logs, cache or temporary.
+    kind: str  # xp, earlier, snapshot, ticket, logs, cache or temporary.
     path: str
 
 
@@ -42,7 +49,7 @@ class Survey:
         self.registry, self.sigs = registry, registry.sigs()
         xps = (XP(registry.dora, sig, [], []) for sig in self.sigs)
         self.flock = {sheep.xp.sig: sheep for sheep in Observer(registry).observe(xps)}
-        reasons = files.overlapped(self._why_busy, self.flock.values())
+        reasons = _each(self._why_busy, self.flock.values())
         self.busy = {sig: why for sig, why in zip(self.flock, reasons, strict=True) if why}
         self.protected = self.with_needs(self.busy)
 
@@ -61,8 +68,9 @@ class Survey:
     def with_needs(self, reasons: dict[str, str]) -> dict[str, str]:
         """These XPs, those that they need, and so on, each with the reason that it stays."""
         reasons, newest = dict(reasons), list(reasons)
+        needs = partial(self._needs, set())
         while newest:
-            found = zip(newest, files.overlapped(self._needs, newest), strict=True)
+            found = zip(newest, _each(needs, newest), strict=True)
             needed = {
                 other: sig for sig, others in found for other in others if other not in reasons
             }
@@ -70,16 +78,20 @@ class Survey:
             newest = list(needed)
         return reasons
 
-    def _needs(self, sig: str) -> set[str]:
-        """Its parents, and each XP whose signature is in its arguments, excluded ones included."""
+    def _needs(self, followed: set[int], sig: str) -> set[str]:
+        """Each XP whose signature is in its arguments, excluded ones included, and its parents,
+        unless a sibling that shares them is in `followed`."""
         registry, job = self.registry, self.flock[sig].job
         sources: list[Callable[[], object]] = [
-            lambda: job and [list(job.parents), job.excluded],
+            lambda: job and job.excluded,
             lambda: records.read_dora_argv(registry, sig),
             lambda: (config := records.read_whole_config(registry, sig)) and vars(config),
             lambda: [attempt.start.argv for attempt in read_attempts(registry, sig)],
         ]
         needed: set[str] = set()
+        if job and id(job.parents) not in followed:
+            followed.add(id(job.parents))
+            needed.update(parent for parent in job.parents if parent in self.flock)
         for source in sources:
             with suppress(files.DamagedFile):
                 for word in _SIGNATURE.findall(json.dumps(source())):
@@ -98,6 +110,13 @@ class Survey:
         except files.DamagedFile:
             return found | {UNKNOWN_TOKEN}
 
+    def codes(self, sig: str) -> list[str]:
+        """The snapshots that made its metrics, which `xp diff` shows."""
+        with suppress(files.DamagedFile):
+            found = pushes.spans(self.registry, sig, read_attempts(self.registry, sig))
+            return [str(span.git.get("code") or "") for span in found]
+        return []
+
     def deleting(self, sigs: Iterable[str], kept: dict[str, str], named: Collection[str]) -> Plan:
         plan = Plan()
         for sig in sigs:
@@ -109,13 +128,16 @@ class Survey:
                 )
             else:
                 plan.items.append(Item("xp", self.registry.folder(sig)))
+                plan.items += [Item("earlier", path) for path in work.earlier(self.registry, sig)]
         return plan
 
     def listed(self, but: Collection[str] = ()) -> dict[str, str]:
-        """The XPs that other grids list, or come after."""
+        """The XPs that other grids list, come after, or take as evidence."""
         registry, reasons = self.registry, {}
         for name in set(grids.names(registry)).difference(but):
-            for sig in (*grids.members(registry, name), *grids.read_grid(registry, name).parents):
+            known = [one.sig for search in searches.of_grid(registry, name) for one in search.known]
+            parents = grids.read_grid(registry, name).parents
+            for sig in (*grids.members(registry, name), *parents, *known):
                 if sig in self.flock:
                     reasons[sig] = f"the grid {name} uses it"
         return reasons
@@ -132,15 +154,21 @@ def plan_rm(survey: Survey, named: Collection[str], grid_names: Collection[str])
 
 def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     registry, plan = survey.registry, Plan()
+    tagged = {
+        sig: f"it is tagged {', '.join(names)}"
+        for sig, names in labels.read(registry).tags.items()
+        if sig in survey.flock
+    }
     if unlisted:
         listed = survey.listed()
-        kept = {**survey.with_needs(listed), **survey.protected}
+        kept = {**survey.with_needs({**listed, **tagged}), **survey.protected}
         plan = survey.deleting((sig for sig in survey.sigs if sig not in listed), kept, ())
     going = {os.path.basename(item.path) for item in plan.items}
     staying = [sig for sig in survey.sigs if sig not in going]
-    referred = dict(zip(staying, files.overlapped(survey.tokens, staying), strict=True))
+    referred = dict(zip(staying, _each(survey.tokens, staying), strict=True))
     tokens = set().union(*referred.values())
-    used = files.overlapped(lambda sig: garbage.snapshot_of(registry, sig), staying)
+    used = _each(lambda sig: garbage.snapshot_of(registry, sig), staying)
+    used += [code for codes in _each(survey.codes, staying) for code in codes]
     used += [job.code for sig in staying if (job := survey.flock[sig].job)]
     # An XP that may be live, or whose records are damaged, keeps every ticket that lists it.
     doubtful = {*survey.busy, *(sig for sig in staying if UNKNOWN_TOKEN in referred[sig])}
@@ -159,7 +187,10 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     if any(survey.flock[s].in_foreground and garbage.snapshot_of(registry, s) for s in survey.busy):
         unused = []
     idle = [sig for sig in staying if sig not in survey.busy]
+    spared = files.overlapped(partial(work.earlier, registry), tagged)
+    aside = set(work.all_earlier(registry, survey.sigs)).difference(*spared)
     plan.items += [
+        *sorted({Item("earlier", path) for path in aside}.difference(plan.items)),
         *(Item("snapshot", path) for path in unused),
         *(
             Item(kind, path)
@@ -174,26 +205,41 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
 
 def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> list[Item]:
     """Delete what was agreed to and, under the lock, is still to go. Returns that."""
-    trash: dict[Item, str] = {}
+    gone: list[Item] = []
+    trash: list[str] = []
     try:
-        with registry.lock():
+        with registry.lock(to_delete=True):
             survey, wanted = Survey(registry), set(agreed.items)
             try:
                 for item in (item for item in plan(survey).items if item in wanted):
                     check_still_held(registry.dir)
                     if item.kind == "xp" and _has_started(survey, os.path.basename(item.path)):
                         break  # What follows may be what it needs.
-                    trash[item] = garbage.set_aside(item.path)
+                    trash.append(garbage.set_aside(item.path))
+                    gone.append(item)
             finally:
-                garbage.unlist(
-                    registry, {os.path.basename(i.path) for i in trash if i.kind == "xp"}
-                )
+                sigs = {os.path.basename(item.path) for item in gone if item.kind == "xp"}
+                try:
+                    _forget(registry, sigs)
+                except files.DiskFull:
+                    _destroy(trash)
+                    _forget(registry, sigs)
     finally:
-        with console.Progress("Deleting", len(trash)) as progress:
-            for path in trash.values():
-                garbage.destroy(path)
-                progress.advance()
-    return list(trash)
+        _destroy(trash)
+    return gone
+
+
+def _forget(registry: Registry, sigs: set[str]) -> None:
+    garbage.unlist(registry, sigs)
+    with suppress(files.DamagedFile):  # Every list warns of that.
+        labels.forget(registry, sigs)
+
+
+def _destroy(trash: list[str]) -> None:
+    with console.Progress("Deleting", len(trash)) as progress:
+        while trash:
+            garbage.destroy(trash.pop())
+            progress.advance()
 
 
 def _has_started(survey: Survey, sig: str) -> bool:

@@ -3,14 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from graphlib import CycleError, TopologicalSorter
+from graphlib import CycleError
+from typing import Any
 
 from dora_like.conf import SlurmConfig, SubmitRules
 from dora_like.errors import XPError
+from dora_like.graphs import once_each, parents_before_children
+from dora_like.registry.causes import Cause
+from dora_like.registry.packs import Pack
 from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import LIVE, RETRYABLE, State
-from dora_like.registry.xp import XP
-from dora_like.shepherd.sheep import Sheep
+from dora_like.runtime.xp import XP
+from dora_like.state.sheep import Sheep
 
 _DEFAULTS = vars(SlurmConfig())
 _NOT_IN_THE_JOB = ("max_pending",)
@@ -28,6 +32,23 @@ class Verb(str, Enum):
 SENDS = (Verb.SUBMIT, Verb.REPLACE, Verb.REPLACE_PENDING)
 
 
+@dataclass(eq=False)
+class Entry:
+    """A program other than the project's `main`, and the settings in which it differs."""
+
+    main: str
+    defaults: str
+    settings: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Feed:
+    """The search from which a pack takes more XPs, and how many."""
+
+    search: str
+    left: int = 0
+
+
 @dataclass
 class Wanted:
     xp: XP
@@ -35,6 +56,9 @@ class Wanted:
     parents: tuple[str, ...] = ()
     stop_rule: StopRule | None = None
     in_full: bool = True  # False where it is not known whether a grid wants it stopped.
+    entry: Entry | None = None
+    pack: Pack | None = None
+    feed: Feed | None = None
 
 
 @dataclass
@@ -44,6 +68,16 @@ class Action:
     reason: str
     wanted: Wanted | None = None  # None for an XP that the grid dropped.
     differs: bool = False  # It is kept, with another Slurm config than the one asked for.
+
+
+def wanted_of(action: Action) -> Wanted:
+    assert action.wanted
+    return action.wanted
+
+
+def coming(actions: Iterable[Action]) -> list[Action]:
+    """Those whose XP gets a job, now or once it is no longer held."""
+    return [action for action in actions if action.verb in (*SENDS, Verb.HOLD)]
 
 
 def plan(
@@ -59,9 +93,11 @@ def plan(
     `observed` covers them all, and their parents. `dropped` XPs are in no grid any more.
     """
     actions: dict[str, Action] = {}
+    pipeline = _Pipeline(actions, observed, backend)
     for one in parents_first(wanted):
-        action = decide(observed[one.xp.sig], one, rules, now)
-        actions[one.xp.sig] = _with_parents(action, one, actions, observed, backend)
+        sheep = observed[one.xp.sig]
+        freed = pipeline.freed(sheep.job.parents, one.parents) if sheep.job else ""
+        actions[one.xp.sig] = pipeline.adjusted(decide(sheep, one, rules, now, freed), one)
     leaving = (observed[sig] for sig in dropped if sig not in actions)
     return [
         *actions.values(),
@@ -73,8 +109,10 @@ def can_cancel(sheep: Sheep) -> bool:
     return bool(sheep.live_ids) or (sheep.status is State.WAITING and sheep.job is not None)
 
 
-def decide(sheep: Sheep, wanted: Wanted, rules: SubmitRules, now: float = 0.0) -> Action:
-    """Choose what to do about one XP that a grid asks for."""
+def decide(
+    sheep: Sheep, wanted: Wanted, rules: SubmitRules, now: float = 0.0, freed: str = ""
+) -> Action:
+    """Choose what to do about one XP that a grid asks for. Its job waits for `freed` needlessly."""
 
     def act(verb: Verb, reason: str) -> Action:
         return Action(verb, sheep, reason, wanted)
@@ -91,10 +129,11 @@ def decide(sheep: Sheep, wanted: Wanted, rules: SubmitRules, now: float = 0.0) -
     if state not in LIVE:
         if rules.replace_done:
             return act(Verb.SUBMIT, f"{state.lower()}, and --replace_done")
-        if state is State.STOPPED and wanted.in_full and str(wanted.stop_rule) not in sheep.reason:
+        has_its_rule = str(wanted.stop_rule) in sheep.stopped_by
+        if state is State.STOPPED and wanted.in_full and not has_its_rule:
             return act(Verb.SUBMIT, "stopped by a rule that this grid does not have")
         return act(Verb.KEEP, state.lower())
-    changes = differences(sheep, wanted)
+    changes = differences(sheep, wanted, freed)
     if rules.replace:
         return act(Verb.REPLACE, "--replace")
     if rules.retry and sheep.job and sheep.job.cancelled and not sheep.job.resubmit:
@@ -103,14 +142,16 @@ def decide(sheep: Sheep, wanted: Wanted, rules: SubmitRules, now: float = 0.0) -
         return act(Verb.REPLACE, changes)
     if changes and rules.update_pending and state is State.PENDING:
         return act(Verb.REPLACE_PENDING, changes)
+    if state is State.PENDING and sheep.job and sheep.job.resubmit:  # A command died half way.
+        return act(Verb.REPLACE_PENDING, sheep.job.cancelled)
     limit = wanted.slurm.max_pending
-    is_queued = state is State.PENDING and sheep.reason != "Dependency"
+    is_queued = state is State.PENDING and sheep.cause not in (Cause.DEPENDENCY, Cause.SLOT)
     if limit is not None and is_queued and now - sheep.pending_since > limit * 60:
         return act(Verb.CANCEL, f"pending for over max_pending={limit:g} min")
     return replace(act(Verb.KEEP, changes or state.lower()), differs=bool(changes))
 
 
-def differences(sheep: Sheep, wanted: Wanted) -> str:
+def differences(sheep: Sheep, wanted: Wanted, freed: str = "") -> str:
     """Between the values that were asked for then and now, not the fitted ones."""
     if sheep.job is None:
         return ""
@@ -122,62 +163,70 @@ def differences(sheep: Sheep, wanted: Wanted) -> str:
         if key in before and before[key] != value and key not in _NOT_IN_THE_JOB
         if sheep.job.token or value not in (None, "", [])
     ]
+    if (pack := vars(wanted.pack) if wanted.pack else {}) != sheep.job.pack:
+        changes.append(f"pack: {sheep.job.pack or None} -> {pack or None}")
     # Not replaced unasked: a grid that only lists the XP must not start it before its parents.
-    if sheep.reason == "Dependency" and (freed := sheep.job.parents.keys() - set(wanted.parents)):
-        changes.append(f"after: {' '.join(sorted(freed))} -> None")
+    if sheep.cause is Cause.DEPENDENCY and freed:
+        changes.append(f"after: {freed} -> None")
     return ", ".join(changes)
 
 
-def _with_parents(
-    action: Action,
-    wanted: Wanted,
-    planned: Mapping[str, Action],
-    observed: Mapping[str, Sheep],
-    backend: str,
-) -> Action:
-    sheep, verbs = action.sheep, {p: planned[p].verb for p in wanted.parents if p in planned}
-    if action.verb is Verb.KEEP and sheep.status is State.PENDING and not sheep.ran and sheep.job:
-        # Slurm may take a minute to kill a job that waits for its parent's old one.
-        waited = sheep.job.parents
-        resent = [sig for sig, verb in verbs.items() if verb in SENDS]
-        resent += [p for p in wanted.parents if p in waited and waited[p] != observed[p].version]
-        if resent:
-            action = Action(Verb.REPLACE, sheep, f"parent {resent[0]} is submitted again", wanted)
-        elif sheep.job.token and waited.keys() < {*waited, *wanted.parents}:
-            action = Action(Verb.REPLACE_PENDING, sheep, "it has a new parent", wanted)
-    for sig in wanted.parents if action.verb in SENDS else ():
-        parent, verb = observed[sig], verbs.get(sig, Verb.KEEP)
-        can_wait_for = parent.live_ids and parent.job and parent.job.backend == backend
-        if verb in SENDS or (
-            verb is Verb.KEEP and (parent.status is State.COMPLETED or can_wait_for)
-        ):
-            continue
-        state = {Verb.HOLD: State.WAITING, Verb.CANCEL: State.CANCELLED}.get(verb, parent.status)
-        verb = Verb.HOLD if sheep.status in (State.NEW, State.WAITING) else Verb.KEEP
-        return Action(verb, sheep, f"parent {sig} is {state}", wanted)
-    return action
+class _Pipeline:
+    """What an XP's parents mean for it. They have been planned by the time that it is."""
+
+    def __init__(
+        self, planned: Mapping[str, Action], observed: Mapping[str, Sheep], backend: str
+    ) -> None:
+        self._planned, self._observed, self._backend = planned, observed, backend
+        self.freed = once_each(lambda waited, now: " ".join(sorted(waited.keys() - set(now))))
+        self._outdated_by = once_each(self._find_outdated)
+        self._held_by = once_each(self._find_holder)
+
+    def adjusted(self, action: Action, wanted: Wanted) -> Action:
+        sheep, job = action.sheep, action.sheep.job
+        if not wanted.parents:
+            return action
+        if action.verb is Verb.KEEP and sheep.status is State.PENDING and not sheep.ran and job:
+            resent, has_new = self._outdated_by(job.parents, wanted.parents)
+            if resent:  # Slurm may take a minute to kill a job that waits for the old one.
+                action = Action(Verb.REPLACE, sheep, f"parent {resent} is submitted again", wanted)
+            elif has_new and job.token:
+                action = Action(Verb.REPLACE_PENDING, sheep, "it has a new parent", wanted)
+        if action.verb in SENDS and (reason := self._held_by(wanted.parents)):
+            verb = Verb.HOLD if sheep.status in (State.NEW, State.WAITING) else Verb.KEEP
+            return Action(verb, sheep, reason, wanted)
+        return action
+
+    def _verb(self, sig: str) -> Verb:
+        return self._planned[sig].verb if sig in self._planned else Verb.KEEP
+
+    def _find_outdated(self, waited: Mapping[str, str], parents: Sequence[str]) -> tuple[str, bool]:
+        """A parent that has a newer job than the one waited for, and whether a parent is new."""
+        resent = [sig for sig in parents if self._verb(sig) in SENDS]
+        resent += [p for p in parents if p in waited and waited[p] != self._observed[p].version]
+        return resent[0] if resent else "", any(sig not in waited for sig in parents)
+
+    def _find_holder(self, parents: Sequence[str]) -> str:
+        for sig in parents:
+            parent, verb = self._observed[sig], self._verb(sig)
+            can_wait_for = parent.live_ids and parent.job and parent.job.backend == self._backend
+            is_fine = parent.status is State.COMPLETED or can_wait_for
+            if verb not in SENDS and not (verb is Verb.KEEP and is_fine):
+                states = {Verb.HOLD: State.WAITING, Verb.CANCEL: State.CANCELLED}
+                return f"parent {sig} is {states.get(verb, parent.status)}"
+        return ""
 
 
 def parents_first(wanted: Sequence[Wanted]) -> Sequence[Wanted]:
     if not any(one.parents for one in wanted):
         return wanted
     by_sig = {one.xp.sig: one for one in wanted}
-    graph: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(by_sig, ()))
-    for one in wanted:
-        graph.add(one.xp.sig, *one.parents)
     try:
-        return [by_sig[sig] for sig in graph.static_order() if sig in by_sig]
+        order = parents_before_children({one.xp.sig: one.parents for one in wanted})
     except CycleError as error:
+        cycle = [node for node in error.args[1][1:] if node in by_sig]
         raise XPError(
-            f"these XPs wait for each other: {' -> '.join(error.args[1])}.\n"
+            f"these XPs wait for each other: {' -> '.join([*cycle, cycle[0]])}.\n"
             "A child needs an argument of its own, or it is the same XP as its parent."
         ) from None
-
-
-def most_gpu_hours(slurm: SlurmConfig, minutes: int | None) -> tuple[float, float]:
-    """For one run to the time limit, and with every requeue and retry that the config allows."""
-    if not slurm.gpus:
-        return 0.0, 0.0
-    once = slurm.gpus * minutes / 60 if minutes else float("inf")
-    retries = slurm.max_failures if slurm.max_failures >= 0 else float("inf")
-    return once, once * (1 + (slurm.dependents or slurm.max_num_timeout) + retries)
+    return [by_sig[sig] for sig in order]

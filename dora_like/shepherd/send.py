@@ -1,128 +1,155 @@
-"""Sending jobs, under the registry's lock. Intent comes first: a ticket and each XP's record are
-on disk before the backend hears of them, so that any later command can find the job."""
+"""Sending jobs, under the registry's lock: as many as the backend takes, and each exactly once."""
 
-import re
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from dora_like import console
 from dora_like.backends.protocol import (
     ArrayTooBig,
     Backend,
+    JobRequest,
     NoNodesNow,
-    Order,
     QueueFull,
     Shape,
     Unclear,
     Unreachable,
+    patiently,
 )
-from dora_like.backends.slurm.commands import patiently
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
-from dora_like.registry import files, jobs, processes
-from dora_like.registry.codes import link_code
+from dora_like.graphs import once_each
+from dora_like.registry import files, jobs, nodes
+from dora_like.registry.causes import Cause
 from dora_like.registry.lock import check_still_held
+from dora_like.registry.packs import Pack
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.shepherd.cancel import cancel_jobs
-from dora_like.shepherd.plan import Action, Verb, Wanted
-from dora_like.shepherd.sheep import Sheep
+from dora_like.runtime.xp import XP
+from dora_like.shepherd import intent
+from dora_like.shepherd.batches import batches, parents_of
+from dora_like.shepherd.plan import Action, Verb, Wanted, wanted_of
+from dora_like.shepherd.tickets import Codebase, new_ticket
+from dora_like.state.sheep import Sheep
 
 _RESENDS = 3
 _LOOKS_FOR_A_TOKEN = (0, 1, 3)  # Seconds before each. A busy controller acts on a request late.
-QUEUE_FULL = "the queue takes no more of your jobs"
-
-
-@dataclass
-class Program:
-    """What jobs run."""
-
-    main: str
-    package: str
-    root: str
-    typed_in: str
-    defaults: str = ""
-    code: str = ""
-    git: dict[str, Any] = field(default_factory=dict)
-
-
-def wanted_of(action: Action) -> Wanted:
-    assert action.wanted
-    return action.wanted
 
 
 class Sender:
-    def __init__(self, registry: Registry, backend: Backend, program: Program) -> None:
-        self.registry, self.backend, self.program = registry, backend, program
+    def __init__(self, registry: Registry, backend: Backend, codebase: Codebase) -> None:
+        self.registry, self.backend, self.codebase = registry, backend, codebase
         self.sent: list[Action] = []
-        self._shapes: dict[int, tuple[SlurmConfig, Shape]] = {}
-        self._largest = 0
+        self.refusal = ""  # The backend's own words, when it last said that the queue is full.
+        self._shapes: dict[tuple[str, Pack | None], Shape] = {}
+        self._text_of = once_each(lambda slurm: repr(slurm.asked()))
+        self._largest = 0  # The most jobs in one array. Refusals lower it.
+        self._avoided: dict[object, list[str]] = {}
+        self._warned: set[str] = set()
 
-    def shape(self, slurm: SlurmConfig) -> Shape:
-        if id(slurm) not in self._shapes:
-            self._shapes[id(slurm)] = slurm, self.backend.fit(slurm)
-        return self._shapes[id(slurm)][1]
+    def kind_of(self, wanted: Wanted) -> tuple[str, Pack | None]:
+        """XPs of one kind ask for the same job."""
+        return self._text_of(wanted.slurm), wanted.pack
+
+    def shape(self, wanted: Wanted) -> Shape:
+        if (kind := self.kind_of(wanted)) not in self._shapes:
+            sample = replace(wanted, xp=XP(self.registry.dora, "0" * 8, [], []), parents=())
+            ticket = self._ticket([sample])
+            shape = self._shapes[kind] = self.backend.fit(ticket)
+            for warning in _doubts(ticket.slurm_config(), shape):
+                if warning not in self._warned:
+                    self._warned.add(warning)
+                    console.warn(warning)
+        return self._shapes[kind]
 
     def batches(self, actions: Sequence[Action]) -> list[list[Action]]:
-        """Those that can share an array, with parents before their children."""
         self._largest = self._largest or self.backend.largest_array()
-        groups: dict[tuple[str, tuple[str, ...]], list[Action]] = {}
-        texts: dict[int, str] = {}
-        for action in actions:
-            slurm = wanted_of(action).slurm
-            text = texts.get(id(slurm)) or texts.setdefault(id(slurm), repr(slurm.asked()))
-            groups.setdefault((text, wanted_of(action).parents), []).append(action)
-        batches = []
-        for group in groups.values():
-            size = 1 if wanted_of(group[0]).slurm.dependents else self._largest
-            batches += [group[first : first + size] for first in range(0, len(group), size)]
-        return batches
+        return batches(actions, self.kind_of, self._largest)
 
-    def order(
-        self, batch: Sequence[Action], shape: Shape | None = None, parents: Sequence[Sheep] = ()
-    ) -> Order:
-        """With a new token. Writes nothing."""
-        slurm, program, token = wanted_of(batch[0]).slurm, self.program, jobs.new_token()
-        xps = [wanted_of(action).xp for action in batch]
-        package = re.sub(r"\W", "_", program.package, flags=re.ASCII)[:24]
-        ticket = jobs.Ticket(
-            token=token,
-            backend=self.backend.name,
-            user=processes.username(),
-            host=processes.hostname(),
-            cluster="" if shape else self.backend.cluster(),
-            main=program.main,
-            root=program.root,
-            typed_in=program.typed_in,
-            defaults=program.defaults,
-            dora=self.registry.dora.to_json(),
-            slurm=slurm.asked(),
-            members=[{"sig": xp.sig, "argv": xp.argv, "excluded": xp.excluded} for xp in xps],
-            name=f"{package}_{xps[0].sig[:8] if len(xps) == 1 else 'array'}_{token}",
-            parents={parent.xp.sig: parent.version for parent in parents},
-            code=program.code,
-            git=program.git,
+    def _ticket(self, members: Sequence[Wanted], parents: Sequence[Sheep] = ()) -> jobs.Ticket:
+        most_jobs = self._largest or 1
+        return new_ticket(
+            self.registry, self.backend.name, self.codebase, members, parents, most_jobs
         )
-        after = [parent.job for parent in parents if parent.job and parent.live_ids]
-        return Order(ticket, shape or self.shape(slurm), after)
+
+    def request(
+        self, batch: Sequence[Action], shape: Shape | None = None, parents: Sequence[Sheep] = ()
+    ) -> JobRequest:
+        """With a new token. Writes nothing. With a `shape`, the backend is not asked at all."""
+        members = list(map(wanted_of, batch))
+        ticket = self._ticket(members, parents)
+        if shape is None:
+            shape = self.shape(members[0])
+            ticket = replace(ticket, **self.backend.destination(members[0].slurm)._asdict())
+        ticket.minutes, ticket.over, ticket.nodes = shape.minutes, shape.over, shape.nodes
+        live = (parent.job for parent in parents if parent.job and parent.live_ids)
+        distinct = {job.token if job.pack else id(job): job for job in live}
+        return JobRequest(ticket, shape, [one for job in distinct.values() for one in job.array()])
 
     def send(self, actions: Sequence[Action], observed: Mapping[str, Sheep]) -> None:
         """Each Sheep is brought up to date, so that a child sees its parent's new job."""
+        self._shapes = {text: s for text, s in self._shapes.items() if not s.is_provisional}
         with console.Progress("Submitting", len(actions)) as progress:
             for batch in self.batches(actions):
-                parents = [observed[sig] for sig in wanted_of(batch[0]).parents]
-                late = [p for p in parents if p.status is not State.COMPLETED and not p.live_ids]
-                if late:
-                    self.hold(batch, f"parent {late[0].xp.sig} is {late[0].status}", parents)
+                if (first := wanted_of(batch[0])).pack:
+                    self._send_pack(batch, observed)
+                elif late := self._not_awaitable(first.parents, first.slurm, observed):
+                    self._hold_for(late, batch, observed)
                 else:
-                    self._send_what_fits(batch, parents)
+                    self._send_what_fits(batch, observed)
                 progress.advance(len(batch))
 
-    def _send_what_fits(self, batch: list[Action], parents: list[Sheep]) -> None:
-        held = any(action.sheep.job and action.sheep.job.held == QUEUE_FULL for action in batch)
+    def _send_pack(self, batch: list[Action], observed: Mapping[str, Sheep]) -> None:
+        """A full queue costs a pack some of its jobs, and none of its members."""
+        members, slurm = dict[str, Action](), wanted_of(batch[0]).slurm
+        late_in = once_each(lambda parents: self._not_awaitable(parents, slurm, observed, members))
+        for action in batch:
+            if late := late_in(wanted_of(action).parents):
+                self._hold_for(late, [action], observed)
+            else:
+                members[action.sheep.xp.sig] = action
+        batch, largest = list(members.values()), self._largest
+        parents = [observed[sig] for sig in parents_of(batch)]
+        try:
+            while batch and self._largest:
+                request = self.request(batch)
+                try:
+                    if request.ticket.size < min(largest, request.ticket.pack["jobs"]):
+                        with suppress(NoNodesNow):
+                            self.backend.check(request)  # It spares the members' records.
+                    return self._send(batch, parents)
+                except (ArrayTooBig, QueueFull) as refusal:
+                    self._largest, self.refusal = request.ticket.size // 2, str(refusal)
+        finally:
+            self._largest = largest
+        if batch:
+            self.hold(batch, intent.QUEUE_FULL, Cause.QUEUE_FULL, observed)
+
+    def _not_awaitable(
+        self,
+        parents: Sequence[str],
+        slurm: SlurmConfig,
+        observed: Mapping[str, Sheep],
+        beside_it: Container[str] = (),
+    ) -> Sheep | None:
+        """A parent that has not completed, and has no job that a child could wait for."""
+        for parent in (observed[sig] for sig in parents if sig not in beside_it):
+            job = parent.job if parent.live_ids else None
+            can_await = job and self.backend.can_await(job, slurm)
+            if parent.status is not State.COMPLETED and not can_await:
+                return parent
+        return None
+
+    def _hold_for(self, parent: Sheep, batch: list[Action], observed: Mapping[str, Sheep]) -> None:
+        self.hold(batch, f"parent {parent.xp.sig} is {parent.status}", Cause.PARENT, observed)
+
+    def _send_what_fits(self, batch: list[Action], observed: Mapping[str, Sheep]) -> None:
+        parents = [observed[sig] for sig in wanted_of(batch[0]).parents]
+        held = any(
+            action.sheep.job and action.sheep.job.held_for is Cause.QUEUE_FULL for action in batch
+        )
         size = self._room(batch) if held else len(batch)
         while batch and size:
             some = batch[: min(size, self._largest)]
@@ -132,16 +159,16 @@ class Sender:
                 room = self._room(some)
                 fewer = room if room < len(some) else len(some) // 2
                 if isinstance(refusal, QueueFull):
-                    size = fewer
+                    size, self.refusal = fewer, str(refusal)
                 elif len(some) > 1:
                     self._largest = max(fewer, 1)
                 else:
-                    raise
+                    raise XPError(f"Slurm refused the job. {refusal}") from None
             else:
                 batch = batch[len(some) :]
                 size = min(size, self._room(batch)) if batch and size == len(some) else size
         if batch:
-            self.hold(batch, QUEUE_FULL, parents)
+            self.hold(batch, intent.QUEUE_FULL, Cause.QUEUE_FULL, observed)
 
     def _room(self, batch: list[Action]) -> int:
         """How many of these the backend would take. Asking writes nothing."""
@@ -149,32 +176,35 @@ class Sender:
         while too_many - fits > 1:
             try:
                 with suppress(NoNodesNow):
-                    self.backend.check(self.order(batch[:size]))
+                    self.backend.check(self.request(batch[:size]))
                 fits = size
-            except (QueueFull, ArrayTooBig):
+            except QueueFull as refusal:
+                too_many, self.refusal = size, str(refusal)
+            except ArrayTooBig:
                 too_many = size
             size = len(batch) if too_many > len(batch) else (fits + too_many) // 2
         return fits
 
     def _send(self, batch: list[Action], parents: list[Sheep]) -> None:
         for _ in range(_RESENDS):
-            order = self.order(batch, parents=parents)
-            self._write_intent(order.ticket, batch)
-            self._cancel_replaced(batch)
+            request = self.request(batch, parents=parents)
+            request.avoid = self._avoidable(request, wanted_of(batch[0]))
+            intent.write(self.registry, request.ticket, batch)
+            intent.cancel_replaced(self.registry, batch)
             check_still_held(self.registry.dir)
             try:
-                receipt: jobs.Receipt | None = self.backend.submit(order)
+                receipt: jobs.Receipt | None = self.backend.submit(request)
             except Unclear as error:
-                unclear, receipt = error, self._look_for(order.ticket, _LOOKS_FOR_A_TOKEN)
+                unclear, receipt = error, self._look_for(request.ticket, _LOOKS_FOR_A_TOKEN)
             except XPError as error:
                 # A site's wrapper may fail after Slurm has taken the job.
                 is_sure = isinstance(error, QueueFull | ArrayTooBig | Unreachable)
-                if is_sure or not (receipt := self._look_for(order.ticket, [0])):
-                    self._withdraw(order.ticket, batch, error)
+                if is_sure or not (receipt := self._look_for(request.ticket, [0])):
+                    intent.withdraw(self.registry, request.ticket, batch, error)
                     raise
             if receipt:
                 self.sent += batch
-                jobs.write_receipt(self.registry, order.ticket.token, receipt)
+                jobs.write_receipt(self.registry, request.ticket.token, receipt)
                 for sheep in (action.sheep for action in batch):
                     assert sheep.job
                     sheep.job.received(receipt)
@@ -182,39 +212,20 @@ class Sender:
                 return
         raise Unreachable(f"{unclear}\nThe job has not appeared. Run this again.")
 
-    def _write_intent(self, ticket: jobs.Ticket, batch: Sequence[Action]) -> None:
-        check_still_held(self.registry.dir)
-        ticket.write()
-
-        def write(position: int) -> None:
-            self._supersede(batch[position].sheep, jobs.job_of(ticket, position))
-            if ticket.code:
-                link_code(self.registry, batch[position].sheep.xp.sig, ticket.code)
-
-        files.overlapped(write, range(len(batch)))
-
-    def _supersede(self, sheep: Sheep, job: jobs.Job) -> None:
-        """A job that is live, or may yet appear, stays on record until it is seen to be gone."""
-        old = sheep.job
-        if old and sheep.live_ids:
-            sheep.orphans.append(replace(old, ids=sheep.live_ids))
-        job.earlier = [orphan.reference() for orphan in sheep.orphans]
-        if old and not old.ids:
-            unsure = [*old.earlier, *([] if old.held else [old.reference()])]
-            known = {orphan.token for orphan in sheep.orphans}
-            job.earlier += [one for one in unsure if one["token"] not in known]
-        # If the old job turns out to have finished the work, the new one must not do it again.
-        has_ended = sheep.is_done() and sheep.status is not State.LOST
-        job.attempts_before = old.attempts_before if old and not has_ended else sheep.last_attempt
-        jobs.write_job(self.registry, sheep.xp.sig, job)
-        sheep.job, sheep.live_ids, sheep.status = job, [], State.WAITING
-        sheep.done_by_hand = False
-
-    def _cancel_replaced(self, batch: Sequence[Action]) -> None:
-        cancel_jobs(self.registry, [job for action in batch for job in action.sheep.orphans])
+    def _avoidable(self, request: JobRequest, wanted: Wanted) -> list[str]:
+        """The nodes on which XPs have failed, if the job can do without them."""
+        if (kind := self.kind_of(wanted)) not in self._avoided:
+            bad = list(nodes.avoided(self.registry)) if self.backend.has_nodes else []
+            try:
+                if bad:
+                    self.backend.check(replace(request, avoid=bad, after=()))
+            except XPError:
+                bad = []
+            self._avoided[kind] = bad
+        return self._avoided[kind]
 
     def _look_for(self, ticket: jobs.Ticket, pauses: Sequence[float]) -> jobs.Receipt | None:
-        job = jobs.job_of(ticket, 0)
+        job = jobs.job_of(ticket, 0).array()[0]
         for pause in pauses:
             time.sleep(pause)
             try:
@@ -225,30 +236,41 @@ class Sender:
                     "Run this again when it answers. Nothing will be submitted twice."
                 ) from None
             if seen:
-                return jobs.Receipt([one.job_id.partition("_")[0] for one in seen])
+                return jobs.Receipt([one.job_id.partition("_")[0] for one in seen], job.remote)
         return None
 
-    def _withdraw(self, ticket: jobs.Ticket, batch: Sequence[Action], error: XPError) -> None:
-        reason = QUEUE_FULL if isinstance(error, QueueFull) else str(error).partition("\n")[0]
+    def hold(
+        self, batch: Sequence[Action], reason: str, cause: Cause, observed: Mapping[str, Sheep]
+    ) -> None:
+        """Record that these XPs of one batch are WAITING, so that every command can say why."""
+        parents = [observed[sig] for sig in parents_of(batch)]
+        ticket = self._ticket(list(map(wanted_of, batch)), parents)
+        refusal = self.refusal if cause is Cause.QUEUE_FULL else ""
 
-        def mark(action: Action) -> None:
-            assert action.sheep.job
-            action.sheep.job.held = reason
-            jobs.write_job(self.registry, action.sheep.xp.sig, action.sheep.job)
-
-        check_still_held(self.registry.dir)
-        files.overlapped(mark, batch)
-        jobs.withdraw(ticket)
-
-    def hold(self, batch: Sequence[Action], reason: str, parents: Sequence[Sheep]) -> None:
-        """Record that these XPs are WAITING, so that every command can say why."""
-
-        def write(action: Action) -> None:
-            old = action.sheep.job
-            if not (old and old.held == reason and not old.cancelled):
-                job = jobs.job_of(self.order([action], parents=parents).ticket, 0)
-                self._supersede(action.sheep, replace(job, held=reason))
+        def write(position: int) -> None:
+            sheep = batch[position].sheep
+            if not (sheep.job and sheep.job.held == reason and not sheep.job.cancelled):
+                job = jobs.job_of(ticket, position)
+                intent.supersede(
+                    self.registry, sheep, replace(job, held=reason, held_for=cause, refusal=refusal)
+                )
 
         check_still_held(self.registry.dir)
-        files.overlapped(write, batch)
-        self._cancel_replaced([action for action in batch if action.verb is Verb.REPLACE])
+        files.overlapped(write, range(len(batch)))
+        intent.cancel_replaced(
+            self.registry, [action for action in batch if action.verb is Verb.REPLACE]
+        )
+
+
+def _doubts(slurm: SlurmConfig, shape: Shape) -> Iterator[str]:
+    for limit in shape.over.values():
+        yield f"{limit}, and a job asks for more. It may never start."
+    ranks = shape.nodes * shape.tasks_per_node
+    if slurm.gpus and ranks != slurm.gpus and not slurm.one_task_per_node:
+        yield f"additional_parameters gives {slurm.gpus} GPUs to {console.plural(ranks, 'rank')}."
+    name = os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")
+    if name != "USR2":
+        yield (
+            f"SUBMITIT_PREEMPT_SIGNAL={name} is ignored: a job is warned with SIGUSR2. Save on "
+            "that signal, or with `xp.should_stop()` or `on_preemption`."
+        )

@@ -2,24 +2,24 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dora_like import console
-from dora_like.backends.protocol import NoNodesNow, QueueFull
+from dora_like.backends.protocol import Backend, NoNodesNow, QueueFull
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.registry import jobs
+from dora_like.registry import work
+from dora_like.registry.causes import Cause
+from dora_like.registry.copies import shared_with_original
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
-from dora_like.registry.xp import XP
-from dora_like.shepherd import cancel as cancelling
-from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.plan import SENDS, Action, Verb, Wanted, can_cancel, plan
-from dora_like.shepherd.sheep import Sheep
-
-if TYPE_CHECKING:
-    from dora_like.shepherd.send import Sender
+from dora_like.runtime.xp import XP
+from dora_like.shepherd import cancel
+from dora_like.shepherd.batches import check_waits
+from dora_like.shepherd.plan import SENDS, Action, Verb, Wanted, coming, plan, wanted_of
+from dora_like.shepherd.send import Sender
+from dora_like.state.observe import Observer
+from dora_like.state.sheep import Sheep
 
 _END_WAIT = 600  # Seconds for cancelled jobs to leave their nodes.
 
@@ -32,16 +32,17 @@ class Shepherd:
         self, registry: Any, backend: str = "", damaged: Mapping[str, str] | None = None
     ) -> None:
         self.registry: Registry = getattr(registry, "registry", registry)
-        self._observer, self._backend = Observer(self.registry, for_grid=True), backend
+        self.observer, self._backend = Observer(self.registry, for_grid=True), backend
         self._damaged = damaged or {}
         self._spared: set[str] = set()
+        self._met_a_cap = False
 
     @property
-    def backend(self) -> Any:
-        return self._observer.backend(self._backend)
+    def backend(self) -> Backend:
+        return self.observer.backend(self._backend)
 
     def observe(self, xps: Iterable[XP]) -> dict[str, Sheep]:
-        flock = {sheep.xp.sig: sheep for sheep in self._observer.observe(xps)}
+        flock = {sheep.xp.sig: sheep for sheep in self.observer.observe(xps)}
         for sig in self._damaged.keys() & flock.keys():
             flock[sig] = Sheep(flock[sig].xp, None, State.UNKNOWN, self._damaged[sig], stuck=True)
         return flock
@@ -56,119 +57,157 @@ class Shepherd:
         backend = self.backend.name if any(one.parents for one in wanted) else ""
         actions = plan(wanted, observed, rules, dropped, backend, time.time())
         for action in actions:
-            if action.verb is not Verb.KEEP and (why := cancelling.owners_only(action.sheep)):
+            ends_a_job = action.verb is not Verb.KEEP and action.sheep.live_ids
+            if ends_a_job and (why := cancel.owners_only(action.sheep)):
                 action.verb, action.reason = Verb.KEEP, why
                 if action.sheep.xp.sig not in self._spared:
                     self._spared.add(action.sheep.xp.sig)
                     console.warn(f"XP {action.sheep.xp.sig} is kept: {why}.")
         return actions
 
-    def check(self, actions: Sequence[Action], sender: "Sender") -> None:
+    def check(
+        self, actions: Sequence[Action], observed: Mapping[str, Sheep], sender: Sender
+    ) -> None:
         """Let the backend refuse a config before anything is written, cancelled or sent."""
-        from dora_like.shepherd.send import wanted_of
-
-        coming = [action for action in actions if action.verb in (*SENDS, Verb.HOLD)]
-        distinct = {repr(wanted_of(b[0]).slurm): b[0] for b in sender.batches(coming)}
+        batches = sender.batches(coming(actions))
+        check_waits(batches, observed, sender.backend.most_awaited)
+        distinct = {sender.kind_of(wanted_of(batch[0])): batch[0] for batch in batches}
         # Unless a live job is at stake, only the real submission may say that no nodes will do.
-        replaces = any(action.sheep.live_ids for action in coming)
-        for order in [sender.order([action]) for action in distinct.values()]:
-            with suppress(QueueFull, *([] if replaces else [NoNodesNow])):
-                sender.backend.check(order)
+        replaces = any(action.sheep.live_ids for action in coming(actions))
+        for request in [sender.request([action]) for action in distinct.values()]:
+            try:
+                sender.backend.check(request)
+            except QueueFull:
+                self._met_a_cap = True
+            except NoNodesNow:
+                if replaces:
+                    raise
 
     def apply(
-        self, actions: Sequence[Action], observed: dict[str, Sheep], sender: "Sender | None"
+        self, actions: Sequence[Action], observed: dict[str, Sheep], sender: Sender | None
     ) -> None:
         """The caller holds the lock, and observed under it."""
         registry, flock = self.registry, list(observed.values())
-        self._mend(flock)
-        cancelling.cancel(registry, [(a.sheep, a.reason) for a in actions if a.verb is Verb.CANCEL])
+        if any(map(_needs_mending, flock)):
+            cancel.mend(registry, flock)
+        if dropped := [(a.sheep, a.reason) for a in actions if a.verb is Verb.CANCEL]:
+            cancel.record_and_cancel(registry, dropped)
         if sender is None:
             return
+        if self._met_a_cap:
+            self._make_room_to_check(list(filter(_replaces_settings, actions)), observed, sender)
         self._cancel_pending([a for a in actions if a.verb is Verb.REPLACE_PENDING], observed)
         sender.send([action for action in actions if action.verb in SENDS], observed)
+        held: dict[str, list[Action]] = {}
         for action in actions:
-            if action.verb is Verb.HOLD and action.wanted:
-                parents = [observed[sig] for sig in action.wanted.parents]
-                sender.hold([action], action.reason, parents)
+            if action.verb is Verb.HOLD:
+                held.setdefault(action.reason, []).append(action)
+        for reason, some in held.items():
+            for batch in sender.batches(some):
+                sender.hold(batch, reason, Cause.PARENT, observed)
 
-    def _mend(self, flock: Sequence[Sheep]) -> None:
-        """Finish what a command that died left undone, and rewrite what was damaged."""
-        registry = self.registry
-        for token, job in {s.job.token: s.job for s in flock if s.adopted and s.job}.items():
-            bases = [job_id.partition("_")[0] for job_id in job.ids]
-            jobs.write_receipt(registry, token, jobs.Receipt(bases, job.remote))
-        cancelling.cancel_jobs(registry, [orphan for sheep in flock for orphan in sheep.orphans])
-        for sheep in flock:
-            if sheep.damage and sheep.job:
-                jobs.write_job(registry, sheep.xp.sig, sheep.job)
+    def _make_room_to_check(
+        self, actions: list[Action], observed: dict[str, Sheep], sender: Sender
+    ) -> None:
+        """At a user's cap, Slurm says nothing else about a job. So one of the jobs to be replaced
+        leaves first, and a bad setting then costs no other."""
+        distinct = {repr(wanted_of(action).slurm): action for action in actions}
+        requests = [sender.request([action]) for action in distinct.values()]
+
+        def is_capped() -> bool:
+            try:
+                for request in requests:
+                    sender.backend.check(request)
+            except QueueFull:
+                return True
+            return False
+
+        if not is_capped():
+            return
+        first = min(actions, key=lambda action: action.sheep.status is not State.PENDING)
+        if first.verb is Verb.REPLACE_PENDING:
+            self._cancel_pending([first], observed)
+        else:
+            sender.hold([first], "its job was cancelled to be replaced", Cause.OTHER, observed)
+        if first.verb is not Verb.KEEP:
+            self._await_end([first.sheep.xp])
+        if is_capped():
+            raise XPError(
+                "the new Slurm settings cannot be checked while your queue is full. "
+                f"XP {first.sheep.xp.sig} is WAITING, and the others keep their jobs.\n"
+                "Run this again when there is room."
+            )
+
+    def _await_end(self, xps: Sequence[XP]) -> None:
+        """For jobs that were cancelled."""
+        deadline, pause = time.monotonic() + _END_WAIT, 0.2
+        while live := list(filter(_is_live, self.observe(xps).values())):
+            if time.monotonic() > deadline:
+                raise XPError(f"the job of XP {live[0].xp.sig} has not ended. Run this again.")
+            if pause == 0.2:
+                console.say(f"Waiting for {console.plural(len(live), 'job')} to end.")
+            with console.Progress("Waiting for the cancelled jobs to end"):
+                time.sleep(pause)
+            pause = min(pause * 1.5, 5)
 
     def _cancel_pending(self, actions: list[Action], observed: dict[str, Sheep]) -> None:
         """A job that has started since it was observed is kept after all."""
         if not actions:
             return
-        cancelling.cancel(self.registry, [(a.sheep, a.reason) for a in actions], to_replace=True)
+        cancel.record_and_cancel(
+            self.registry, [(a.sheep, a.reason) for a in actions], to_replace=True
+        )
         observed.update(self.observe(action.sheep.xp for action in actions))
         for action in actions:
             action.sheep = observed[action.sheep.xp.sig]
             if action.sheep.status is not State.WAITING:
                 action.verb, action.reason = Verb.KEEP, "it has just started"
-        cancelling.unmark(self.registry, [a.sheep for a in actions if a.sheep.live_ids])
+        cancel.unmark(self.registry, [a.sheep for a in actions if a.sheep.live_ids])
 
-    def cancel(self, xps: Sequence[XP], reason: str = "cancelled with xp") -> list[Sheep]:
-        """Returns those that had a job to cancel. An `xp run` is not a job."""
-        with cancelling.locked_to_cancel(self.registry, xps):
-            return self._cancel(xps, reason)
+    def clear(self, xps: Sequence[XP], keep: bool = False) -> None:
+        """Cancel, wait until no process is left, then delete their work, or `keep` it aside."""
+        self._refuse_to_clear(self.observe(xps).values())
+        with self.registry.lock():  # If nothing can be written, nothing is cancelled either.
+            cancel.cancel(self.registry, xps, "cleared").check()
+        self._await_end(xps)
+        with self.registry.lock(), console.Progress("Clearing", len(xps)) as progress:
+            flock = self.observe(xps).values()
+            self._refuse_to_clear(flock)
+            if live := list(filter(_is_live, flock)):
+                raise XPError(f"XP {live[0].xp.sig} has a job again. Nothing was deleted.")
+            for xp in xps:
+                work.clear(self.registry, xp.sig, keep)
+                progress.advance()
 
-    def _cancel(self, xps: Sequence[XP], reason: str) -> list[Sheep]:
-        with self.registry.lock():
-            flock = self._observer.observe(xps)
-            live = [s for s in flock if can_cancel(s) and not cancelling.owners_only(s)]
-            self._mend(flock)
-            cancelling.cancel(self.registry, [(sheep, reason) for sheep in live])
-        if left := [s for s in flock if _obstacle(s) and not s.in_foreground]:
-            raise XPError(
-                f"{console.plural(len(left), 'XP')} could not be cancelled, such as "
-                f"{left[0].xp.sig}: {_obstacle(left[0])}"
-            )
-        return live
+    def _refuse_to_clear(self, flock: Iterable[Sheep]) -> None:
+        for sheep in flock:
+            sig, recorded = sheep.xp.sig, sheep.job.registry if sheep.job else ""
+            if why := _obstacle(sheep):
+                raise XPError(f"XP {sig} may be running ({why}). Nothing was deleted.")
+            if why := shared_with_original(self.registry, sig, recorded):
+                raise XPError(f"XP {sig} cannot be cleared: {why}. Nothing was deleted.")
 
-    def clear(self, xps: Sequence[XP]) -> None:
-        """Cancel, wait until no process is left, then delete all but the XPs' identities."""
-        from dora_like.registry.removal import clear_folder
 
-        _refuse_if_held(self.observe(xps).values())
-        self._cancel(xps, "cleared")
-        deadline, pause = time.monotonic() + _END_WAIT, 0.2
-        while True:
-            with self.registry.lock():
-                flock = self.observe(xps).values()
-                _refuse_if_held(flock)
-                live = [sheep for sheep in flock if sheep.status in LIVE or sheep.orphans]
-                if not live:
-                    with console.Progress("Clearing", len(xps)) as progress:
-                        for xp in xps:
-                            clear_folder(self.registry, xp.sig)
-                            progress.advance()
-                    return
-            if time.monotonic() > deadline:
-                raise XPError(f"job {live[0].current_job_id} has not ended. Nothing was deleted.")
-            if pause == 0.2:
-                console.say(f"Waiting for {console.plural(len(live), 'job')} to end.")
-            time.sleep(pause)
-            pause = min(pause * 1.5, 5)
+def _needs_mending(sheep: Sheep) -> bool:
+    return bool(sheep.orphans or sheep.adopted or (sheep.damage and sheep.job))
+
+
+def _is_live(sheep: Sheep) -> bool:
+    return sheep.status in LIVE or bool(sheep.orphans)
+
+
+def _replaces_settings(action: Action) -> bool:
+    sheep = action.sheep
+    if action.verb not in SENDS or not (sheep.job and sheep.live_ids):
+        return False
+    return sheep.job.slurm != wanted_of(action).slurm.asked()
 
 
 def _obstacle(sheep: Sheep) -> str:
     """Why the XP may be running, with no way for us to end it."""
     if sheep.in_foreground or sheep.status is State.UNKNOWN:
         return sheep.reason or "`xp run` may hold it"
-    return cancelling.owners_only(sheep)
-
-
-def _refuse_if_held(flock: Iterable[Sheep]) -> None:
-    for sheep in flock:
-        if why := _obstacle(sheep):
-            raise XPError(f"XP {sheep.xp.sig} may be running ({why}). Nothing was deleted.")
+    return cancel.owners_only(sheep)
 
 
 def has_effect(actions: Iterable[Action], flock: Iterable[Sheep]) -> bool:
@@ -178,4 +217,4 @@ def has_effect(actions: Iterable[Action], flock: Iterable[Sheep]) -> bool:
         return action.verb is not Verb.HOLD or action.sheep.status is not State.WAITING
 
     acts = any(action.verb is not Verb.KEEP and is_news(action) for action in actions)
-    return acts or any(s.orphans or s.adopted or (s.damage and s.job) for s in flock)
+    return acts or any(map(_needs_mending, flock))

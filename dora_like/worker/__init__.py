@@ -1,1 +1,1 @@
-"""What runs inside a job or a foreground run: the claim, signals and the outcome."""
+"""What a job's script runs: each rank, then the last step."""

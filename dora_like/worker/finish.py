@@ -2,87 +2,84 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Container
 from contextlib import suppress
 
 from dora_like import console
-from dora_like.backends.slurm import inside
+from dora_like.attempt import claim, verdict
+from dora_like.backends.protocol import Change, Situation
 from dora_like.errors import XPError
+from dora_like.registry import stacks
 from dora_like.registry.attempts import Attempt, Outcome
+from dora_like.registry.causes import Cause
 from dora_like.registry.files import DamagedFile
-from dora_like.worker import claim, verdict
-from dora_like.worker.job import Here
+from dora_like.worker import on_done, remedies
+from dora_like.worker.job import RunningJob
 
 _REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
-_SRUN_GAVE_UP = (b"Unable to confirm allocation", b"Unable to contact slurm", b"Socket timed out")
 _MOST_BLIND_RESTARTS = 20  # A job that never reaches its claim has no attempts to count.
 
 
-def finish_slurm_job(here: Here, status: int) -> int:
-    never_launched = status != 0 and _srun_met_an_outage(here)
+def finish_job(job: RunningJob, status: int, signals: Container[int] = ()) -> int:
+    """`status` is that of the step that ran the ranks, and `signals` are those that it got."""
+    earlier = job.own_attempts()
+    attempt = earlier.pop() if earlier and earlier[-1].start.launch == job.launch else None
+    if attempt is None and status == 0:
+        return 0  # The ranks found the work done.
     # srun passes on the signal that killed a rank before Python had installed its handlers.
-    outcome = conclude(here, status, status == 128 + signal.SIGUSR2, _ask_slurm)
-    outcome.requeued |= never_launched and here.restart < _MOST_BLIND_RESTARTS
+    warned = signal.SIGUSR2 in signals or status == 128 + signal.SIGUSR2
+    log = job.ticket.log(job.job_id, 0)
+    never_launched = attempt is None and job.inside.start_met_outage(log)
+    evidence = gather(job, attempt, status, warned)
+    now = Situation() if evidence.is_clear else _ask_backend(job, evidence)
+    now.running &= signal.SIGTERM not in signals
+    outcome = verdict.judge(evidence, now, job.slurm, earlier)
+    change = remedies.remedy(job, outcome, earlier) if attempt else None
+    if attempt is None:
+        change = remedies.before_any_attempt(job) if outcome.end == "failed" else None
+        deserves_another = never_launched or (outcome.requeued and outcome.end != "failed")
+        outcome.requeued = bool(deserves_another or change) and job.restart < _MOST_BLIND_RESTARTS
+    else:
+        claim.release(job.registry, attempt, outcome)
+        then = " It goes back in the queue." if outcome.requeued else ""
+        console.say(f"xp: attempt {attempt.number}: {outcome.reason or outcome.end}.{then}")
     if outcome.requeued:
-        try:
-            inside.requeue()
-        except XPError as error:
-            outcome.requeued = False
-            outcome.reason += f", and could not be requeued: {error}"
-            console.say(f"xp: {outcome.reason}")
-            if attempt := _split_attempts(here)[0]:
-                attempt.end(outcome)
+        _requeue(job, attempt, outcome, change)
+    elif evidence.signals or any(one.outcome and one.outcome.end == "preempted" for one in earlier):
+        job.inside.forbid_requeue()
+    if not outcome.requeued:
+        on_done.from_a_job(job.registry, [job.sig], job.job_id)
     return 0 if outcome.end == "completed" else 1
 
 
-def _srun_met_an_outage(here: Here) -> bool:
-    """srun gives up on a controller that is down as the job starts, and says so only in the log."""
-    if _split_attempts(here)[0]:
-        return False
-    with suppress(OSError), open(here.ticket.log(here.job_id, 0), "rb") as log:
-        log.seek(max(log.seek(0, 2) - 1024, 0))
-        return any(words in line for line in log.readlines()[-2:] for words in _SRUN_GAVE_UP)
-    return False
-
-
-def _ask_slurm(evidence: verdict.Evidence) -> inside.Situation:
+def _ask_backend(job: RunningJob, evidence: verdict.Evidence) -> Situation:
     try:
-        now = inside.situation()
+        now = job.inside.situation()
         if now.running and not now.preempted and evidence.suggests_lost_node:
-            evidence.lost_node = not inside.nodes_answer()
-            now = inside.situation()
+            evidence.lost_node = not job.inside.nodes_answer()
+            now = job.inside.situation()
     except XPError as error:
         console.say(f"xp: judging by the ranks alone, since {error}")
-        return inside.Situation()
+        return Situation()
     return now
 
 
-def _split_attempts(here: Here) -> tuple[Attempt | None, list[Attempt]]:
-    """This start's attempt, if it came to one, and the job's earlier ones."""
-    ours = [attempt for attempt in here.attempts() if attempt.start.token == here.ticket.token]
-    return ours.pop() if ours and ours[-1].start.launch == here.launch else None, ours
+def _requeue(
+    job: RunningJob, attempt: Attempt | None, outcome: Outcome, change: Change | None
+) -> None:
+    try:
+        job.inside.requeue(change)
+    except XPError as error:
+        outcome.requeued, outcome.cause = False, Cause.NOT_REQUEUED
+        outcome.reason += f", and could not be requeued: {error}"
+        console.say(f"xp: {outcome.reason}")
+        if attempt:
+            attempt.end(outcome)
 
 
-def conclude(
-    here: Here, status: int, signalled: bool, ask: Callable[[verdict.Evidence], inside.Situation]
-) -> Outcome:
-    """`ask` is called only if the ranks' reports leave the cause open."""
-    attempt, earlier = _split_attempts(here)
-    if attempt is None and status == 0:
-        return Outcome("completed")  # The ranks found the work done.
-    evidence = _gather(here, attempt, status, signalled)
-    now = inside.Situation() if evidence.is_clear else ask(evidence)
-    outcome = verdict.judge(evidence, now, here.slurm, earlier)
-    if attempt is None:
-        outcome.requeued &= outcome.end != "failed" and here.restart < _MOST_BLIND_RESTARTS
-    else:
-        claim.release(here.registry, here.sig, attempt, outcome)
-        then = " It goes back in the queue." if outcome.requeued else ""
-        console.say(f"xp: attempt {attempt.number}: {outcome.reason or outcome.end}.{then}")
-    return outcome
-
-
-def _gather(here: Here, attempt: Attempt | None, status: int, signalled: bool) -> verdict.Evidence:
+def gather(
+    job: RunningJob, attempt: Attempt | None, status: int, signalled: bool
+) -> verdict.Evidence:
     evidence = verdict.Evidence(attempt.start.world_size if attempt else 1, [], status, signalled)
     deadline = time.monotonic() + (_REPORT_WAIT if status == 0 else 0)
     while attempt:
@@ -90,10 +87,13 @@ def _gather(here: Here, attempt: Attempt | None, status: int, signalled: bool) -
         if len(evidence.reports) == evidence.world_size or time.monotonic() > deadline:
             break
         time.sleep(0.5)
+    results = {report.result for report in evidence.reports}
+    if attempt and results & {"hung", "error"}:
+        evidence.late = stacks.read_finding(attempt, "silence" if "hung" in results else "timeout")
     with suppress(DamagedFile):
-        job = here.current_job()
-        if job is None:
+        record = job.current_job()
+        if record is None:
             evidence.cancelled = "replaced by a newer job"
-        elif not job.resubmit:
-            evidence.cancelled = job.cancelled
+        elif not record.resubmit:
+            evidence.cancelled = record.cancelled
     return evidence

@@ -1,64 +1,92 @@
 """The job that this process belongs to, and whether it may start."""
 
-import os
-from dataclasses import dataclass
+import time
+from functools import cached_property
+from typing import Any
 
-from dora_like import console, env
-from dora_like.backends.shell import REFUSAL
-from dora_like.backends.slurm import inside
-from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.attempt import claim, verdict
+from dora_like.backends import get_inside
+from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
-from dora_like.registry import files
-from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry import disk, files, jobs, packages
+from dora_like.registry.attempts import Attempt, Outcome, Start, read_attempts
 from dora_like.registry.dora_jobs import read_dora_job
 from dora_like.registry.jobs import Job, Ticket, read_job
+from dora_like.registry.recovery import read_or_recover_job
+from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.snapshots import git
+
+_PARENTS_TRUSTED_FOR = 120  # Seconds, after a sibling found that they had all completed.
 
 
-@dataclass
-class Here:
+class RunningJob:
     """One start of one member of a ticket."""
 
-    ticket: Ticket
-    index: int
-    job_id: str
-    restart: int
-
-    def __post_init__(self) -> None:
-        member = self.ticket.members[self.index]
+    def __init__(self, ticket: Ticket, position: int | None = None) -> None:
+        """`position` is for a pack."""
+        self.ticket, self.inside = ticket, get_inside(ticket.backend)
+        self.job_id, self.restart = self.inside.job_id, self.inside.restart
+        self.position = self.inside.index if position is None else position
+        member = ticket.members[self.position]
         self.sig, self.argv, self.excluded = member["sig"], member["argv"], member["excluded"]
-        self.registry = Registry(DoraConfig().update(self.ticket.dora))
-        self.slurm = SlurmConfig(**self.ticket.slurm)
-        self.launch = f"{self.ticket.token}:{self.job_id}:{self.restart}"
+        self.launch = f"{ticket.token}:{self.job_id}:{self.restart}"
+        self.log_name = self.sig if ticket.pack else self.job_id
 
-    @classmethod
-    def find(cls, ticket_path: str) -> "Here":
-        ticket = files.read_as(Ticket, ticket_path)
-        if ticket is None:
-            raise XPError(f"{os.uname().nodename} cannot see the output folder: no {ticket_path}.")
-        if ticket.backend == "local":
-            job_id, index, restart, _ = env.LOCAL_JOB.get().split(",")
-            return cls(ticket, int(index), job_id, int(restart))
-        return cls(ticket, inside.array_index(), inside.job_id(), inside.restart_count())
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.ticket.dora_config())
+
+    @cached_property
+    def slurm(self) -> SlurmConfig:
+        """The XP's own. In a pack, its GPUs are those of its slot."""
+        slurm = self.ticket.slurm_config()
+        if self.ticket.pack:
+            slurm.gpus = -(-slurm.gpus // self.ticket.pack["slots"])
+            slurm.one_task_per_node = bool(self.ticket.slurm.get("one_task_per_node"))
+        return slurm
+
+    def new_start(self, holder: int, code: dict[str, Any], **fields: Any) -> Start:
+        ticket = self.ticket
+        # With `--clusters`, that is not the one that it was submitted from.
+        cluster = self.inside.cluster or ticket.cluster
+        return claim.new_start(
+            self.argv, self.excluded, holder, git=code, log=ticket.log_pattern(self.log_name),
+            token=ticket.token, job_id=self.job_id, restart=self.restart, backend=ticket.backend,
+            user=ticket.user, cluster=cluster, launch=self.launch, **fields,
+        )  # fmt: skip
+
+    def close_dead(self, attempt: Attempt) -> Outcome:
+        """For an attempt whose processes are gone, and whose last step was lost."""
+        if attempt.all_ranks_succeeded():
+            outcome = Outcome("completed", ended=attempt.reports()[0].time)
+        else:
+            evidence = verdict.Evidence(attempt.start.world_size, attempt.reports(), 1)
+            outcome = verdict.vanished(evidence, attempt.last_sign_of_life(self.registry))
+        claim.release(self.registry, attempt, outcome)
+        return outcome
 
     def current_job(self) -> Job | None:
         """The XP's job record, if it is still ours."""
-        from dora_like.registry.recovery import read_or_recover_job
-
-        job = read_or_recover_job(self.registry, self.sig)
-        return job if job and job.token == self.ticket.token else None
+        record = read_or_recover_job(self.registry, self.sig)
+        return record if record and record.token == self.ticket.token else None
 
     def attempts(self) -> list[Attempt]:
-        return read_attempts(self.registry, self.sig, fresh=True)
+        return read_attempts(self.registry, self.sig)
 
-    def may_start(self) -> bool:
+    def own_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts() if attempt.start.token == self.ticket.token]
+
+    def may_start(self, attempts: list[Attempt] | None = None) -> bool:
         """False if the work is done already. Raises if this job must not run."""
-        job = self.current_job()
-        if job is None:
+        self.registry.refresh(self.sig)
+        record = self.current_job()
+        if record is None:
             raise XPError(f"a newer job has taken its place for XP {self.sig}.")
-        if job.cancelled and not job.resubmit:
-            raise XPError(f"it was cancelled ({job.cancelled}).")
-        since = [attempt for attempt in self.attempts() if attempt.number > job.attempts_before]
+        if record.cancelled and not record.resubmit:
+            raise XPError(f"it was cancelled ({record.cancelled}).")
+        attempts = self.attempts() if attempts is None else attempts
+        since = [attempt for attempt in attempts if attempt.number > record.attempts_before]
         if any(attempt.completes(self.excluded) for attempt in since):
             return False
         for attempt in since:
@@ -66,41 +94,44 @@ class Here:
             if end == "stopped":
                 raise XPError("the XP was stopped early.")
             # A follow-up job starts after an `scancel` too. A requeue by hand is meant to run.
-            if end == "cancelled" and attempt.start.token == job.token and self.slurm.dependents:
+            if end == "cancelled" and attempt.start.token == record.token and self.slurm.dependents:
                 raise XPError("it was cancelled.")
-        has_started = any(attempt.start.token == job.token for attempt in since)
-        for parent in () if has_started else self.ticket.parents:
-            if not _has_completed(self.registry, parent):
-                raise XPError(f"its parent {parent} has not completed.")
         return True
 
 
-def _has_completed(registry: Registry, sig: str) -> bool:
-    job, attempts = read_job(registry, sig, fresh=True), read_attempts(registry, sig, fresh=True)
-    if job is None and read_dora_job(registry, sig):
+def provenance(ticket: Ticket) -> dict[str, Any]:
+    """With no snapshot, a job runs the code that it finds, and not what was submitted."""
+    registry = ticket.dora["dir"]
+    now = {} if ticket.code else git.describe(ticket.root, registry)
+    return {**ticket.git, **now, "code": ticket.code, "packages": packages.record(registry)}
+
+
+def check_parents(job: RunningJob) -> None:
+    """Slurm cannot always wait for exactly the parents, and knows nothing of those run by hand."""
+    ticket = job.ticket
+    if not ticket.parents or job.own_attempts():
+        return
+    if time.time() - jobs.parents_completed_at(ticket) < _PARENTS_TRUSTED_FOR:
+        return
+    done = files.overlapped(lambda sig: has_completed(job.registry, sig), ticket.parents)
+    for parent, is_done in zip(ticket.parents, done, strict=True):
+        if not is_done:
+            raise XPError(f"its parent {parent} has not completed.")
+    jobs.note_parents_completed(ticket)
+
+
+def has_completed(registry: Registry, sig: str) -> bool:
+    disk.refresh(registry.folder(sig))  # The child will look for the parent's files.
+    record = read_job(registry, sig)
+    if record is None and read_dora_job(registry, sig):
         return True  # Dora ran it, and the plan saw it completed.
-    since = [attempt for attempt in attempts if not job or attempt.number > job.attempts_before]
+    before = record.attempts_before if record else 0
+    since = [attempt for attempt in read_attempts(registry, sig) if attempt.number > before]
+    final = jobs.read_final(registry, sig)  # A purge may have spared it, and not the attempts.
+    if record and final and final.token == record.token and final.state is State.COMPLETED:
+        return True
     return any(
-        attempt.completes(job.excluded if job else None)
+        attempt.completes(record.excluded if record else None)
         or (attempt.start.token and not attempt.outcome and attempt.all_ranks_succeeded())
         for attempt in since
     )
-
-
-def run_step(step: str, ticket_path: str, *arguments: str) -> int:
-    try:
-        here = Here.find(ticket_path)
-        if step == "rank":
-            from dora_like.worker.supervisor import run_rank
-
-            return run_rank(here)
-        if step == "local":
-            from dora_like.worker.local_job import run_local_job
-
-            return run_local_job(here, int(arguments[0]))
-        from dora_like.worker.finish import finish_slurm_job
-
-        return finish_slurm_job(here, int(arguments[0]))
-    except XPError as error:
-        console.say(" ".join(str(error).split("\n")), REFUSAL)
-        return 1

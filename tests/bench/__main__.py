@@ -21,11 +21,17 @@ from stage import Stage  # noqa: E402
 
 SECTIONS = {
     "versus": "Against Dora 0.1.13",
+    "packs": "Packs",
     "growth": "Growth",
+    "pipelines": "Pipelines",
     "load": "Load on the disk and on Slurm",
+    "reading": "Reading metrics",
     "start": "What is added to a program's start",
     "queries": "Queries and reports",
+    "top": "`xp top`",
+    "remote": "Working from a laptop",
     "sweep": "Early stopping",
+    "adaptive": "Adaptive search",
 }
 
 
@@ -44,7 +50,9 @@ def parse():
 
 def conditions():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    cores = (
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.fingerprint()}"
+    )
     load = f"a load average of {os.getloadavg()[1]:.1f}"
     return f"Measured on {cores}, with Python {platform.python_version()} and {load}."
 

@@ -1,7 +1,6 @@
 """What a command asks of the disk and of Slurm, counted with strace."""
 
 import fcntl
-import json
 import os
 import pty
 import re
@@ -13,14 +12,13 @@ import termios
 from contextlib import suppress
 from itertools import pairwise
 
-from figures import Figure, duration
-from harness import TESTS, XP, wait_until
-from stage import sigs_of, timed
+from figures import Figure
+from harness import XP, Cluster, Project, wait_until
+from stage import PLAIN_PROGRAM, sigs_of
 
 from dora_like import Link
 
-SIZE, LATENCY = 1000, 0.002
-SLOW_DISK = TESTS / "fixtures/slow_disk.py"
+SIZE, ON_NFS = 1000, 300
 STRACE = ["strace", "-f", "-y", "-qq", "-s", "0", "-e", "trace=%file,%desc"]
 BY_NAME = re.compile(r'^\d+ +\w+\([^)]*"/')
 SLURM_CALL = re.compile(r'execve\("[^"]*/(squeue|sacct|sinfo|scontrol|sbatch|scancel)".* = 0$')
@@ -121,16 +119,35 @@ def measure(stage, options):
     yield slurm("the first look after they were cancelled", traced(project, *grid), 2)
     assert {row["state"] for row in project.submit(name="bench")} == {"CANCELLED"}
     yield slurm("a look once all have ended", traced(project, *grid), 0)
-    yield from on_a_slow_disk(stage.plain(SIZE))
+    stage.close()
+    yield from on_nfs(stage)
 
 
-def on_a_slow_disk(project):
-    report, grid = project.scratch / "calls.json", ["grid", "bench", "--no_monitoring"]
-    for work in ("a first submission", "the grid again"):
-        timing = timed(project, sys.executable, SLOW_DISK, report, LATENCY, *grid)
-        assert len(project.cluster.queue()) == SIZE
-        waits = len(json.loads(report.read_text())["calls"]) * LATENCY
-        yield Figure(
-            f"{work}, if each call by path takes {duration(LATENCY)}",
-            f"{duration(timing.seconds)}; in turn, the calls alone would take {duration(waits)}",
-        )
+def on_nfs(stage):
+    """By the client's own count. A grid of one XP shows what does not depend on their number."""
+    cluster = Cluster(stage.folder / "nfs", NFS="4.2").up()
+    try:
+        counts = [calls_to_the_server(cluster, stage.folder, size) for size in (1, ON_NFS + 1)]
+    finally:
+        cluster.down()
+    works = {"a first submission": 45, "the grid again": 10}
+    for (work, most), one, many in zip(works.items(), *counts, strict=True):
+        each = (many - one) / ON_NFS
+        work = f"calls to a real NFS server: {work}"
+        yield Figure(work, f"{each:.1f} an XP", f"at most {most}", each <= most)
+
+
+def calls_to_the_server(cluster, folder, size):
+    project = Project(cluster.folder / f"share/p{size}", cluster, folder / f"scratch{size}")
+    project.train(PLAIN_PROGRAM).grid(
+        f"[launcher.slurm(partition='parked', mem_per_gpu=0.1)(seed=n) for n in range({size})]"
+    )
+
+    stats, grid = "cat /proc/self/mountstats", f"{XP} grid g --no_monitoring >/dev/null"
+    script = f"{stats}; " + f"{grid}; echo @; {stats}; " * 2
+    totals = [
+        sum(map(int, re.findall(r"(?m)^\s+[A-Z_]+: (\d+) ", part)))
+        for part in project.run("sh", "-ec", script).stdout.split("@\n")
+    ]
+    assert len(project.submit()) == size
+    return [after - before for before, after in pairwise(totals)]

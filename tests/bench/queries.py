@@ -25,11 +25,12 @@ def measure(stage, options):
         ls["wall_s"] < 2 and ls["peak_mb"] < 300,
     )
     first = f"{duration(ls['first']['wall_s'])} and {ls['first']['peak_mb']} MB"
-    yield Figure("the same, as the first command to see that they have all ended", first)
+    work = "the same, as the first command to see that they have all ended"
+    yield Figure(work, first, "under 3 s", ls["first"]["wall_s"] < 3)
     report = measured("measure_report", stage.folder / "report")
     yield Figure(
         "a report on 1,000 XPs with 10,000 rows each, with every curve's peak",
         f"{report['size_mb']} MB, written in {duration(report['wall_s'])}",
-        "under 20 MB",
-        report["size_mb"] < 20,
+        "under 20 MB and 15 s",
+        report["size_mb"] < 20 and report["wall_s"] < 15,
     )

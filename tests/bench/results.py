@@ -15,10 +15,11 @@ import time
 from pathlib import Path
 
 from dora_like.conf import DoraConfig
+from dora_like.identity.comparison import basis_of
+from dora_like.identity.signature import digest, signature
 from dora_like.registry import grids, jobs, journal, records
 from dora_like.registry.attempts import Outcome, Start, create_attempt
 from dora_like.registry.history import History
-from dora_like.registry.signature import digest, signature
 from dora_like.registry.store import Registry
 
 XP = str(Path(sys.executable).parent / "xp")
@@ -41,6 +42,7 @@ def add_xp(registry, values, defaults=DEFAULTS):
     argv, whole = [f"{key}={value}" for key, value in delta], {**defaults, **values}
     record = records.Record(argv, delta, {}, *[digest(json.dumps(whole))] * 2)
     config = records.Config(argv, delta, whole, {})
+    record.basis = basis_of(config)
     assert records.create_folder(registry, signature(delta), record, config.encode())
     return signature(delta)
 

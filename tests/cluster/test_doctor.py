@@ -51,7 +51,7 @@ def test_doctor_reports_each_problem_and_goes_on(slurm_project):
     project.wrap_command("sacct", "echo Slurm accounting storage is disabled >&2; exit 1")
     found = checks(project, "-p", "cpu", code=1)
     assert found["accounting"]["status"] == "warning" and list(failures(found)) == ["default job"]
-    found = checks(project.train("raise ValueError('oops')"), code=1)
+    found = checks(project.train("import dora_like; raise ValueError('oops')"), code=1)
     assert failures(found) == {"project": "ValueError: oops"} and "partitions" in found
 
 

@@ -116,6 +116,8 @@ def test_a_clear_that_is_killed_leaves_all_of_the_work_or_none(project):
     work = files_of(folder)
     for step in itertools.count(1):
         assert was_killed(project, step, *SUBMIT, "--clear", "--yes")
+        for lock in project.outputs.glob(".lock*"):  # Breaking it would add steps to the next run.
+            lock.unlink()
         if files_of(folder) != work:
             break
     assert states(project.submit("--dry_run")) == ["NEW"]

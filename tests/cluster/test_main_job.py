@@ -35,6 +35,16 @@ def test_a_grid_trains_across_nodes_and_follows_its_edits(slurm_project):
     assert slurm_project.cluster.run(*accounts).split() == ["2"]
 
 
+def test_the_same_grid_trains_on_slurm_24_11(new_cluster, tmp_path):
+    project = Project(tmp_path / "project", new_cluster(SUITE="trixie"))
+    assert "24.11" in project.cluster.run("sinfo", "--version")
+    train_rerun_and_edit(project)
+
+
+def test_the_same_grid_trains_on_nfs(nfs_project):
+    train_rerun_and_edit(nfs_project)
+
+
 @pytest.mark.slow
 def test_the_same_grid_completes_with_no_slurm(project):
     project.env.update(XP_BACKEND=None, XP_LOCAL_CORES="6")

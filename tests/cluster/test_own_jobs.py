@@ -38,7 +38,7 @@ def test_requeued_job_takes_over_the_claim_that_it_left_on_another_node(slurm_pr
     toy = "--gate=never --gate_times=1"
     job = sbatch(project, f"{XP} run -- {toy}; sleep $((SLURM_RESTART_COUNT ? 0 : 3600))")
     (first,) = await_events(project, "looping", 1)
-    project.run("sh", "-c", f"kill -9 {first['pid']}")
+    project.run("sh", "-c", f"kill -9 $(ps -o ppid= {first['pid']})")  # Its supervisor.
     project.run("scontrol", "requeuehold", job)
     wait_until(lambda: project.cluster.queue("%T") == ["PENDING"])
     project.run("scontrol", "update", f"job={job}", f"ExcNodeList={first['host']}", "StartTime=now")

@@ -130,7 +130,9 @@ def test_a_dead_process_loses_the_lock(slurm_project, host, seconds):
 
 def test_a_submitter_that_was_paused_until_it_lost_the_lock_sends_nothing_more(slurm_project):
     project, paused = slurm_project.train(), slurm_project.scratch / "paused"
-    break_sbatch_once(project, f'kill -STOP $PPID; $REAL "$@"; touch {paused}')
+    break_sbatch_once(
+        project, f'job=$(cat); kill -STOP $PPID; $REAL "$@" <<<"$job"; touch {paused}'
+    )
     project.grid(f"for n in (1, 2):\n    launcher.slurm({PARKED}, time=n)(seed=n)")
     sleeper = project.start(XP, *SUBMIT, host="node5")
     wait_until(paused.exists)

@@ -156,7 +156,7 @@ def test_force_gives_up_what_cannot_be_checked_from_here(project, sweep, holder)
             attempt = create_attempt(registry, sig, 1, start)
         if holder == "damaged":
             Path(attempt.folder, "start.json").write_text("")
-    assert "add --force" in project.xp("cancel", sig, code=1).stderr
+    assert "use `xp cancel --force`" in project.xp("cancel", sig, code=1).stderr
     assert project.info(sig)["state"] == "UNKNOWN"
     [row] = project.json("cancel", sig, "--force")
     assert (row["state"], row["cancelled"]) == ("CANCELLED", True)
@@ -196,14 +196,14 @@ def test_cancel_ends_an_xp_run_only_by_its_signature(project):
 def test_gc_between_a_snapshot_and_its_ticket_loses_no_job(project):
     saving_project(project).grid(f"""
         import subprocess
-        from dora_like.shepherd import snapshots
+        from dora_like.snapshots import create
 
-        def then_gc(*args, real=snapshots.snapshot):
-            snapshots.snapshot, folder = real, real(*args)
+        def then_gc(*args, real=create.snapshot):
+            create.snapshot, folder = real, real(*args)
             assert "snapshot" in subprocess.check_output([{XP!r}, "gc", "--yes"], text=True)
             return folder
 
-        snapshots.snapshot = then_gc
+        create.snapshot = then_gc
         launcher()
     """)
     assert [row["state"] for row in project.finish()] == ["COMPLETED"]

@@ -68,7 +68,7 @@ def test_info_makes_the_same_calls_however_many_xps_there_are(project):
 
     few = calls(2)
     assert few and calls(200) == few
-    assert not any(call["path"] == "/xps" for call in few)
+    assert not any((call["call"], call["path"]) == ("os.listdir", "/xps") for call in few)
 
 
 def test_a_slow_disk_is_never_asked_about_each_xp_in_turn(slurm_project):

@@ -1,12 +1,14 @@
 """What users stored with any release opens whole, in another folder and with no Slurm."""
 
 import json
+import sys
 
 import pytest
 from harness import TESTS, states
 
 from dora_like.registry.files import FORMAT
 
+QUEUED = sorted(TESTS.glob("fixtures/queued-*.tar.gz"))
 PATHS = ("folder", "log", "code")
 
 
@@ -29,3 +31,39 @@ def test_a_stored_registry_opens_whole_and_its_xps_resume(project, version):
     # From step 0 it would fail again, so this passes only by resuming from the stored checkpoint.
     project.xp("run", "--sig", rows[2]["sig"], "--", "--fail_at=0")
     assert project.info(rows[2]["sig"])["steps"] == 3
+
+
+def unpack_queued(project, path):
+    project.run("tar", "-xzf", path, "--no-same-owner")
+    for file in [project.root / "queued.sh", *project.outputs.rglob("*.json")]:
+        text = file.read_text().replace("@PYTHON@", sys.executable)
+        file.write_text(text.replace("@ROOT@", str(project.root)))
+
+
+@pytest.mark.parametrize("path", QUEUED, ids=lambda path: path.name)
+def test_a_job_that_an_earlier_release_queued_runs_and_requeues(slurm_project, path):
+    project = slurm_project
+    unpack_queued(project, path)
+    job_id = project.run("sbatch", "--parsable", "queued.sh").stdout.strip()
+    [receipt] = project.outputs.glob("tickets/*/receipt.json")
+    receipt.write_text(json.dumps({**json.loads(receipt.read_text()), "ids": [job_id]}))
+    assert states(project.submit()) == ["PENDING"] * 2
+    project.run("scontrol", "release", job_id)
+    rows = project.finish("--check")
+    assert [(r["job_id"], r["attempts"]) for r in rows] == [(f"{job_id}_0", 1), (f"{job_id}_1", 2)]
+    assert len(project.events("end", rows[0]["sig"])) == 4
+
+
+@pytest.mark.parametrize("path", QUEUED, ids=lambda path: path.name)
+def test_pickles_that_an_earlier_release_wrote_load(project, path):
+    unpack_queued(project, path)
+    script = """if True:
+        import pickle, dora_like, proj.train
+        things = pickle.load(open("things.pkl", "rb"))
+        xp = things["xp"]
+        assert things["main"] is proj.train.main and type(things["plain"]) is dora_like.XP
+        assert isinstance(xp, dora_like.XP) and xp.cfg.lr == things["cfg"].lr == 0.5
+        assert xp.link.history == [{"loss": 0.5}] and xp.checkpoints.save
+        assert xp.sig == proj.train.main.get_xp(xp.argv).sig
+    """
+    project.run(sys.executable, "-c", script)

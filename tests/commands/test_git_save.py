@@ -1,9 +1,12 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 from checkouts import TRAIN, commit_all, saving_project
-from harness import states
+from harness import XP, states, wait_until
+
+from dora_like.registry.local_jobs import ask_to_cancel
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +27,7 @@ def test_info_shows_the_commit_and_its_dirt_without_a_snapshot(project):
     project.xp("run")
     clean = project.xp("info", "--sig", "97d170e1").stdout
     project.write("proj/new.py", "")
-    project.xp("run")
+    project.xp("run", "--clear")
     assert commit[:8] in clean
     assert "uncommitted" not in clean
     info = project.info("97d170e1")
@@ -100,3 +103,28 @@ def test_queued_job_keeps_its_machines_default_after_the_grid_ran_with_edited_co
     assert project.train(source + "# An edit.\n").submit()[1]["state"] == "PENDING"
     project.open_gate()
     assert project.wait_for(queued, "COMPLETED", "FAILED")["state"] == "COMPLETED"
+
+
+def test_a_monitor_that_has_only_cancelled_so_far_sends_a_waiting_xp_with_a_snapshot(project):
+    project.env["XP_LOCAL_CORES"] = "1"
+    grid = """
+        launcher.slurm_(gpus=0)
+        launcher(seed=1, gate='gate')
+        launcher.slurm(max_pending=0.05)(seed=2)
+        launcher.slurm(time=9)(seed=3)
+    """
+    saving_project(project).grid(grid.replace("0.05", "None"))
+    _, late, waiting = project.submit()
+    project.grid(grid)
+    monitor = project.start(XP, "grid", "g", "-i", "0.01")
+    project.wait_for(late["sig"], "CANCELLED")
+    # What a command leaves behind if it is killed as it replaces a pending job.
+    path = project.outputs / "xps" / waiting["sig"] / ".xp/job.json"
+    job = {**json.loads(path.read_text()), "cancelled": "time: 9 -> 8", "resubmit": True}
+    path.with_name("new").write_text(json.dumps(job))
+    path.with_name("new").rename(path)
+    ask_to_cancel(project.outputs / "tickets" / job["token"], "request", [0], True)
+    wait_until(lambda: json.loads(path.read_text())["token"] != job["token"])
+    project.open_gate()
+    monitor.wait()
+    assert Path(project.events("ran", waiting["sig"])[0]["cwd"]).parent.name == "codes"

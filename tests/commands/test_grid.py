@@ -134,6 +134,24 @@ def test_ctrl_c_leaves_the_jobs_running_and_says_so(project):
     assert project.finish("--check")[0]["attempts"] == 1
 
 
+@pytest.mark.parametrize("lazy", ["yield launcher()", "return map(launcher, [{}])"])
+def test_an_explorer_that_would_list_its_xps_later_is_refused(project, lazy):
+    project.train().grid(lazy)
+    assert "plain function" in project.xp("grid", "g", code=1).stderr
+    assert not project.outputs.exists()
+
+
+@pytest.mark.slow
+def test_local_jobs_get_amd_gpus_and_nothing_hides_those_that_we_cannot_list(project):
+    project.train().grid("for seed in (1, 2): launcher(seed=seed, gate='gate')")
+    project.submit(env={"ROCR_VISIBLE_DEVICES": "4,6"})
+    project.grid("launcher(seed=3)\nlauncher.slurm(gpus=0)(seed=4)", "other")
+    rows = project.submit() + project.finish(name="other")
+    wait_until(lambda: len(project.events("start")) == 4)
+    devices = [project.events("start", row["sig"])[0]["devices"] for row in rows]
+    assert devices == ["0", "1", None, ""]
+
+
 @pytest.mark.slow
 def test_local_jobs_get_distinct_gpus_and_queue_for_them(project):
     project.env["CUDA_VISIBLE_DEVICES"] = "3,5,7"

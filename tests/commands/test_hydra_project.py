@@ -6,7 +6,7 @@ import sys
 import pytest
 from harness import states
 
-from dora_like.registry.signature import signature
+from dora_like.identity.signature import signature
 
 pytestmark = pytest.mark.slow
 

@@ -12,6 +12,38 @@ OWN_HANDLER = """
 if attempt == 1:
     signal.signal(signal.SIGUSR2, lambda *_: setattr(xp.cfg, "gate", ""))
 """
+TERMINATES_FORKS = """
+import ctypes, multiprocessing
+fork = multiprocessing.get_context("fork")
+
+def hang_in_native_code(started):
+    lock = ctypes.create_string_buffer(64)
+    ctypes.PyDLL(None).pthread_mutex_lock(lock)
+    started.set()
+    ctypes.PyDLL(None).pthread_mutex_lock(lock)
+
+def tick(started):
+    started.set()
+    while True:
+        time.sleep(0.01)
+
+def terminate(target, once_started):
+    started = fork.Event()
+    child = fork.Process(target=target, args=[started])
+    child.start()
+    if once_started:
+        started.wait()
+        os.kill(child.pid, signal.SIGUSR2)
+    child.terminate(), child.join(60), child.kill()
+    assert child.exitcode == -signal.SIGTERM, (target, once_started, child.exitcode)
+
+for once_started in [True, False] * 10:
+    terminate(hang_in_native_code, once_started)
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, ()) & {signal.SIGTERM, signal.SIGUSR2}
+ours = signal.signal(signal.SIGTERM, lambda *args: ours(*args))  # As Lightning chains handlers.
+terminate(tick, once_started=True)
+signal.signal(signal.SIGTERM, ours)
+"""
 SUBPROCESS = """
 if attempt == 1:
     script = 'touch "$SCRATCH/ready"; until [ -e "$SCRATCH/warned" ]; do sleep 0.1 || exit; done'
@@ -210,15 +242,9 @@ def test_a_replacement_waits_for_the_last_rank_of_the_job_it_replaces(project):
 
 
 def test_a_program_that_listens_for_sigterm_can_still_terminate_its_children(project):
-    before = """
-import multiprocessing
-started = multiprocessing.Event()
-multiprocessing.set_start_method("fork", force=True)
-child = multiprocessing.Process(target=lambda: started.set() or time.sleep(3600))
-child.start(), started.wait(), child.terminate(), child.join()
-"""
-    flock = Flock(project.train(), xp={"polite": True, "before": before})
+    flock = Flock(project.train(), xp={"polite": True, "before": TERMINATES_FORKS})
     assert flock.finish() == {"xp": "COMPLETED completed"}
+    project.xp("run", "--", "--polite", f"--before={TERMINATES_FORKS}")
 
 
 def test_a_process_group_that_hangs_on_shutdown_does_not_hold_the_job(either_project):

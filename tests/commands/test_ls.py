@@ -134,7 +134,8 @@ def test_damaged_and_dora_folders_leave_gaps(project, sweep):
 
 
 def test_forks_show_the_default_that_tells_them_apart(project, sweep):
-    fork, config = sweep["base"] + "ab", records.Config([], [], {"optim.name": "sgd"}, {})
+    values = records.read_config(project.registry, sweep["base"]).values | {"optim.name": "sgd"}
+    fork, config = sweep["base"] + "ab", records.Config([], [], values, {})
     records.create_folder(
         project.registry, fork, records.Record([], [], {}, "", ""), config.encode()
     )

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+from harness import TESTS
 
 SIG = "97d170e1"
 TRAIN = """
@@ -86,36 +87,61 @@ def test_error_in_the_users_import_keeps_its_traceback(project):
     assert 'paths.py", line 1' in said and "No module named 'missing_library'" in said
 
 
-def test_reading_imports_nothing_until_something_that_the_import_read_changes(project):
-    read = "os.environ.get('TOKEN', 'out') + pathlib.Path('suffix.txt').read_text()"
-    package(project, folder=read).write("suffix.txt", "puts")
-    project.xp("run")
-    assert folder(project, cwd="proj", env={"UNREAD": "1"}) == f"{project.outputs}/xps/{SIG}"
+def test_reading_imports_nothing_until_the_code_or_the_environment_changes(project):
+    package(project, folder="os.environ.get('TOKEN', 'out') + 'puts'").xp("run")
+    new_shell = {"SHLVL": "7", "SSH_CLIENT": "10.0.0.1 1 22", "TMUX_PANE": "%3"}
+    assert folder(project, cwd="proj", env=new_shell) == f"{project.outputs}/xps/{SIG}"
     assert imports(project) == 1
 
     def reads(name, **options):
         shutil.copytree(project.outputs, project.root / name)
         return folder(project, **options) == f"{project.root}/{name}/xps/{SIG}"
 
-    project.write("suffix.txt", "come")
-    assert reads("outcome")
-    assert reads("income", env={"TOKEN": "in"})
-    project.write("proj/paths.py", "import os\nos.environ.get('TOKEN')\nFOLDER = 'edited'")
+    assert reads("hunter2puts", env={"TOKEN": "hunter2"})
+    project.write("proj/paths.py", "FOLDER = 'edited'")
     assert reads("edited", env={"TOKEN": "hunter2"})
     [memory] = project.scratch.glob("cache/projects/*")
-    assert "TOKEN" in memory.read_text() and "hunter2" not in memory.read_text()
+    assert "hunter2" not in memory.read_text()
     project.write("pyproject.toml", "[tool.xp]\ndir = 'configured'")
     assert reads("configured")
 
 
-@pytest.mark.slow
-def test_torch_reading_the_whole_environment_voids_no_memory_but_the_project_doing_so_does(project):
-    package(project, folder="__import__('torch') and 'outputs'").xp("run")
-    folder(project, env={"NEW_SHELL": "1"})
-    assert imports(project) == 1
-    package(project, folder="dict(os.environ).get('WHERE', 'outputs')").xp("run")
-    project.outputs.rename(project.root / "moved")
-    assert folder(project, env={"WHERE": "moved"}) == f"{project.root}/moved/xps/{SIG}"
+def test_the_import_sees_the_interpreter_as_it_is(project):
+    plain = "type(os.environ) is os._Environ and type(open) is type(len)"
+    package(project, folder=f"'outputs' if {plain} else 1 / 0").xp("run")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("rm", SIG, "-y"), ("gc", "--unlisted", "-y"), ("cancel", SIG), ("info", "-Cf", SIG)],
+)
+def test_commands_that_delete_or_cancel_find_the_registry_afresh_and_name_it(project, command):
+    package(project, folder="os.popen('cat branch').read()").write("branch", "main")
+    project.xp("run")
+    shutil.copytree(project.root / "main", project.root / "feature")
+    project.write("branch", "feature")
+    assert f"Registry: {project.root}/feature\n" in project.xp(*command).stderr
+    assert (project.root / "main/xps" / SIG).exists()
+
+
+def test_with_broken_code_the_last_registry_is_read_and_not_changed(project):
+    package(project).xp("run")
+    project.write("proj/paths.py", "syntax error")
+    for command in (["ls"], ["diff", SIG, SIG], ["report", SIG, "-o", "page.html"]):
+        assert f"Reading {project.outputs}, as it was last seen" in project.xp(*command).stderr
+    assert "set `dir`" in project.xp("rm", SIG, "-y", code=1).stderr
+    project.write("pyproject.toml", "[tool.xp]\ndir = 'outputs'")
+    project.xp("rm", SIG, "-y")
+    assert project.json("ls") == []
+
+
+def test_a_main_and_its_grids_may_both_be_at_the_top(project):
+    project.write("train.py", (TESTS / "fixtures/toy.py").read_text())
+    project.write("pyproject.toml", "[tool.xp]\nmain = 'train'")
+    assert "Grid files go in grids/." in project.xp("grid", "g", code=1).stderr
+    project.grid("launcher()")
+    assert project.json("grid") == ["g"]
+    project.finish("--check")
 
 
 @pytest.mark.slow
@@ -166,3 +192,13 @@ def test_configured_dir_is_also_the_registry_of_python_and_of_scripts(project):
     """
     printed = project.run(sys.executable, "-c", script, cwd="proj").stdout.split()
     assert printed == [str(project.root / name) for name in ("results", "chosen", "own")]
+
+
+def test_a_variable_that_only_starts_like_a_shells_own_may_choose_the_registry(project):
+    project.train("""
+        import argparse, os
+        from dora_like import argparse_main
+        @argparse_main(argparse.ArgumentParser(), dir="out" + os.environ["WINDOW_SIZE"])
+        def main(): ...
+    """).xp("run", env={"WINDOW_SIZE": "1"})
+    assert project.json("ls", env={"WINDOW_SIZE": "2"}) == []

@@ -3,10 +3,14 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 from distributed import attempts, await_events, ends, finished
-from harness import XP
+from harness import XP, wait_until
+
+from dora_like.process.machine import process_started
 
 HEAD = """\
 import argparse, os, subprocess, sys
@@ -29,7 +33,7 @@ def log_of(project, rank=0):
 
 
 def test_output_of_python_and_of_children_goes_to_its_stream_and_to_the_log(project):
-    program(project, "print('out')", "os.system('echo child >&2')")
+    program(project, "sys.stdout.write('out\\n')", "os.system('echo child >&2')")
     done = project.xp("run")
     assert (done.stdout, done.stderr) == ("out\n", "child\n")
     assert sorted(log_of(project).split()) == ["child", "out"]
@@ -41,7 +45,65 @@ def test_last_words_before_a_crash_are_logged_and_the_claim_is_free_again(projec
     program(project, "print('last words')", "os.kill(os.getpid(), 9)")
     for _ in range(2):
         assert project.xp("run", code=-9).stdout == "last words\n"
-    assert len(attempts(project)) == 2
+    assert ends(project) == [(1, "failed")] * 2 and log_of(project) == "last words\n"
+    assert project.info("97d170e1")["reason"] == "killed by SIGKILL"
+
+
+LEAVES_A_CHILD = "note('child', child=subprocess.Popen(['setsid', 'sleep', '999']).pid)"
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "reason"),
+    [
+        ("os._exit(0)", "COMPLETED", ""),
+        ("os._exit(3)", "FAILED", "exit status 3"),
+        ("raise SystemExit(3)", "FAILED", "exit status 3"),
+        ("os.execlp('true', 'true')", "COMPLETED", ""),
+        ("os.kill(os.getpid(), 9)", "FAILED", "killed by SIGKILL"),
+        ("pass", "COMPLETED", ""),
+    ],
+)
+@pytest.mark.slow
+def test_a_run_and_a_job_end_alike_and_leave_no_process(project, ending, state, reason):
+    before = f"{LEAVES_A_CHILD}; {ending}"
+    project.train().xp("run", "--", f"--before={before}", code=None)
+    project.grid(f"launcher(seed=1, before={before!r})")
+    project.finish()
+    rows = project.json("ls")
+    assert [(row["state"], row["reason"].split(": ")[-1]) for row in rows] == [(state, reason)] * 2
+    children = [event["child"] for event in project.events("child")]
+    assert len(children) == 2 and not any(map(process_started, children))
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_to_the_command_or_to_its_group_reaches_the_program_once(project, send):
+    counts = "for n in (2, 10): signal.signal(n, lambda n, _: note('got', number=n))"
+    run = project.train().start(XP, "run", "--", f"--before={counts}", "--gate=gate")
+    await_events(project, "looping", 1)
+    for sent, number in enumerate((signal.SIGINT, signal.SIGUSR1), 1):
+        send(run.pid, number)
+        await_events(project, "got", sent)
+    os.kill(run.pid, signal.SIGHUP)  # It is passed on after any copy of the others.
+    run.wait()
+    assert [event["number"] for event in project.events("got")] == [2, 10]
+
+
+def test_a_program_that_saves_in_its_own_handler_and_exits_has_not_completed(project):
+    saves = "signal.signal(signal.SIGTERM, lambda *_: os._exit(0))"
+    run = project.train().start(XP, "run", "--", f"--before={saves}", "--gate=gate")
+    await_events(project, "looping", 1)
+    run.terminate()
+    run.wait()
+    assert ends(project) == [(1, "cancelled")]
+
+
+def test_main_that_is_called_from_python_runs_in_that_very_process(project):
+    program(project, "return os.getpid()")
+    project.run(sys.executable, "-c", "import os, proj.train as t; assert t.main() == os.getpid()")
+
+
+def test_an_override_for_a_program_that_takes_flags_gets_the_flag(project):
+    assert "`xp run -- --lr=0.01`" in project.train().xp("run", "lr=0.01", code=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -103,6 +165,7 @@ def test_sigterm_after_another_ranks_failure_asks_nobody_to_save(project):
     assert not project.events("callback") and ends(project) == [(2, "failed")]
 
 
+@pytest.mark.slow
 def test_second_run_is_refused_unless_forced(project):
     first = project.train().start(XP, "run", "--", "--gate", "gate")
     await_events(project, "start", 1, first)
@@ -213,7 +276,9 @@ def test_git_save_runs_the_snapshot_and_records_the_commit(project):
     commit = project.run("git", "rev-parse", "HEAD").stdout.strip()
     assert project.xp("run", "--git_save").stdout.startswith(f"{project.outputs}/codes/")
     assert project.xp("run").stdout == f"{project.root}/proj/train.py\n"
-    assert [a["git"] for a in attempts(project)] == [{"commit": commit, "dirty": False}] * 2
+    assert [(a["git"]["commit"], a["git"]["dirty"]) for a in attempts(project)] == [
+        (commit, False)
+    ] * 2
 
 
 def test_single_process_never_imports_torch(project):
@@ -278,3 +343,65 @@ def test_script_is_an_xp_named_by_its_path_and_arguments_even_with_no_project(pr
     assert project.xp("run", "-f", sig, cwd="tools").stdout == "__main__ ['--x', 'a b']\n"
     assert project.info(sig)["attempts"] == 3
     assert "no project found" in project.xp("run", code=1).stderr
+
+
+@pytest.mark.parametrize("leave", ["return", "os._exit(0)"])
+def test_a_program_that_catches_ctrl_c_has_not_completed(project, leave):
+    """Its supervisor is held up, so that it learns of the signal and of the end together."""
+    project.train(f"""
+        import argparse, os, time
+        from dora_like import argparse_main
+        @argparse_main(argparse.ArgumentParser())
+        def main():
+            try:
+                open("up", "w").close()
+                time.sleep(600)
+            except KeyboardInterrupt:
+                {leave}
+    """)
+    running = project.start(XP, "run")
+    wait_until((project.root / "up").exists)
+    supervisor = psutil.Process(running.pid)
+    program = min(supervisor.children(), key=lambda child: (child.create_time(), child.pid))
+    supervisor.suspend()
+    os.killpg(running.pid, signal.SIGINT)
+    wait_until(lambda: program.status() == psutil.STATUS_ZOMBIE)
+    supervisor.resume()
+    running.communicate(timeout=120)
+    assert (running.returncode, project.info("97d170e1")["state"]) == (130, "CANCELLED")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "side_threads"), [("run", 1), ("launch", 2)])
+def test_only_the_main_thread_of_a_supervisor_takes_signals(project, command, side_threads):
+    """Another thread would, now and then, pass one on after the program's report."""
+    program(project, "open('up', 'w').write(str(os.getppid()))", "os.system('sleep 600')")
+    project.start(XP, command)
+    up = project.root / "up"
+    wait_until(lambda: up.exists() and up.read_text())
+    supervisor = psutil.Process(int(up.read_text()))
+
+    def others():
+        return {thread.id for thread in supervisor.threads()} - {supervisor.pid}
+
+    wait_until(lambda: len(others()) >= side_threads)
+    for thread in others():
+        status = Path(f"/proc/{supervisor.pid}/task/{thread}/status").read_text()
+        blocked = int(status.partition("SigBlk:")[2].split()[0], 16)
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR2):
+            assert blocked >> (number - 1) & 1, number
+
+
+@pytest.mark.slow
+def test_a_local_job_that_the_program_submits_outlives_it(project):
+    project.train("""
+        import argparse, subprocess
+        from dora_like import argparse_main
+        @argparse_main(argparse.ArgumentParser())
+        def main():
+            wait = "until [ -e gate ]; do sleep 0.1; done"
+            subprocess.run(["xp", "launch", "--no_tail", "--", "sh", "-c", wait], check=True)
+    """).xp("run")
+    [job] = project.json("ls", "--where", "state!=COMPLETED")
+    project.write("gate", "")
+    assert project.wait_for(job["sig"], "COMPLETED", "LOST")["state"] == "COMPLETED"

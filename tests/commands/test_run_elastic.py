@@ -186,3 +186,12 @@ def test_group_can_be_shut_down_and_started_again(project):
     )
     assert finished(other)[0] == 0
     assert not list(project.outputs.glob("xps/*/rendezvous*"))
+
+
+@pytest.mark.parametrize("name", ["LocalElasticAgent", "LocalElasticAgent.__base__._rendezvous"])
+def test_a_torch_without_the_private_agent_api_is_named_as_the_cause(project, name):
+    module = "torch.distributed.elastic.agent.server.local_elastic_agent"
+    removal = f"import {module} as m\ndel m.{name}"
+    project.train().write("proj/__init__.py", removal)
+    said = project.xp("run", "--nproc_per_node", "2", code=1).stderr
+    assert "private elastic agent" in said and name.split(".")[-1] in said

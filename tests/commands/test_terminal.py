@@ -2,11 +2,15 @@
 
 import os
 import pty
+import re
 import shutil
 import subprocess
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from harness import XP, wait_until
+from sweeps import small_sweep
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")]
 
@@ -81,3 +85,48 @@ def test_no_color_gives_plain_text(project, terminal):
     screen = terminal(f"NO_COLOR=1 {XP} grid g")
     wait_until(lambda: "left 0" in screen(), what=screen)
     assert "COMPLETED" in screen() and "\x1b" not in screen("-e")
+
+
+def test_ctrl_c_says_one_thing(project):
+    project.train().grid("launcher(gate='gate')")
+    monitor = project.start(XP, "grid", "g")
+    monitor.stdout.readline()
+    submitted, left = project.interrupt(monitor)[1].splitlines()
+    assert submitted == "Submitted 1 XP." and left.startswith("The jobs go on.")
+
+
+def test_long_work_shows_a_bar_and_erases_it(project, terminal):
+    registry, sigs = small_sweep(project)
+    path = Path(registry.folder(sigs["failed"]), ".xp/record.json")
+    record = path.read_bytes()
+    path.unlink()
+    os.mkfifo(path)  # Reading it takes as long as the test likes.
+    screen = terminal(f"{XP} ls g")
+    wait_until(lambda: re.search(r"\[#+-+\] Reading records: \d of 5", screen()), what=screen)
+    with path.open("wb") as pipe:
+        path.unlink()
+        path.write_bytes(record)
+        pipe.write(record)
+    wait_until(lambda: "left 0" in screen(), what=screen)
+    assert screen().startswith("sig ") and "Reading" not in screen()
+
+
+def test_a_pipe_gets_the_table_first_and_last_and_only_changes_between(project):
+    project.train().grid(
+        "launcher(gate='a'), launcher(gate='b', fail='bad\\x1b'), launcher(gate='c')"
+    )
+    log = project.write("grid.log", "")
+    monitor = project.start("sh", "-c", f"exec {XP} grid g -i 0.005 > grid.log")
+    wait_until(log.read_text)
+    for gate, line in ("a", r"0  \w+  COMPLETED  gate=a"), ("b", r"1  \w+  FAILED \(.*ValueError"):
+        project.open_gate(gate)
+        wait_until(lambda: re.search(rf":\d\d  {line}", log.read_text()), what=log.read_text)  # noqa: B023
+    project.open_gate("c")
+    monitor.wait(timeout=300)
+    text = log.read_text()
+    assert text.count("index") == 2 and "\x1b" not in text
+    assert "3 XPs: 2 completed, 1 failed" in text.splitlines()[-1]
+    changes = re.findall(r"(?m)^\d\d:\d\d:\d\d  (\d)  \w+  (\w+)", text)
+    for index in "012":  # No state is told twice in a row.
+        states = [state for one, state in changes if one == index]
+        assert all(one != other for one, other in pairwise(states))

@@ -7,16 +7,16 @@ import pytest
 from harness import states
 
 from dora_like import DoraConfig, XPError, env
+from dora_like.attempt import claim
 from dora_like.backends.slurm import site
 from dora_like.registry.store import Registry
-from dora_like.worker import claim
 
 
 @pytest.mark.parametrize("number, message", [(errno.EIO, "cannot read"), (errno.ESTALE, "is held")])
 def test_a_read_error_does_not_release_a_claim(tmp_path, monkeypatch, number, message):
     monkeypatch.setenv(env.ATTEMPT.name, "")
     registry, real_open, errors = Registry(DoraConfig(dir=tmp_path)), os.open, [number]
-    claim.take(registry, "97d170e1", claim.start_here([], {}))
+    claim.take(registry, "97d170e1", claim.new_start([], {}))
 
     def failing_once(path, *args, **options):
         if str(path).endswith("outcome.json") and errors:
@@ -25,7 +25,7 @@ def test_a_read_error_does_not_release_a_claim(tmp_path, monkeypatch, number, me
 
     monkeypatch.setattr(os, "open", failing_once)
     with pytest.raises(XPError, match=message):
-        claim.take(registry, "97d170e1", claim.start_here([], {}))
+        claim.take(registry, "97d170e1", claim.new_start([], {}))
 
 
 def hide_outcome(project, sig):

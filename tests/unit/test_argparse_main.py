@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dora_like import XPError, argparse_main
-from dora_like.registry.signature import jsonable, signature
+from dora_like.identity.signature import jsonable, signature
 
 
 class Mode(enum.Enum):

@@ -3,7 +3,7 @@ import sys
 from harness import TESTS
 
 from dora_like import DoraConfig, SlurmConfig
-from dora_like.backends.protocol import Order, Shape
+from dora_like.backends.protocol import JobRequest, Shape
 from dora_like.backends.slurm.backend import SlurmBackend
 from dora_like.registry.jobs import Job, Ticket
 
@@ -27,6 +27,6 @@ def test_the_script_is_the_recorded_one():
         name="proj_array_0123456789abcdef",
     )  # fmt: skip
     parent = Job("t", 1, "slurm", "u", "h", "c", 0, {}, ids=["7_1"])
-    script = SlurmBackend().script(Order(ticket, Shape(2, 2, 2, 10, 81920, 2), [parent]))
+    script = SlurmBackend().script(JobRequest(ticket, Shape(2, 2, 2, 10, 81920, 2), [parent]))
     recorded = (TESTS / "fixtures/batch_script.sh").read_text()
     assert script.replace(sys.executable, "python") == recorded

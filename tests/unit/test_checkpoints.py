@@ -13,7 +13,7 @@ from harness import clean_environment
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.registry.history import History
-from dora_like.registry.xp import XP
+from dora_like.runtime.xp import XP
 
 
 @pytest.fixture
@@ -114,8 +114,8 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(start, damage,
     DAMAGES[damage](state_file(train(start(), 3, 2, 1), 3))
     xp = start()
     assert xp.checkpoints.load_latest() == {"loss": 2}
-    assert losses(xp) == [3, 2] and "Falling back to" in capsys.readouterr().err
-    assert kept(train(xp, 0)) == ["2", "3.damaged", "4"]
+    assert "Falling back to" in capsys.readouterr().err
+    assert kept(train(xp, 0)) == ["2", "3.damaged", "4"] and losses(xp) == [3, 2, 0]
 
 
 def test_when_all_are_damaged_every_start_fails_and_changes_nothing(start):
@@ -138,7 +138,8 @@ def test_with_no_checkpoint_yet_the_history_starts_again(start):
     start().link.push_metrics({"valid": {"loss": 3}})
     xp = start()
     assert xp.checkpoints.load_latest() is None
-    assert xp.link.history == losses(xp) == []
+    assert (xp.link.history, losses(xp)) == ([], [3])
+    assert losses(train(xp, 5)) == [5]
 
 
 def test_another_xp_or_a_notebook_loads_without_changing_anything(start, monkeypatch):
@@ -205,8 +206,8 @@ def test_a_later_row_that_shares_a_value_with_the_checkpoint_is_still_dropped(st
     xp.link.push_metrics({"epoch": 0, "loss": 0.5})
     xp.checkpoints.save("state", {"epochs_done": 1})
     xp.link.push_metrics({"epoch": 1, "loss": 0.4})
-    start().checkpoints.load_latest()
-    assert History(xp.history).rows() == [{"epoch": 0, "loss": 0.5}]
+    (xp := start()).checkpoints.load_latest()
+    assert xp.link.history == [{"epoch": 0, "loss": 0.5}]
 
 
 def test_a_kill_in_mid_save_leaves_the_checkpoint_before_and_needs_no_torch(start):

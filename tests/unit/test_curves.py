@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import UsageError
-from dora_like.registry.dora_argv import guess_delta
-from dora_like.report.curves import Curve, curves_of, thinned
-from dora_like.report.query import parse_filter
+from dora_like.identity.dora_argv import guess_delta
+from dora_like.report.curves import Curve, curves_of, mean_curve, smoothed, thinned
+from dora_like.report.filters import parse_filter
 
 VALUES = st.floats(-1e9, 1e9) | st.just(math.nan)
 
@@ -60,3 +60,22 @@ def test_equality_reads_the_text_as_the_value_is_typed(text, value):
 )  # fmt: skip
 def test_doras_arguments_are_read_without_the_program(argv, delta):
     assert dict(guess_delta(argv, DoraConfig(exclude=["show"]))) == delta
+
+
+def test_a_mean_curve_interpolates_and_counts_each_curve_only_within_its_steps():
+    band = mean_curve([Curve([0, 10, 20], [0, 10, 40]), Curve([15, 5, 5], [35, 0, 15])])
+    assert (band.steps, band.means) == ([0, 5, 10, 15, 20], [0, 10, 17.5, 30, 40])
+    assert band.counts == [1, 2, 2, 2, 1] and band.stds[1] == pytest.approx(50**0.5)
+
+
+@given(st.lists(st.lists(VALUES, min_size=1, max_size=30), min_size=1, max_size=4))
+def test_a_mean_is_nan_wherever_a_seed_is_or_has_ended_so(seeds):
+    band = mean_curve([Curve(range(len(values)), values) for values in seeds])
+    for step, mean in zip(band.steps, band.means, strict=True):
+        latest = [values[min(step, len(values) - 1)] for values in seeds]
+        assert math.isnan(mean) == any(map(math.isnan, latest))
+
+
+def test_smoothing_keeps_a_constant_and_a_gap():
+    values = smoothed(Curve([1, 2, 3], [4, math.nan, 4]), 0.9).values
+    assert values == pytest.approx([4, math.nan, 4], nan_ok=True)

@@ -4,7 +4,7 @@ from dataclasses import fields
 from harness import REPOSITORY, TESTS
 
 from dora_like import ElasticConfig, env
-from dora_like.distrib.launchers import FORWARDED
+from dora_like.elastic.launchers import FORWARDED
 
 
 def test_every_xp_variable_in_the_source_is_declared():

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dora_like.registry.history import History, flatten
-from dora_like.registry.link import Link
+from dora_like.runtime.link import Link
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dora_like.distrib import hosts
+from dora_like.elastic import hosts
 from dora_like.errors import UsageError
 
 

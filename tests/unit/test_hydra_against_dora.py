@@ -6,8 +6,8 @@ import json
 import pytest
 from hydra_apps import PROJECTS, fixture_schema
 
-from dora_like.registry.names import name_of
-from dora_like.registry.signature import signature
+from dora_like.identity.names import name_of
+from dora_like.identity.signature import signature
 
 LINES = gzip.decompress((PROJECTS.parent / "dora_hydra.jsonl.gz").read_bytes()).splitlines()
 ANSWERED = [case for case in map(json.loads, LINES) if "sig" in case]

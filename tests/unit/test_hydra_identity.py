@@ -3,8 +3,8 @@
 import pytest
 from hydra_apps import Conf
 
-from dora_like.entry.lookup import Drift
 from dora_like.entry.main import DecoratedMain
+from dora_like.identity.lookup import Drift
 
 LINKED = "lr: ${misc.base}\nmisc: {base: 1, log: 1}\ndora: {exclude: ['misc.*']}"
 

@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra_apps import Conf
 
 from dora_like import XPError, hydra_main
-from dora_like.registry.signature import signature
+from dora_like.identity.signature import signature
 
 CONFIG = """
 defaults: [_self_, {db: a}]

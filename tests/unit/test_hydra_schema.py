@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from omegaconf import MISSING, OmegaConf
 
 from dora_like.errors import XPError
-from dora_like.registry.signature import signature
+from dora_like.identity.signature import signature
 
 PLAIN, NESTED, LINKED = map(fixture_schema, ["plain", "nested", "linked"])
 

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from dora_like import XPError, argparse_main
-from dora_like.entry.lookup import Drift
+from dora_like.identity.lookup import Drift
+from dora_like.identity.signature import signature
 from dora_like.registry import records
-from dora_like.registry.signature import signature
+from dora_like.runtime.xp import read_xp
 
 EMPTY = "97d170e1"
 PROGRAM = """
@@ -32,6 +33,7 @@ parser.add_argument("--log", default="")
 
 @argparse_main(parser, dir={dir!r}, exclude=["log"])
 def main():
+    (get_xp().folder / "work").touch()
     return vars(get_xp().cfg)
 """
 
@@ -134,12 +136,12 @@ def test_an_excluded_flag_whose_action_sets_another_key_keeps_its_own_xp(tmp_pat
     assert [xp.sig for xp in again] == [xp.sig for xp in first] == [EMPTY, "b02fe36b"]
 
 
-def test_added_and_removed_keys_are_reported_once(tmp_path, capsys):
+@pytest.mark.parametrize(("keys", "news"), [({"a": 1, "b": 1}, "gained b"), ({}, "lost a")])
+def test_added_and_removed_keys_are_reported_once(tmp_path, capsys, keys, news):
     one(program(tmp_path, a=1))
-    main = program(tmp_path, b=1)
+    main = program(tmp_path, **keys)
     assert one(main).sig == EMPTY
-    said = capsys.readouterr().err
-    assert "gained b" in said and "lost a" in said
+    assert news in capsys.readouterr().err
     one(main)
     assert capsys.readouterr().err == ""
     with pytest.raises(Drift, match="a: 1 -> 2"):
@@ -160,7 +162,7 @@ def test_a_default_that_is_a_secret_variable_is_never_recorded_and_no_drift(tmp_
     for edit, token in enumerate(["hunter2-first", "hunter2-second"]):
         monkeypatch.setenv("HF_TOKEN", token)
         monkeypatch.setenv("DEVICE", token)
-        main = program(tmp_path, **{f"key{edit}": 1})
+        main = program(tmp_path, **{f"key{n}": 1 for n in range(edit)})
         assert main.run_job(main.dora, one(main).sig, [])["device"] == token
         assert main.get_xp_from_sig(EMPTY).cfg.device == token
     assert b"hunter2" not in b"".join(on_disk(tmp_path).values())
@@ -225,10 +227,13 @@ def test_a_dora_folder_gets_its_record_on_first_use(tmp_path, capsys, by_sig):
     (folder / ".argv.json").write_text('["--a", "2"]')
     (folder / ".hydra/config.yaml").write_text("a: 2\nb: 7\n")
     with pytest.raises(records.NoRecord):
-        records.read_xp(main.registry, sig)
-    assert (main.get_xp_from_sig(sig) if by_sig else one(main, "--a=2")).sig == sig
-    assert "b: 7 -> 1" in capsys.readouterr().err
-    assert records.read_xp(main.registry, sig).cfg == {"a": 2, "b": 1, "device": "cpu"}
+        read_xp(main.registry, sig)
+    if not by_sig:
+        with pytest.raises(Drift, match="b: 7 -> 1"):
+            one(main, "--a=2")
+    xp = main.get_xp_from_sig(sig) if by_sig else one(main, "--a=2", on_drift="keep")
+    assert (xp.sig, xp.cfg.b) == (sig, 7)
+    assert read_xp(main.registry, sig).cfg == {"a": 2, "b": 7}
 
 
 @pytest.mark.parametrize("damage", ["", "{", '{"format": 1}', "[1]"])
@@ -238,7 +243,7 @@ def test_a_damaged_record_is_rebuilt_from_its_config_and_still_shows_drift(tmp_p
     with pytest.raises(Drift):
         one(program(tmp_path, a=2))
     main = program(tmp_path, a=1)
-    assert records.read_xp(main.registry, one(main).sig).cfg["a"] == 1
+    assert read_xp(main.registry, one(main).sig).cfg["a"] == 1
 
 
 @pytest.mark.parametrize(("text", "advice"), [("", "delete"), ('{"format": 99}', "Upgrade")])
@@ -254,7 +259,7 @@ def test_what_cannot_be_healed_spoils_only_its_own_xp(tmp_path, text, advice):
     assert [path.read_text() for path in paths] == [text, text]
     with pytest.raises(XPError, match=advice):
         main.run_xp(xps[0])
-    assert records.read_xp(main.registry, xps[1].sig).argv == ["--a=2"]
+    assert read_xp(main.registry, xps[1].sig).argv == ["--a=2"]
 
 
 def test_commit_checks_again_what_another_command_registered(tmp_path):
@@ -266,7 +271,7 @@ def test_commit_checks_again_what_another_command_registered(tmp_path):
     agreeing.commit()
     with pytest.raises(Drift):
         rival.commit()
-    assert records.read_config(main.registry, EMPTY)["a"] == 1
+    assert records.read_config(main.registry, EMPTY).values["a"] == 1
 
 
 def test_commit_registers_only_the_given_xps(tmp_path):

@@ -13,11 +13,11 @@ from harness import wait_until
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.registry import link as link_module
 from dora_like.registry.attempts import Outcome, Start, create_attempt
 from dora_like.registry.history import History
-from dora_like.registry.link import Link
 from dora_like.registry.store import Registry
+from dora_like.runtime import link as link_module
+from dora_like.runtime.link import Link
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_tensors_numpy_values_and_nan_are_stored_as_numbers(path):
         "loss": torch.tensor(1.5, requires_grad=True) * 1,
         "half": torch.ones(2, dtype=torch.bfloat16),
         "numpy": {"f": numpy.float32(0.5), "i": numpy.int8(3), "b": numpy.True_},
-        "array": numpy.eye(1),
+        "array": numpy.eye(2),
         "other": (Path("a"), None, "line\nbreak \udc80", numpy.longdouble(2)),
     }
     link = loaded(path, row, {"nan": math.nan, "inf": -math.inf})
@@ -141,7 +141,7 @@ def test_tensors_numpy_values_and_nan_are_stored_as_numbers(path):
         "loss": 1.5,
         "half": [1.0, 1.0],
         "numpy": {"f": 0.5, "i": 3, "b": True},
-        "array": [[1.0]],
+        "array": [[1.0, 0.0], [0.0, 1.0]],
         "other": ["a", None, "line\nbreak \udc80", 2.0],
     }
     assert math.isnan(stored(path)[1]["nan"]) and stored(path)[1]["inf"] == -math.inf
@@ -223,7 +223,9 @@ def test_doras_history_is_continued_and_left_as_it_is(path):
 def test_hooks_see_each_growth_of_the_history(path, monkeypatch):
     calls = []
     monkeypatch.setattr(link_module, "before_push", [lambda: calls.append("before")])
-    monkeypatch.setattr(link_module, "after_push", [lambda *a: calls.append((*a, stored(path)))])
+    monkeypatch.setattr(
+        link_module, "after_push", [lambda *a: calls.append((*a[:2], stored(path)))]
+    )
     link = loaded(path, {"step": 0})
     link.update_history(steps(3))
     link.update_history(steps(2))

@@ -3,10 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dora_like import XP, DoraConfig, Sheep, SlurmConfig, State, SubmitRules, XPError
+from dora_like.grid.cost import most_gpu_hours
+from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Job
 from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import LIVE
-from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide, most_gpu_hours, plan
+from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide, plan
 
 RULES = ["retry", "update", "update_pending", "replace", "replace_done"]
 
@@ -61,7 +63,7 @@ def test_naming_a_default_is_no_change():
 
 def test_a_stopped_xp_goes_on_only_once_its_rule_is_gone():
     rule = StopRule("loss", "min", 2, 3)
-    one = sheep(State.STOPPED, reason=f"ranked 3 of 3 at rung 2 {rule}")
+    one = sheep(State.STOPPED, stopped_by=[str(rule)])
     everything = SubmitRules(retry=True, update=True, replace=True)
     assert decide(one, wanted(one, stop_rule=rule), everything).verb is Verb.KEEP
     assert decide(one, wanted(one), SubmitRules()).verb is Verb.SUBMIT
@@ -72,7 +74,7 @@ def test_a_job_pending_for_too_long_is_given_up_unless_it_waits_for_a_parent():
     asked = Wanted(one.xp, SlurmConfig(gpus=2, max_pending=1))
     assert decide(one, asked, SubmitRules(), now=1059).verb is Verb.KEEP
     assert decide(one, asked, SubmitRules(), now=1061).verb is Verb.CANCEL
-    one.reason = "Dependency"
+    one.cause = Cause.DEPENDENCY
     assert decide(one, asked, SubmitRules(), now=1061).verb is Verb.KEEP
 
 
@@ -97,7 +99,7 @@ def test_a_pending_child_follows_its_parents_and_loses_one_only_on_request(
     token, parents, rules, verb
 ):
     observed = {sig: sheep(State.RUNNING, sig) for sig in "ac"}
-    child = observed["b"] = sheep(State.PENDING, "b", ("a",), reason="Dependency")
+    child = observed["b"] = sheep(State.PENDING, "b", ("a",), cause=Cause.DEPENDENCY)
     observed["a"].job.token = token
     [action] = plan([wanted(child, parents=parents)], observed, SubmitRules(**rules), (), "slurm")
     assert action.verb is verb

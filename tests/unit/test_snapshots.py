@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from checkouts import commit_all, git
 
-from dora_like.backends.git import describe
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.shepherd.snapshots import snapshot
+from dora_like.snapshots.create import snapshot
+from dora_like.snapshots.git import describe
 
 
 @pytest.fixture

@@ -194,6 +194,7 @@ def test_required_and_ambiguous_fields_are_named():
         main_of(Config).get_xp(["--decay=1"])
 
 
+@pytest.mark.slow
 @both
 @given(
     note=st.none() | st.text() | st.sampled_from(["none", '"a"', "--lr", "3"]),
@@ -229,7 +230,7 @@ def test_keeping_a_default_variant_restores_its_fields(tmp_path):
         loader: Plain | Torch = field(default_factory=Plain)
 
     old = main_of(Before, tmp_path)
-    old._recorded._code = lambda: "before"  # Both classes are in this one file.
+    old._sources._digest = "before"  # Both classes are in this one file.
     sig = old.init_xp(old.get_xp([])).sig
     new = main_of(After, tmp_path)
     with pytest.raises(XPError, match=r'loader\.kind: "torch" -> "plain"'):

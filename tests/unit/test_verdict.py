@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dora_like.backends.slurm.inside import Situation
+from dora_like.attempt.verdict import Evidence, culprit, judge, over_budget, vanished
+from dora_like.backends.protocol import Situation
 from dora_like.conf import SlurmConfig
 from dora_like.registry.attempts import Attempt, Outcome, Report, Start
-from dora_like.worker.verdict import Evidence, culprit, is_echo, judge, over_budget, vanished
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4"
 RANKS = {
@@ -159,4 +159,4 @@ def test_an_attempt_with_no_outcome_lost_a_node_unless_every_rank_reported():
     ],
 )
 def test_what_a_rank_says_when_its_peer_dies_is_an_echo(error, echo):
-    assert is_echo(error) == echo
+    assert Report(0, "node", "error", error).is_echo == echo

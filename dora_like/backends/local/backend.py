@@ -7,17 +7,30 @@ import time
 from collections.abc import Sequence
 
 from dora_like.backends import shell
-from dora_like.backends.protocol import DoesNotFit, Order, Seen, Shape, Unreachable
+from dora_like.backends.protocol import (
+    Backend,
+    Destination,
+    DoesNotFit,
+    JobRequest,
+    JobStatus,
+    QueueFull,
+    Shape,
+    Unreachable,
+)
 from dora_like.conf import SlurmConfig
 from dora_like.console import plural
 from dora_like.errors import XPError
-from dora_like.registry import files, local_jobs, processes
+from dora_like.process import machine
+from dora_like.process.devices import visible_gpus
+from dora_like.registry import disk, files, local_jobs
 from dora_like.registry.attempts import Start
-from dora_like.registry.jobs import Job, Receipt, new_token
+from dora_like.registry.causes import Cause
+from dora_like.registry.jobs import Job, Receipt, Ticket, new_token
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 
 _CANCEL_TIMEOUT = 30
+_MOST_WAITING = 100  # Tickets that wait for parents. Each has a process, for as long as it waits.
 
 
 def base_id(token: str) -> str:
@@ -28,50 +41,59 @@ def job_id(token: str, index: int | None) -> str:
     return base_id(token) + ("" if index is None else f"_{index}")
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     name = "local"
+    has_nodes = False
+    poll_seconds = 2.0
+    most_awaited = sys.maxsize
 
     def __init__(self, registry: Registry) -> None:
         self._tickets = registry.tickets
+        self._waiting: set[str] = set()
 
-    def cluster(self) -> str:
-        return processes.hostname()
+    def destination(self, slurm: SlurmConfig) -> Destination:
+        return Destination(machine.hostname())
 
     def largest_array(self) -> int:
         return 1000
 
-    def fit(self, slurm: SlurmConfig) -> Shape:
-        from dora_like.distrib.devices import visible_gpus
-
-        tasks = 1 if slurm.one_task_per_node else max(slurm.gpus, 1)
-        shape = Shape(1, slurm.gpus, tasks, minutes=slurm.time)
-        _, gpus = visible_gpus()
+    def fit(self, ticket: Ticket) -> Shape:
+        slurm, gpus = ticket.slurm_config(), visible_gpus()
+        shape = self.guess(slurm)
         if gpus and slurm.gpus > len(gpus):
             problem = f"{slurm.gpus} GPUs do not fit this machine, which shows {len(gpus)}."
             raise DoesNotFit(f"{problem}\nAsk for {plural(len(gpus), 'GPU')} or fewer.", shape)
         return shape
 
-    def script(self, order: Order) -> str:
-        slurm = SlurmConfig(**order.ticket.slurm)
-        worker = shell.worker_command("local", order.ticket, slurm.python)
-        lines = ["#!/bin/bash", "trap '' USR2", *shell.setup_lines(slurm)]
-        return "\n".join([*lines, f"exec {worker} {order.shape.tasks_per_node}", ""])
+    def guess(self, slurm: SlurmConfig) -> Shape:
+        tasks = 1 if slurm.one_task_per_node else max(slurm.gpus, 1)
+        return Shape(1, slurm.gpus, tasks, minutes=slurm.time)
 
-    def check(self, order: Order) -> None:
+    def script(self, request: JobRequest) -> str:
+        slurm = request.ticket.slurm_config()
+        worker = shell.worker_command("local", request.ticket, slurm.python)
+        lines = ["#!/bin/bash", "trap '' USR2", *shell.setup_lines(request.ticket)]
+        return "\n".join([*lines, f"exec {worker} {request.shape.tasks_per_node}", ""])
+
+    def check(self, request: JobRequest) -> None:
         from dora_like.backends.local import slots
 
         slots.folder()
 
-    def submit(self, order: Order) -> Receipt:
+    def submit(self, request: JobRequest) -> Receipt:
         import subprocess
 
-        ticket = order.ticket
-        files.write_whole(f"{ticket.folder}/job.sh", os.fsencode(self.script(order)))
-        after = json.dumps([job.reference() for job in order.after])
+        ticket = request.ticket
+        if request.after:
+            if len(self._waiting) >= _MOST_WAITING:
+                raise QueueFull(f"{_MOST_WAITING} local jobs wait for their parents already.")
+            self._waiting.add(ticket.token)
+        files.write_whole(f"{ticket.folder}/job.sh", os.fsencode(self.script(request)))
+        after = json.dumps([job.reference() for job in request.after])
         # The runner forks away from us, and its first process exits once the queue is on disk.
         started = subprocess.run(
-            [sys.executable, "-m", "dora_like.backends.local.runner", ticket.path, after],
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-m", "dora_like.backends.local.runner", ticket.path],
+            input=after.encode(),
             capture_output=True,
             cwd=ticket.root,
             env=shell.job_environment(),
@@ -82,17 +104,26 @@ class LocalBackend:
             raise XPError(f"the local queue did not start: {said}")
         return Receipt([base_id(ticket.token)])
 
-    def queue(self, jobs: Sequence[Job]) -> list[list[Seen]]:
-        known = {token: self._progress(token) for token in {job.token for job in jobs}}
-        return [self._seen(job, *known[job.token]) for job in jobs]
+    def queue(self, jobs: Sequence[Job]) -> list[list[JobStatus]]:
+        known = {job.token: self._progress(job) for job in {j.token: j for j in jobs}.values()}
+        found = [self._seen(job, *known[job.token]) for job in jobs]
+        self._waiting -= known.keys()
+        self._waiting |= {
+            job.token
+            for job, seen in zip(jobs, found, strict=True)
+            if job.parents and seen and seen[0].state is State.PENDING
+        }
+        return found
 
-    def _progress(self, token: str) -> tuple[local_jobs.Progress | None, bool | None]:
-        folder = f"{self._tickets}/{token}"
+    def _progress(self, job: Job) -> tuple[local_jobs.Progress | None, bool | None]:
+        folder = f"{self._tickets}/{job.token}"
         try:
             progress = local_jobs.read_progress(folder)
             if progress is None:
                 return None, False
-            alive = processes.is_alive(self.cluster(), progress.pid, progress.process_started)
+            alive = machine.is_alive(
+                job.cluster, progress.pid, progress.process_started, progress.machine
+            )
             # A runner that ended between the two looks has written its last word since.
             return (progress if alive else local_jobs.read_progress(folder)), alive
         except files.DamagedFile:
@@ -100,40 +131,45 @@ class LocalBackend:
 
     def _seen(
         self, job: Job, progress: local_jobs.Progress | None, alive: bool | None
-    ) -> list[Seen]:
+    ) -> list[JobStatus]:
         name, index = job_id(job.token, job.index), job.index or 0
         if progress and str(index) in progress.ended:
-            return [Seen(name, State(progress.ended[str(index)]))]
-        if not progress or not alive or job.cluster != self.cluster():
+            return [JobStatus(name, progress.ended[str(index)])]
+        if not progress or not alive:
             return []
         if index in progress.running:
-            return [Seen(name, State.RUNNING)]
-        return [Seen(name, State.PENDING, "Dependency" if job.parents else "Resources")]
+            return [JobStatus(name, State.RUNNING)]
+        if job.parents and not job.pack:
+            return [JobStatus(name, State.PENDING, "Dependency", cause=Cause.DEPENDENCY)]
+        return [JobStatus(name, State.PENDING, "Resources")]
 
-    def past(self, jobs: Sequence[Job]) -> list[list[Seen]]:
+    def past(self, jobs: Sequence[Job]) -> list[list[JobStatus]]:
         return [[] for _ in jobs]
 
     def blind_to(self, job: Job) -> str:
-        if job.cluster != self.cluster():
+        progress, alive = self._progress(job)
+        if not machine.is_here(job.cluster, progress.machine if progress else ""):
             return f"its job is in the local queue of {job.cluster}"
-        if self._progress(job.token)[1] is None:
+        if alive is None:
             return (
                 f"{self._tickets}/{job.token}/local.json does not show whether its queue is alive"
             )
         return ""
 
     def cancel(self, jobs: Sequence[Job], only_pending: bool = False) -> None:
-        members: dict[str, list[int]] = {}
+        members: dict[str, list[Job]] = {}
         for job in jobs:
-            members.setdefault(job.token, []).append(job.index or 0)
+            members.setdefault(job.token, []).append(job)
+        requests = []
+        for token, some in members.items():
+            folder, indices = f"{self._tickets}/{token}", [job.index or 0 for job in some]
+            requests.append(local_jobs.ask_to_cancel(folder, new_token(), indices, only_pending))
         deadline = time.monotonic() + _CANCEL_TIMEOUT
-        for token, indices in members.items():
-            folder = f"{self._tickets}/{token}"
-            request = local_jobs.ask_to_cancel(folder, new_token(), indices, only_pending)
-            while os.path.exists(request) and self._progress(token)[1]:
+        for request, (job, *_) in zip(requests, members.values(), strict=True):
+            while disk.exists(request) and self._progress(job)[1]:
                 if time.monotonic() > deadline:
-                    raise Unreachable(f"the local queue of {folder} does not answer.")
+                    raise Unreachable(f"the local queue does not answer {request}.")
                 time.sleep(0.02)
 
     def is_running(self, start: Start) -> bool | None:
-        return processes.is_alive(start.host, start.pid, start.process_started)
+        return machine.is_alive(start.host, start.pid, start.process_started, start.machine)

@@ -14,14 +14,15 @@ from dora_like import env
 from dora_like.backends.local import REQUEUE_STATUS, slots
 from dora_like.backends.local.backend import LocalBackend, job_id
 from dora_like.backends.protocol import signal_lead
-from dora_like.conf import DoraConfig, SlurmConfig
-from dora_like.distrib.devices import visible_gpus
-from dora_like.registry import files, local_jobs, processes
+from dora_like.process import machine
+from dora_like.process.devices import shown, visible_gpus
+from dora_like.registry import files, local_jobs
 from dora_like.registry.jobs import Job, Ticket
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 
 _TICK = 0.1
+_SOME = 100
 _KILL_WAIT = 30  # Seconds from SIGTERM to SIGKILL, as in Slurm.
 
 
@@ -35,17 +36,19 @@ class Running:
 
 class Runner:
     def __init__(self, ticket: Ticket, after: list[Job]) -> None:
-        self.ticket, self.after, self.slurm = ticket, after, SlurmConfig(**ticket.slurm)
-        self.backend = LocalBackend(Registry(DoraConfig().update(ticket.dora)))
-        self.variable, gpus = visible_gpus()
+        self.ticket, self.after, self.slurm = ticket, after, ticket.slurm_config()
+        self.backend = LocalBackend(Registry(ticket.dora_config()))
+        gpus = visible_gpus()
         self.on_gpus = bool(gpus and self.slurm.gpus)
         cores = [str(core) for core in range(slots.cores())]
         self.pool = slots.Pool("gpu", gpus) if self.on_gpus else slots.Pool("core", cores)
-        self.queued = deque(range(len(ticket.members)))
+        self.queued = deque(range(ticket.size))
         self.running: dict[int, Running] = {}
-        self.restarts = [0] * len(ticket.members)
-        self.follow_ups = [self.slurm.dependents] * len(ticket.members)
-        self.progress = local_jobs.Progress(os.getpid(), processes.process_started(os.getpid()))
+        self.restarts = [0] * ticket.size
+        self.follow_ups = [self.slurm.dependents] * ticket.size
+        self.progress = local_jobs.Progress(
+            os.getpid(), machine.process_started(os.getpid()), machine=machine.fingerprint()
+        )
         self.told_to_end = False
 
     def run(self) -> None:
@@ -109,17 +112,11 @@ class Runner:
                 self.progress.ended[str(index)] = State.FAILED if status else State.COMPLETED
 
     def start_next(self) -> None:
-        if self.after:
-            parents = [
-                found[0].state if found else None for found in self.backend.queue(self.after)
-            ]
-            if any(state not in LIVE and state is not State.COMPLETED for state in parents):
-                self.cancel(set(self.queued), only_pending=True)
-            if any(state is not State.COMPLETED for state in parents):
-                return
-            self.after = []
+        if self.after and not self.parents_have_completed():
+            return
         while self.queued and len(self.running) < self.slurm.array_parallelism:
-            held = self.pool.take(max(self.slurm.gpus, 1))
+            processes = 1 if self.on_gpus else self.ticket.pack.get("slots", 1)
+            held = self.pool.take(max(self.slurm.gpus, processes))
             if held is None:
                 return
             index = self.queued.popleft()
@@ -131,9 +128,27 @@ class Runner:
                 self.progress.ended[str(index)] = State.FAILED
         self.pool.give_up_turn()
 
+    def parents_have_completed(self) -> bool:
+        """Asks only about the first few that have not, however many there are."""
+        while self.after:
+            some = self.after[:_SOME]
+            states = [seen[0].state if seen else None for seen in self.backend.queue(some)]
+            states = [
+                State.COMPLETED if state not in LIVE and (job.pack or self.ticket.pack) else state
+                for job, state in zip(some, states, strict=True)
+            ]
+            if any(state not in LIVE and state is not State.COMPLETED for state in states):
+                self.cancel(set(self.queued), only_pending=True)
+            if any(state is not State.COMPLETED for state in states):
+                return False
+            del self.after[:_SOME]
+        return True
+
     def start(self, index: int, held: dict[str, int]) -> Running:
-        name = job_id(self.ticket.token, index if len(self.ticket.members) > 1 else None)
-        environment = {**os.environ, self.variable: ",".join(held) if self.on_gpus else ""}
+        name = job_id(self.ticket.token, index if self.ticket.size > 1 else None)
+        environment = dict(os.environ)
+        if self.on_gpus or not self.slurm.gpus:  # Else it may have devices that we cannot list.
+            environment.update(shown(list(held) if self.on_gpus else []))
         environment[env.LOCAL_JOB.name] = f"{name},{index},{self.restarts[index]},{os.getpid()}"
         if not self.on_gpus:
             environment.setdefault("OMP_NUM_THREADS", "1")  # A process has one core's slot.
@@ -156,7 +171,9 @@ class Runner:
         return Running(process, held, signals)
 
 
-def main(ticket_path: str, after: str) -> None:
+def main(ticket_path: str) -> None:
+    """Standard input has the jobs to wait for."""
+    after = sys.stdin.read()
     ticket = files.read_as(Ticket, ticket_path)
     assert ticket
     readable, writable = os.pipe()

@@ -1,10 +1,13 @@
 """What `xp doctor` asks Slurm. Each function returns what it found, or raises XPError."""
 
+from dora_like.backends.protocol import Check
 from dora_like.backends.slurm import commands, fit, site
+from dora_like.backends.slurm.limits import table
 from dora_like.console import plural
 from dora_like.errors import XPError
-from dora_like.registry.processes import username
+from dora_like.process.machine import username
 
+_WITHOUT_SINFO = "A job's shape is found by asking `sbatch --test-only`."
 _SITE_LIMITS = ("MaxArraySize", "MaxJobCount")
 _USER_LIMITS = ("MaxJobs", "MaxSubmitJobs", "MaxWall", "MaxTRES", "GrpTRES")
 _QOS_LIMITS = ("MaxJobsPU", "MaxSubmitJobsPU", "MaxWall", "MaxTRESPU")
@@ -12,12 +15,15 @@ _QOS_LIMITS = ("MaxJobsPU", "MaxSubmitJobsPU", "MaxWall", "MaxTRESPU")
 
 def controller() -> str:
     commands.ask("squeue", "--noheader", f"--user={username()}", "--format=%i")
-    version = commands.ask("sinfo", "--version").strip().rpartition("\n")[2]
+    version = commands.ask("squeue", "--version").strip().rpartition("\n")[2]
     return f"{version} answers, as cluster {site.settings().get('clustername', '?')}"
 
 
 def partitions() -> str:
-    sinfo = commands.ask("sinfo", "--noheader", "--exact", f"--format={fit.SINFO_FORMAT}")
+    try:
+        sinfo = commands.ask("sinfo", "--noheader", "--exact", f"--format={fit.SINFO_FORMAT}")
+    except XPError as error:
+        raise XPError(f"{error}\n{_WITHOUT_SINFO}") from None
     lines = []
     for nodes in fit.read_nodes(sinfo):
         gpus = " and ".join(f"{count} {kind or 'GPUs'}" for kind, count in nodes.gpus.items())
@@ -27,7 +33,7 @@ def partitions() -> str:
             f"{gpus or 'no GPU'}, {nodes.cpus} CPUs, {nodes.megabytes / 1024:.0f} GB; {limit}"
         )
     if not lines:
-        raise XPError("sinfo shows you no partition. Ask your administrators for access.")
+        raise XPError(f"sinfo shows you no partition.\n{_WITHOUT_SINFO}")
     return "\n".join(lines)
 
 
@@ -43,22 +49,22 @@ def limits() -> str:
     config = commands.ask("scontrol", "show", "config")
     pairs = (line.replace(" ", "").partition("=") for line in config.splitlines())
     lines = [", ".join(f"{key}={value}" for key, _, value in pairs if key in _SITE_LIMITS)]
-    try:
-        accounts = _rows("association", ("Account", "QOS", *_USER_LIMITS), f"user={username()}")
-        ours = {name for row in accounts for name in row.pop("QOS", "").split(",")}
-        found = [("account", row.pop("Account", ""), row) for row in accounts]
-        for row in _rows("qos", ("Name", *_QOS_LIMITS)):
-            found += [("QOS", name, row)] if (name := row.pop("Name", "")) in ours else []
-    except XPError:
+    accounts = table("association", ("Account", "QOS", *_USER_LIMITS), f"user={username()}")
+    if not accounts:
         return f"{lines[0]}\nsacctmgr does not show your own limits"
+    ours = {name for row in accounts for name in row.pop("QOS", "").split(",")}
+    found = [("account", row.pop("Account", ""), row) for row in accounts]
+    for row in table("qos", ("Name", *_QOS_LIMITS)):
+        found += [("QOS", name, row)] if (name := row.pop("Name", "")) in ours else []
     for kind, name, row in found:
         values = ", ".join(f"{key}={value}" for key, value in row.items() if value)
         lines.append(f"{kind} {name}: {values or 'no limits'}")
     return "\n".join(dict.fromkeys(lines))
 
 
-def _rows(entity: str, fields: tuple[str, ...], *conditions: str) -> list[dict[str, str]]:
-    show = ("show", entity, *conditions, f"format={','.join(fields)}")
-    lines = commands.ask("sacctmgr", "--noheader", "--parsable2", *show).splitlines()
-    rows = (line.split("|") for line in lines)
-    return [dict(zip(fields, row, strict=True)) for row in rows if len(row) == len(fields)]
+CHECKS = [
+    Check("slurm", controller, is_vital=True),
+    Check("partitions", partitions),
+    Check("accounting", accounting),
+    Check("limits", limits),
+]

@@ -2,90 +2,139 @@
 
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
 
-from dora_like.backends.protocol import Unclear, Unreachable
+from dora_like import console
+from dora_like.backends import shell
+from dora_like.backends.protocol import Change, Situation, Unclear, patiently
 from dora_like.backends.slurm import commands
 from dora_like.errors import XPError
+from dora_like.process.ranks import local_world_size
+from dora_like.registry import disk
 
 _REQUEUE_PATIENCE = 900  # Seconds. An idle allocation costs less than a lost job.
 _ROLL_CALL_TIMEOUT = 25
+_SRUN_GAVE_UP = (b"Unable to confirm allocation", b"Unable to contact slurm", b"Socket timed out")
 
 
-@dataclass
-class Situation:
-    """Why a job's program may have been interrupted."""
+class InsideSlurm:
+    name = "slurm"
 
-    running: bool = True
-    preempted: bool = False
-    timed_out: bool = False
-    being_requeued: bool = False
+    def __init__(self) -> None:
+        array = os.environ.get("SLURM_ARRAY_JOB_ID")
+        self.index = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+        # The bare id of an array means all its members.
+        self.job_id = f"{array}_{self.index}" if array else os.environ["SLURM_JOB_ID"]
+        self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.cluster = os.environ.get("SLURM_CLUSTER_NAME", "").lower()
+        self.node = os.environ.get("SLURMD_NODENAME", "")
 
+    def nodes(self) -> list[str]:
+        from ClusterShell.NodeSet import expand
 
-def job_id() -> str:
-    """An array member is `ARRAY_INDEX`: the bare id of an array means all its members."""
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ["SLURM_JOB_ID"]
+        return list(expand(os.environ.get("SLURM_JOB_NODELIST", "")))
 
+    def megabytes(self) -> int:
+        return int(os.environ.get("SLURM_MEM_PER_NODE", "0"))
 
-def array_index() -> int:
-    return int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+    def share(self, parts: int) -> dict[str, float]:
+        tasks = local_world_size("slurm") * parts
+        return {"memory_gb": self.megabytes() / 1024 / tasks, "cpus": self.cpus() / parts}
 
-
-def restart_count() -> int:
-    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
-
-
-def situation() -> Situation:
-    show = ("scontrol", "--oneliner", "show", "job", job_id())
-    text = commands.patiently(lambda: commands.ask(*show), _REQUEUE_PATIENCE)
-
-    def value(key: str) -> str:
-        match = re.search(rf"(?:^|\s){key}=(\S*)", text)
-        return match[1] if match else ""
-
-    state, restarts, notice = value("JobState"), value("Restarts"), value("PreemptTime")
-    # COMPLETING hides why a job ends. Preemption that ends it moves PreemptTime to EndTime, and
-    # an `scancel` in the grace time does not.
-    noticed = notice not in ("", "None") and (state == "RUNNING" or notice == value("EndTime"))
-    return Situation(
-        running=state == "RUNNING",
-        preempted=state == "PREEMPTED" or noticed,
-        timed_out=state == "TIMEOUT" or value("Reason") == "TimeLimit",
-        being_requeued=restarts.isdecimal() and int(restarts) > restart_count(),
-    )
-
-
-def nodes_answer() -> bool:
-    """Slurm takes minutes to notice a dead node, and by then the job would have failed."""
-    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")
-    if nodes == "1":
+    def could_run(self, change: Change) -> bool:
+        """Slurm judges the job's own script. What no node can meet would pend for ever."""
+        try:
+            script = commands.ask("scontrol", "write", "batch_script", self.job_id, "-")
+            script = re.sub(
+                r"(?m)^#SBATCH --(dependency|array|kill-on-invalid-dep)\b.*\n", "", script
+            )
+            flags = [
+                f"--{flag}={value}"
+                for flag, value in zip(("exclude", "mem"), self._with(change), strict=True)
+                if value
+            ]
+            commands.execute(["sbatch", "--test-only", *flags], shell.job_environment(), script)
+        except commands.Refused as error:
+            return bool(re.search("MaxSubmit|GrpSubmit|MaxJobCount|Access/permission", str(error)))
+        except XPError:
+            return False
         return True
-    roll_call = (
-        "srun",
-        "--overlap",
-        f"--nodes={nodes}",
-        f"--ntasks={nodes}",
-        "--ntasks-per-node=1",
-    )
-    try:
-        commands.run(*roll_call, "true", timeout=_ROLL_CALL_TIMEOUT)
-    except XPError as error:
-        silent = ("launch failed", "Task launch", "did not answer", "Node failure", "on node")
-        return not (isinstance(error, Unclear) or any(words in str(error) for words in silent))
-    return True
 
+    def _with(self, change: Change) -> tuple[str, int]:
+        """The nodes to exclude, and the memory."""
+        text = _patiently("scontrol", "--oneliner", "show", "job", self.job_id)
+        excluded = re.findall(r"\sExcNodeList=([^\s(]+)", text)
+        return ",".join([*excluded, *change.avoid]), change.megabytes
 
-def requeue() -> None:
-    """Asks again before each try: `scontrol requeue` would revive a job that was cancelled."""
+    def cpus(self) -> int:
+        return int(
+            os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "1")
+        )
 
-    def call() -> None:
-        now = situation()
-        if not now.being_requeued and (now.running or now.timed_out or now.preempted):
+    def claim_holder(self) -> int:
+        return os.getpid()
+
+    def start_met_outage(self, log: str) -> bool:
+        """srun gives up on a controller that is down, and says so only in the log."""
+        lines = (disk.tail(log, 1024) or b"").splitlines()
+        return any(words in line for line in lines[-2:] for words in _SRUN_GAVE_UP)
+
+    def situation(self) -> Situation:
+        text = _patiently("scontrol", "--oneliner", "show", "job", self.job_id)
+
+        def value(key: str) -> str:
+            match = re.search(rf"(?:^|\s){key}=(\S*)", text)
+            return match[1] if match else ""
+
+        state, restarts, notice = value("JobState"), value("Restarts"), value("PreemptTime")
+        # COMPLETING hides why a job ends. Preemption that ends it moves PreemptTime to EndTime, and
+        # an `scancel` in the grace time does not.
+        noticed = notice not in ("", "None") and (state == "RUNNING" or notice == value("EndTime"))
+        return Situation(
+            running=state == "RUNNING",
+            preempted=state == "PREEMPTED" or noticed,
+            timed_out=state == "TIMEOUT" or value("Reason") == "TimeLimit",
+            being_requeued=restarts.isdecimal() and int(restarts) > self.restart,
+        )
+
+    def nodes_answer(self) -> bool:
+        """Slurm takes minutes to notice a dead node, and by then the job would have failed."""
+        nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")
+        if nodes == "1":
+            return True
+        roll_call = f"srun --overlap --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 true"
+        try:
+            commands.run(*roll_call.split(), timeout=_ROLL_CALL_TIMEOUT)
+        except XPError as error:
+            silent = ("launch failed", "Task launch", "did not answer", "Node failure", "on node")
+            return not (isinstance(error, Unclear) or any(words in str(error) for words in silent))
+        return True
+
+    def forbid_requeue(self) -> None:
+        """Newer Slurms requeue a job that was once warned of preemption, however it then ends."""
+        with suppress(XPError):
+            commands.run("scontrol", "update", f"JobId={self.job_id}", "Requeue=0")
+
+    def requeue(self, change: Change | None = None) -> None:
+        """Asks again before each try: `scontrol requeue` would revive a job that was cancelled."""
+
+        def call() -> None:
+            now = self.situation()
+            if not now.being_requeued and (now.running or now.timed_out or now.preempted):
+                commands.repeatable("scontrol", "requeue", self.job_id)
+
+        values = (
+            zip(("ExcNodeList", "MinMemoryNode"), self._with(change), strict=True) if change else ()
+        )
+        update = [f"{key}={value}" for key, value in values if value]
+        patiently(call, _REQUEUE_PATIENCE)
+        if update:  # Slurm refuses that for as long as the job runs.
             try:
-                commands.run("scontrol", "requeue", job_id())
-            except Unclear as error:
-                raise Unreachable(str(error)) from None
+                _patiently("scontrol", "update", f"JobId={self.job_id}", *update)
+            except XPError as error:
+                console.say(f"xp: the job is requeued as it was: {error}")
 
-    commands.patiently(call, _REQUEUE_PATIENCE)
+
+def _patiently(*command: str) -> str:
+    """Waits for a controller that does not answer, and for nothing else."""
+    return patiently(lambda: commands.repeatable(*command), _REQUEUE_PATIENCE)

@@ -16,7 +16,7 @@ from dora_like.entry.argparse.parse import (
     unknown_argument,
 )
 from dora_like.errors import XPError
-from dora_like.registry.signature import jsonable
+from dora_like.identity.signature import ADDRESS, jsonable, refuse_if_unstable
 
 _NEGATIVE = re.compile(r"-\d+|-\d*\.\d+")  # The only ones that every argparse takes as values.
 _APPENDS = (argparse._AppendAction,)
@@ -37,6 +37,7 @@ def recorded_to_argv(parser: ArgumentParser, values: Mapping[str, Any]) -> list[
 
 
 def _bind(parser: ArgumentParser, key: str, value: Any) -> list[str]:
+    refuse_if_unstable(key, value)
     flag, action = _find_flag(parser, key)
     if action and action.nargs == 0 and not isinstance(action, argparse._CountAction):
         if value is True:
@@ -154,7 +155,11 @@ def _items(value: Any) -> list[Any]:
 
 def _text_for(action: Action, value: Any, exact: bool) -> str | None:
     is_structured = value is None or isinstance(value, (bool, Enum, Mapping, *_CONTAINERS))
-    if not exact and not is_structured:
+    if (
+        not exact
+        and not is_structured
+        and (isinstance(value, str) or not ADDRESS.search(str(value)))
+    ):
         return str(value)
     for text in _spellings(value):
         try:
@@ -171,6 +176,8 @@ def _spellings(value: Any) -> Iterator[str]:
     if isinstance(value, Enum):
         yield from (value.name, str(value.value))
     yield json.dumps(jsonable(value))
+    if hasattr(value, "__qualname__"):
+        yield from (value.__name__, jsonable(value))
     if isinstance(value, bool):
         yield from (str(int(value)), "yes" if value else "no", "")
     if isinstance(value, _CONTAINERS):

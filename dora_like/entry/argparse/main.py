@@ -17,11 +17,10 @@ from dora_like.entry.argparse.flags import recorded_to_argv, to_argv
 from dora_like.entry.argparse.merge import asks_for_help, merge
 from dora_like.entry.argparse.parse import Parsed, all_actions, defaults_of, opens_file, parse
 from dora_like.entry.main import DecoratedMain
-from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
-from dora_like.registry.meaning import Meaning
-from dora_like.registry.signature import PLAIN, jsonable
-from dora_like.registry.xp import XP
+from dora_like.identity.schema import Description, Schema
+from dora_like.identity.signature import PLAIN, jsonable, signed
+from dora_like.runtime.xp import XP
 
 
 class FlagSchema(Schema, ABC):
@@ -59,19 +58,24 @@ class ArgparseSchema(FlagSchema):
         super().__init__(dora, slurm)
         self.parser = parser
 
-    def describe(self, argv: Sequence[str]) -> Meaning:
+    def describe(self, argv: Sequence[str]) -> Description:
         parsed = parse(self.parser, argv, open_files=False)
         values, defaults = vars(parsed.namespace), defaults_of(self.parser)
         hidden = self.excluded_among(values)
-        config, delta, excluded = {}, [], {}
+        config, delta, excluded, objects = {}, [], {}, {}
         for key, value in values.items():
             if key in hidden:
                 if key in parsed.given and _differs(value, defaults.get(key)):
                     excluded[key] = jsonable(value)
                 continue
-            config[key] = plain = value if type(value) in PLAIN else jsonable(value)
+            if type(value) in PLAIN:
+                config[key] = value
+            elif key in parsed.typed and value is not defaults.get(key):
+                config[key], objects[key] = signed(value, parsed.typed[key])
+            else:
+                config[key] = jsonable(value)
             if _differs(value, defaults.get(key)):
-                delta.append((key, plain))
+                delta.append((key, config[key]))
         given = sorted(parsed.given.keys() - hidden)
         # An excluded flag's own action may have set other keys, and then it tells XPs apart.
         if (custom := [key for key in sorted(hidden) if parsed.given.get(key)]) and any(
@@ -82,7 +86,10 @@ class ArgparseSchema(FlagSchema):
         arguments = [[key, parsed.given[key] or config.get(key)] for key in given]
         named = frozenset(key for key in given if key in config)
         computed = frozenset(config)
-        return Meaning(list(argv), delta, config, config, named, arguments, excluded, computed)
+        objects = {key: entry for key, entry in objects.items() if entry}
+        return Description(
+            list(argv), delta, config, config, named, arguments, excluded, computed, objects=objects
+        )
 
     def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> argparse.Namespace:
         parsed: Parsed = parse(self.parser, self.reproduce(argv, values), open_files=True)
@@ -105,6 +112,12 @@ class ArgparseSchema(FlagSchema):
         known = {key: value for key, value in values.items() if key in today}
         flags = recorded_to_argv(self.parser, known)
         return merge(self.parser, argv, flags)
+
+    def spelling(self, key: str) -> str:
+        flags = (
+            flag for a in all_actions(self.parser) if a.dest == key for flag in a.option_strings
+        )
+        return next((flag[2:] for flag in flags if flag.startswith("--")), key)
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with program_arguments(xp.argv):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from dora_like.entry.argparse.flags import is_bare, texts_for
 from dora_like.entry.argparse.parse import HELP, SET, all_parsers, commands_of, read_set_flag
-from dora_like.registry.identity import same
-from dora_like.registry.signature import jsonable
+from dora_like.identity.comparison import same
+from dora_like.identity.signature import jsonable
 
 
 @dataclass

@@ -15,7 +15,7 @@ from enum import Enum
 from typing import Any, NoReturn
 
 from dora_like.errors import XPError, did_you_mean
-from dora_like.registry.signature import jsonable
+from dora_like.identity.signature import jsonable
 
 # `--xp_set=KEY=JSON` gives a key a value that the parser's own flags cannot spell.
 SET = "--xp_set="
@@ -29,6 +29,7 @@ class Parsed:
     # The destinations that the arguments gave. A custom action may store anything anywhere, so
     # for those this holds what was typed.
     given: dict[str, list[Any]]
+    typed: dict[str, list[str]]  # The words that each destination got.
 
 
 def commands_of(parser: ArgumentParser) -> Any:
@@ -92,12 +93,13 @@ def parse(parser: ArgumentParser, argv: Sequence[str], *, open_files: bool) -> P
         else:
             flags.append(argument)
     given: dict[str, list[Any]] = {}
+    typed: dict[str, list[str]] = {}
     parsers = list(all_parsers(parser))
     waived = [a for a in all_actions(parser) if a.required and a.dest in forced] if forced else []
     with _hooking:
         try:
             for each in parsers:
-                _hook(each, given, open_files)
+                _hook(each, given, typed, open_files)
             for action in waived:
                 action.required = False
             namespace, unknown = parser.parse_known_args(flags)
@@ -113,18 +115,23 @@ def parse(parser: ArgumentParser, argv: Sequence[str], *, open_files: bool) -> P
                 action.required = True
     if unknown:
         flag = next((each for each in unknown if each.startswith("-")), unknown[0])
-        raise unknown_argument(parser, flag.partition("=")[0])
+        name = flag.partition("=")[0]
+        if any(f"--{name}" in action.option_strings for action in all_actions(parser)):
+            raise XPError(f"the program takes flags, after a `--`: `xp run -- --{flag}`.")
+        raise unknown_argument(parser, name)
     for key, value in forced.items():
         setattr(namespace, key, _revive(parser, namespace, key, value))
-        given[key] = []
-    return Parsed(namespace, given)
+        given[key], typed[key] = [], [json.dumps(value)]
+    return Parsed(namespace, given, typed)
 
 
 def _refuse(message: str) -> NoReturn:
     raise XPError(f"the program refuses its arguments: {message.rstrip('.')}.") from None
 
 
-def _hook(parser: Any, given: dict[str, list[Any]], open_files: bool) -> None:
+def _hook(
+    parser: Any, given: dict[str, list[Any]], typed: dict[str, list[str]], open_files: bool
+) -> None:
     """Shadow three methods on this parser object, for one parse."""
     get_values, get_value = parser._get_values, parser._get_value
 
@@ -132,9 +139,11 @@ def _hook(parser: Any, given: dict[str, list[Any]], open_files: bool) -> None:
         if isinstance(action, HELP):
             raise XPError(f"{action.option_strings[-1]} asks for a message, not for an XP.")
         if strings or action.option_strings:
-            typed = given.setdefault(action.dest, [])
+            earlier = [] if type(action) is argparse._StoreAction else typed.get(action.dest, [])
+            typed[action.dest] = [*earlier, *(strings or action.option_strings[:1])]
+            uses = given.setdefault(action.dest, [])
             if type(action).__module__ != "argparse":
-                typed.append([action.option_strings[:1], list(strings)])
+                uses.append([action.option_strings[:1], list(strings)])
         return get_values(action, strings)
 
     def unopened_value(action: Action, string: str) -> Any:

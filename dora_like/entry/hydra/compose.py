@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from dora_like.entry.hydra.fast import Composed
 from dora_like.entry.hydra.overrides import Override
 from dora_like.entry.hydra.sources import Sources
-from dora_like.entry.hydra.tree import content, name_of
+from dora_like.entry.hydra.tree import content, name_of, plain
 from dora_like.errors import XPError, did_you_mean
 
 _REMEMBERED = 128  # Sets of group choices. Each takes about a megabyte.
@@ -103,8 +103,10 @@ class Composer(ConfigLoaderImpl):
         return composed
 
     def compose_anew(self, argv: Sequence[str], partial: bool, environment: bool) -> Composed:
-        cfg = self.compose_job(argv, partial)
-        return Composed(cfg, self._last[1], environment)
+        cfg = self.compose(argv, partial)
+        choices = plain(content(cfg).pop("hydra").runtime.choices)
+        groups = {group: one for group, one in choices.items() if not group.startswith("hydra/")}
+        return Composed(cfg, groups, self._last[1], environment)
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: Any

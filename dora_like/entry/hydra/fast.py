@@ -34,8 +34,10 @@ class _Unsure(Exception):
 class Composed:
     """The config of one set of group choices. It takes `cfg` over."""
 
-    def __init__(self, cfg: DictConfig, computed: frozenset[str], environment: bool) -> None:
-        self._cfg, self.computed = cfg, computed
+    def __init__(
+        self, cfg: DictConfig, groups: dict[str, Any], computed: frozenset[str], environment: bool
+    ) -> None:
+        self._cfg, self.groups, self.computed = cfg, groups, computed
         self.tree = read(cfg, environment)
         texts = [content(node) for node in interpolations(cfg)]
         self.names_variables = "env:" in repr(self.tree.flat[0])

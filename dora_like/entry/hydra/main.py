@@ -31,7 +31,8 @@ class HydraMain(DecoratedMain):
         from dora_like.entry.hydra.compose import App
         from dora_like.entry.hydra.schema import HydraSchema
 
-        for name in unknown:
+        if unknown:
+            name = next(iter(unknown))
             raise XPError(
                 f"hydra_main has no argument {name!r}.{did_you_mean(name, ['version_base'])} "
                 "A Hydra project has its settings under `dora:` and `slurm:` in its config."

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
 from dora_like.entry.hydra.compose import Composer, MissingGroup, searchpath_of
-from dora_like.entry.hydra.meaning import Reading
+from dora_like.entry.hydra.describe import Reading
 from dora_like.entry.hydra.overrides import last_wins, literal, parse
 from dora_like.entry.hydra.tree import content, name_of
 from dora_like.errors import XPError
@@ -26,7 +26,7 @@ def adapt(
     try:
         reading = Reading(composer, argv)
     except XPError:
-        reading = Reading(composer, _still_accepted(composer, argv, is_excluded))
+        reading = Reading(composer, still_accepted(composer, argv, is_excluded))
     today = reading.tree.flat[0]
     parents = {key[:end] for key in today for end, letter in enumerate(key) if letter == "."}
     return reading.argv, {
@@ -37,7 +37,7 @@ def adapt(
     }
 
 
-def _still_accepted(
+def still_accepted(
     composer: Composer, argv: Sequence[str], is_excluded: Callable[[str], bool]
 ) -> list[str]:
     """Without the keys and options that are gone. The recorded values stand in for them."""

@@ -35,8 +35,8 @@ from dora_like import env
 from dora_like.entry.hydra.compose import App
 from dora_like.entry.hydra.overrides import escape
 from dora_like.entry.hydra.tree import content
+from dora_like.process.ranks import rank
 from dora_like.registry.files import write_whole
-from dora_like.registry.ranks import rank
 
 _OWN_COMMANDS = {
     "-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-m", "--multirun", "-i", "--info",

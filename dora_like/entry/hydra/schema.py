@@ -12,12 +12,11 @@ from omegaconf import DictConfig
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry.hydra import overrides, recorded, run
 from dora_like.entry.hydra.compose import App, Composer
-from dora_like.entry.hydra.meaning import Reading
+from dora_like.entry.hydra.describe import Reading
 from dora_like.entry.hydra.settings import ALWAYS_EXCLUDED, Settings, section
-from dora_like.entry.schema import Schema
 from dora_like.errors import XPError
-from dora_like.registry.meaning import Meaning
-from dora_like.registry.xp import XP
+from dora_like.identity.schema import Description, Schema
+from dora_like.runtime.xp import XP
 
 _one_at_a_time = RLock()  # Composing borrows Hydra's globals, and the configs that we remember.
 
@@ -62,9 +61,9 @@ class HydraSchema(Schema):
         elif self._current and self._current.uses_resolvers:  # Their answers may have changed.
             self._current.composed.cache_clear()
 
-    def describe(self, argv: Sequence[str]) -> Meaning:
+    def describe(self, argv: Sequence[str]) -> Description:
         with _one_at_a_time:
-            return Reading(self._composer, argv).meaning(self._is_excluded)
+            return Reading(self._composer, argv).description(self._is_excluded)
 
     def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> DictConfig:
         return self._build(self._composer.compose_job, argv, values)
@@ -97,6 +96,13 @@ class HydraSchema(Schema):
         with _one_at_a_time:
             argv, values = recorded.adapt(self._composer, argv, values, self._is_excluded)
         return overrides.last_wins([*argv, *recorded.as_overrides(values)])
+
+    def choose(self, options: Mapping[str, Any]) -> list[str]:
+        return [overrides.choice(group, option) for group, option in options.items()]
+
+    def still_accepted(self, argv: Sequence[str]) -> list[str]:
+        with _one_at_a_time:
+            return recorded.still_accepted(self._composer, argv, self._is_excluded)
 
     def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
         values = section(self.settings.cfg, "slurm")

@@ -5,12 +5,14 @@ resolves to the text `${oc.env:HOME}/demo`. So a tree holds no secret, and is th
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from omegaconf import Container, DictConfig, ListConfig, Node, ValueNode
+
+from dora_like.identity.signature import ADDRESS, NoStableText, jsonable
 
 _CALL = r"(?<!\\)((?:\\\\)*)\$(?=\{\s*(?:%s)\s*:)"  # The `$` of a resolver, unless escaped.
 _VOLATILE = re.compile(_CALL % r"oc\.env|env|now|hydra")
@@ -153,7 +155,13 @@ def read_child(
         within += (id(found),)
         items = [read_child(found, index, "", within).value for index in range(len(found))]
         return Leaf(raw, items, plain(found))
-    return Leaf(raw, plain(found), plain(found))
+    value = plain(found)
+    if not isinstance(found, str) and (isinstance(found, Set) or ADDRESS.search(str(value))):
+        try:  # A resolver gave an object whose text differs in each process.
+            value = jsonable(found, "strict")
+        except NoStableText:
+            value = raw
+    return Leaf(raw, value, value)
 
 
 def differences(baseline: Branch, tree: Branch) -> Iterator[tuple[str, Any]]:

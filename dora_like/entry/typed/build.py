@@ -15,7 +15,7 @@ from dora_like.entry.typed.fields import (
 )
 from dora_like.entry.typed.values import from_words, has_own_syntax, type_name
 from dora_like.errors import XPError
-from dora_like.registry.signature import jsonable
+from dora_like.identity.signature import jsonable
 
 SWITCHED_OFF = ("none", "null", "false")
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 from dora_like.errors import XPError
-from dora_like.registry.signature import jsonable
+from dora_like.identity.signature import jsonable
 
 REQUIRED: Any = dataclasses.MISSING
 _TAG_NAMES = ("kind", "type", "name")

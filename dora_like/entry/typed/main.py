@@ -22,12 +22,12 @@ from dora_like.entry.typed.fields import (
     paths_of,
     section_of,
 )
-from dora_like.entry.typed.values import from_data, from_text, type_name
+from dora_like.entry.typed.values import from_data, from_text, to_data, type_name
 from dora_like.errors import XPError, did_you_mean
-from dora_like.registry.identity import same
-from dora_like.registry.meaning import Meaning
-from dora_like.registry.signature import jsonable
-from dora_like.registry.xp import XP
+from dora_like.identity.comparison import same
+from dora_like.identity.schema import Description
+from dora_like.identity.signature import PLAIN, digest, jsonable, refuse_if_unstable, signed
+from dora_like.runtime.xp import XP
 
 _FLAG = re.compile(r"--[^\W\d]")
 
@@ -78,16 +78,23 @@ class TypedSchema(FlagSchema):
                 flags = {k: v for k, v in flags.items() if not k.startswith(f"{path}.")}
         return flags
 
-    def describe(self, argv: Sequence[str]) -> Meaning:
-        building = Building(self._model, self._flags(argv))
+    def describe(self, argv: Sequence[str]) -> Description:
+        flags = self._flags(argv)
+        building = Building(self._model, flags)
         building.refuse_unused()
-        leaves = {key: jsonable(value) for key, value in leaves_of(building.config)}
+        leaves, objects = {}, {}
+        changed: dict[str, Any] = dict.fromkeys(building.switched_on, True)
+        for key, value in leaves_of(building.config):
+            leaves[key] = jsonable(value)
+            if type(value) not in PLAIN:
+                leaves[key], objects[key] = self._signed(key, value, flags.get(key))
+            if key in building.defaults:
+                default = building.defaults[key]
+                if default is REQUIRED or not same(
+                    *(jsonable(v, "classes") for v in (default, value))
+                ):
+                    changed[key] = leaves[key]
         given = {key: leaves[key] for key in leaves if key in building.defaults}
-        changed = dict.fromkeys(building.switched_on, True)
-        for key, value in given.items():
-            default = building.defaults[key]
-            if default is REQUIRED or not same(jsonable(default), value):
-                changed[key] = value
         hidden = self.excluded_among({**leaves, **changed})
         config = {key: value for key, value in leaves.items() if key not in hidden}
         delta = [(key, value) for key, value in changed.items() if key not in hidden]
@@ -95,7 +102,18 @@ class TypedSchema(FlagSchema):
         arguments = [[k, v] for k, v in sorted({**given, **changed}.items()) if k not in hidden]
         named = frozenset(given) - hidden
         computed = frozenset(config)
-        return Meaning(list(argv), delta, config, config, named, arguments, excluded, computed)
+        objects = {key: entry for key, entry in objects.items() if entry and key in config}
+        return Description(
+            list(argv), delta, config, config, named, arguments, excluded, computed, objects=objects
+        )
+
+    def _signed(self, key: str, value: Any, typed: list[str] | None) -> tuple[Any, list[str]]:
+        plain, with_classes = jsonable(value), jsonable(value, "classes")
+        if typed and with_classes == plain:
+            return signed(value, typed)
+        if typed:
+            return to_data(self._paths[key][0][0].annotation, value), []
+        return plain, ["", digest(json.dumps(with_classes))] if with_classes != plain else []
 
     def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> Any:
         config = Building(self._model, self._flags(self.reproduce(argv, values))).config
@@ -124,7 +142,8 @@ class TypedSchema(FlagSchema):
                 yield f"--{path}=true"
             yield from self.to_argv({f"{path}.{name}": item for name, item in value.items()})
             return
-        plain = jsonable(value)
+        refuse_if_unstable(key, value)
+        plain = to_data(fields[0].annotation, value)
         text = plain if isinstance(plain, str) else json.dumps(plain)
         if plain is None and all(field.annotation is str for field in fields):
             raise XPError(f"--{path} takes str, not None.")

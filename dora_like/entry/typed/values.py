@@ -8,7 +8,8 @@ from enum import Enum
 from typing import Any, Literal
 
 from dora_like.entry.typed.fields import fields_of, is_model, is_pydantic, options_of
-from dora_like.registry.signature import jsonable
+from dora_like.identity.comparison import same
+from dora_like.identity.signature import CLASS, jsonable
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _SEQUENCES = (list, tuple, set, frozenset, abc.Sequence)
@@ -99,6 +100,8 @@ def _data_as(kind: Any, data: Any) -> Any:
         key, value = arguments or (str, Any)
         return {from_text(key, each): from_data(value, item) for each, item in data.items()}
     if is_model(kind) and isinstance(data, dict):
+        data = dict(data)
+        kind = _subclass_named(kind, data.pop(CLASS)) if CLASS in data else kind
         fields = fields_of(kind)
         if not data.keys() <= fields.keys():
             raise ValueError
@@ -114,6 +117,25 @@ def _data_as(kind: Any, data: Any) -> Any:
     if kind is bytes:
         return data.encode()
     return kind(data) if callable(kind) else data  # A path, a decimal, or a class of the user's.
+
+
+def _subclass_named(kind: Any, name: str) -> Any:
+    family = [kind]
+    for member in family:
+        if member.__name__ == name:
+            return member
+        family += member.__subclasses__()
+    raise ValueError
+
+
+def to_data(annotation: Any, value: Any) -> Any:
+    """JSON data that `from_data` turns into this value. It names classes only where it must."""
+    plain, with_classes = jsonable(value), jsonable(value, "classes")
+    for data in (plain, with_classes) if with_classes != plain else ():
+        with suppress(ValueError):
+            if same(jsonable(from_data(annotation, data), "classes"), with_classes):
+                return data
+    return plain
 
 
 def _sequence(kind: Any, items: list[Any], convert: Any) -> Any:

@@ -1,3 +1,3 @@
-from dora_like.registry.xp import to_absolute_path
+from dora_like.runtime.xp import to_absolute_path
 
 __all__ = ["to_absolute_path"]

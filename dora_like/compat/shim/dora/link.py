@@ -1,3 +1,3 @@
-from dora_like.registry.link import Link
+from dora_like.runtime.link import Link
 
 __all__ = ["Link"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from dora_like.registry.signature import jsonable
+from dora_like.identity.signature import jsonable
 
 __all__ = ["jsonable", "try_load", "write_and_rename"]
 

@@ -1,3 +1,3 @@
-from dora_like.registry.xp import XP, get_xp, is_xp
+from dora_like.runtime.xp import XP, get_xp, is_xp
 
 __all__ = ["XP", "get_xp", "is_xp"]

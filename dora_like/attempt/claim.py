@@ -1,0 +1,222 @@
+"""One attempt at a time.
+
+A claim never expires by time. It passes on when its attempt has an outcome, when a later restart
+of the same job asks, or when its holder is known to have ended.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from dora_like import console, env, readers
+from dora_like.backends import get_backend
+from dora_like.backends.protocol import NotInstalled
+from dora_like.errors import XPError
+from dora_like.process import machine
+from dora_like.registry import pushes
+from dora_like.registry.attempts import (
+    UNKNOWN_TOKEN,
+    Attempt,
+    Outcome,
+    Start,
+    create_attempt,
+    own_attempt,
+    read_attempts,
+)
+from dora_like.registry.copies import original_of
+from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
+from dora_like.registry.files import DamagedFile, temporary_name
+from dora_like.registry.history import History
+from dora_like.registry.jobs import Job
+from dora_like.registry.states import LIVE
+from dora_like.registry.store import Registry
+
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 10  # Seconds between two looks at a claim; each may ask the controller.
+
+
+class Busy(XPError):
+    """Another attempt holds the XP."""
+
+
+def new_start(argv: list[str], excluded: dict[str, Any], holder: int = 0, **fields: Any) -> Start:
+    """The claim lasts while the process `holder` lives: by default, this one."""
+    pid = holder or os.getpid()
+    fields.setdefault("user", machine.username())
+    fields.setdefault("machine", machine.fingerprint())
+    started = machine.process_started(pid)
+    return Start(
+        machine.hostname(), pid, started, list(argv), excluded, notes_pushes=True, **fields
+    )
+
+
+def take(registry: Registry, sig: str, start: Start) -> Attempt:
+    """Raises Busy if another attempt holds the XP, unless `start.forced`."""
+    registry.refresh(sig)
+    while True:
+        if attempt := _try(registry, sig, start, read_attempts(registry, sig)):
+            return attempt
+
+
+def take_if(
+    registry: Registry, sig: str, start: Start, is_due: Callable[[list[Attempt]], bool]
+) -> Attempt | None:
+    """None if the attempts so far say that it is not due, or if another process was first."""
+    attempts = read_attempts(registry, sig)
+    return _try(registry, sig, start, attempts) if is_due(attempts) else None
+
+
+def take_when_free(
+    registry: Registry, sig: str, start: Start, still_wanted: Callable[[], bool]
+) -> Attempt | None:
+    """For a job, which waits for the holder. The holder may finish the work meanwhile."""
+    deadline, pause = time.monotonic() + env.CLAIM_WAIT.get(), _FIRST_PAUSE
+    while True:
+        attempts = read_attempts(registry, sig)
+        if not still_wanted():
+            return None
+        try:
+            if attempt := _try(registry, sig, start, attempts):
+                return attempt
+        except Busy as error:
+            if time.monotonic() > deadline:
+                raise
+            if pause == _FIRST_PAUSE:
+                console.say(f"xp: waiting: {str(error).splitlines()[0]}")
+            time.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) -> Attempt | None:
+    if not start.forced and (holder := _holder(registry, sig, attempts, start)):
+        raise Busy(
+            f"XP {sig} is held by {holder}.\nWait for it, end it with `xp cancel {sig}` "
+            "(add --force if it is gone), or run beside it with `xp run --force`."
+        )
+    if attempts and attempts[-1].outcome is None:  # Our metrics are about to hide when it died.
+        attempts[-1].mark_alive(attempts[-1].last_sign_of_life(registry))
+    start.started, start.registry = time.time(), str(registry.dir)
+    attempt = create_attempt(registry, sig, attempts[-1].number + 1 if attempts else 1, start)
+    if attempt:
+        env.ATTEMPT.set(attempt.folder)
+        if attempts and attempts[-1].outcome is None:  # Before the program can rewrite its files.
+            readers.copy_the_rest(registry, attempts[-1], completed=False)
+    return attempt
+
+
+def _holder(registry: Registry, sig: str, attempts: list[Attempt], start: Start) -> str | None:
+    for attempt in unfinished(attempts):
+        held = attempt.start
+        is_another_slot = start.slot is not None and held.restart == start.restart
+        if held.token and (held.token, held.job_id) == (start.token, start.job_id):
+            if is_another_slot:
+                return f"slot {held.slot} of job {held.job_id}"
+            continue
+        same_job = held.job_id and (held.cluster, held.job_id) == (start.cluster, start.job_id)
+        if same_job and not held.token and held.restart < start.restart:
+            continue  # A hand-written job that Slurm has requeued.
+        alive = is_alive(registry, attempt)
+        if alive is not False:
+            who = f"job {held.job_id}" if held.token else f"process {held.pid} on {held.host}"
+            return who + ("" if alive else ", which cannot be checked from here")
+    # Dora's jobs write no attempts. A pending one counts too, since it would not look for ours.
+    dora_job = read_dora_job(registry, sig) if all(a.start.forced for a in attempts) else None
+    is_ours = dora_job and not original_of(registry, sig, "", dora_job.registry)
+    if dora_job and is_ours and _dora_job_is_live(registry, dora_job):
+        return f"Dora's job {dora_job.job_id}"
+    return None
+
+
+def _dora_job_is_live(registry: Registry, job: Job) -> bool:
+    try:
+        return any(one.state in LIVE for one in get_backend(job.backend, registry).queue([job])[0])
+    except NotInstalled:
+        return False
+    except XPError:
+        return dora_end_state(registry, job) is None
+
+
+def unfinished(attempts: list[Attempt]) -> list[Attempt]:
+    """Those that may still hold the XP. An unforced claim proves that all before it had ended."""
+    first = max((i for i, attempt in enumerate(attempts) if not attempt.start.forced), default=0)
+    return [attempt for attempt in attempts[first:] if attempt.outcome is None]
+
+
+def is_alive(registry: Registry, attempt: Attempt) -> bool | None:
+    """None if that cannot be told from here."""
+    start = attempt.start
+    if start.token == UNKNOWN_TOKEN:
+        return None
+    if original_of(registry, attempt.sig, start.token, start.registry):
+        return False
+    if not start.token:
+        alive = machine.is_alive(start.host, start.pid, start.process_started, start.machine)
+        if alive is not None or not (start.job_id and start.backend):
+            return alive
+    try:
+        return get_backend(start.backend, registry).is_running(start)
+    except XPError:
+        return None
+
+
+def wait_for(registry: Registry, sig: str, launch: str, timeout: float) -> Attempt:
+    """The attempt that rank 0 of this launch takes."""
+    deadline, pause = time.monotonic() + timeout, 0.02
+    while True:
+        registry.refresh(sig)
+        for attempt in unfinished(read_attempts(registry, sig)):
+            if attempt.start.launch == launch:
+                env.ATTEMPT.set(attempt.folder)
+                return attempt
+        if time.monotonic() > deadline:
+            raise XPError(f"rank 0 did not claim XP {sig} within {timeout:g} s. See its log.")
+        time.sleep(pause)
+        pause = min(pause * 1.3, 2)
+
+
+def inherited(registry: Registry, sig: str) -> Attempt | None:
+    """The claim that an ancestor of this process holds on this XP."""
+    if not (folder := own_attempt(registry, sig)):
+        return None
+    with suppress(DamagedFile):
+        attempt = Attempt.read(folder)
+        return attempt if attempt.outcome is None else None
+    return None
+
+
+def link_latest(registry: Registry, sig: str) -> None:
+    """Point `latest` at the logs, where Dora's users look for them."""
+    latest = f"{registry.folder(sig)}/{registry.dora.shep.latest_submitit}"
+    with suppress(OSError):
+        os.symlink(registry.dora.shep.submitit_folder, link := temporary_name(latest))
+        os.replace(link, latest)
+
+
+def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
+    readers.copy_the_rest(registry, attempt, completed=outcome.end == "completed")
+    try:
+        History(f"{registry.folder(attempt.sig)}/{registry.dora.history}").export()
+    except (XPError, OSError) as error:
+        console.warn(f"{registry.dora.history} was not written: {error}")
+    if outcome.end == "completed" and _reran_for_nothing(registry, attempt):
+        outcome.reason = "its last run pushed no metrics, so they are those of an earlier one"
+        advice = "`xp grid --rerun` or `xp launch --rerun` starts from nothing"
+        console.say(f"XP {attempt.sig}: {outcome.reason}. {advice}.", "note: ")
+    attempt.end(outcome)
+
+
+def _reran_for_nothing(registry: Registry, attempt: Attempt) -> bool:
+    """Whether no attempt has pushed since one completed, though that one left metrics."""
+    if attempt.number == 1 or not attempt.start.notes_pushes:
+        return False
+    with suppress(DamagedFile):
+        attempts = read_attempts(registry, attempt.sig)
+        done = [one.number for one in attempts if one.completes(None)]
+        owners = [
+            s.attempt for s in pushes.spans(registry, attempt.sig, attempts) if s.sig == attempt.sig
+        ]
+        has_rows = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}").modified()
+        return bool(done and has_rows) and max(owners, default=0) <= done[-1]
+    return False

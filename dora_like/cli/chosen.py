@@ -1,0 +1,50 @@
+"""Which program the words of `xp run` or `xp launch` are for."""
+
+import argparse
+import os
+import shutil
+from collections.abc import Sequence
+
+from dora_like.entry.command.line import CommandLine, checked
+from dora_like.entry.command.main import main_for
+from dora_like.entry.location import NoProject
+from dora_like.entry.main import DecoratedMain
+from dora_like.errors import XPError
+from dora_like.project import Project
+from dora_like.registry.attempts import read_attempts
+from dora_like.runtime.xp import COMMAND
+
+
+def program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, list[str]]:
+    """And its arguments."""
+    if args.from_sig and COMMAND in dict((earlier := project.xp(args.from_sig)).delta):
+        attempts = read_attempts(project.registry, earlier.sig)  # Its options may have changed.
+        argv = (attempts[-1].start.argv if attempts else []) or earlier.argv
+        main = main_for(project.host.dora, project.root, CommandLine.parse(argv))
+        return main, main.schema.merge(argv, args.argv)
+    if args.from_sig:
+        main = project.main
+        return main, main.schema.merge(main.get_argv_from_sig(args.from_sig), args.argv)
+    if not _is_command(args.argv, project):
+        return project.main, args.argv
+    project.start_here_if_none()
+    line = checked(args.argv, cwd=os.path.relpath(".", project.root))
+    return main_for(project.host.dora, project.root, line), line.argv()
+
+
+def _is_command(words: Sequence[str], project: Project) -> bool:
+    """Words that the project's `main` accepts are its own."""
+    if not words or words[0].startswith(("-", "+", "~")) or "=" in words[0]:
+        return False
+    try:
+        if not project.has_main:
+            return True
+    except NoProject:
+        return True
+    if not shutil.which(words[0]):
+        return False
+    schema = project.main.schema
+    try:
+        return not (schema.bypasses(words) or schema.describe(words))
+    except XPError:
+        return True

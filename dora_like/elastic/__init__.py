@@ -1,0 +1,1 @@
+"""`xp run` on several processes or hosts: host plans, launchers and agents."""

@@ -1,0 +1,1 @@
+"""Programs that are a command line, in any language."""

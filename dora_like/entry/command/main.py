@@ -1,0 +1,76 @@
+"""A command line as a program. `main` runs any, since an XP's arguments hold the whole command."""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.entry.command.line import RAW, SET, CommandLine, keyword_argv
+from dora_like.entry.main import DecoratedMain
+from dora_like.identity.schema import Description, Schema
+from dora_like.registry.records import nest
+from dora_like.runtime.xp import COMMAND, XP
+
+
+class CommandSchema(Schema):
+    """The arguments name every key, so none can drift. A job gives no `root`: it is there."""
+
+    program = "command:"
+
+    def __init__(self, dora: DoraConfig, root: Path | None) -> None:
+        self.dora, self.root = dora, root
+
+    def describe(self, argv: Sequence[str]) -> Description:
+        line = CommandLine.parse(argv)
+        line.to_run("", "")  # It refuses what the style cannot say.
+        config = {COMMAND: shlex.join(line.words)}
+        config |= {"xp.cwd": line.options.cwd} if line.options.cwd != "." else {}
+        config |= {"xp.args": shlex.join(line.raw)} if line.raw else {}
+        config |= line.values(excluded=False)
+        delta, excluded = list(config.items()), line.values(excluded=True)
+        return Description(
+            list(argv), delta, config, config, frozenset(config), list(delta), excluded
+        )
+
+    def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> Any:
+        return nest(CommandLine.parse(argv).keywords)
+
+    def to_argv(self, values: Mapping[str, Any]) -> list[str]:
+        return keyword_argv(values)
+
+    def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:
+        line = CommandLine.parse([*argv, *(w if w.startswith(SET) else RAW + w for w in later)])
+        return line.argv()
+
+    def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+        return list(argv)
+
+    def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
+        return SlurmConfig()
+
+    def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
+        return function(xp, self.root or Path.cwd())
+
+
+def _run(xp: XP, root: Path) -> None:
+    from dora_like.entry.command.running import run_command
+
+    run_command(xp, root)
+
+
+def main_for(dora: DoraConfig, root: Path | None, line: CommandLine | None = None) -> DecoratedMain:
+    """With the project's registry, and none of the settings that describe its own `main`."""
+    options = (line or CommandLine([])).options
+    dora = replace(
+        dora, exclude=[], added={}, renamed={}, share_xps_with=None, work_in_folder=False,
+        metrics=options.metrics, wandb=options.wandb,
+    )  # fmt: skip
+    made = DecoratedMain(_run, CommandSchema(dora, root))
+    made.target, made.package = f"{__name__}:main", root.name if root else ""
+    made.place(None)
+    return made
+
+
+main = main_for(DoraConfig(), None)

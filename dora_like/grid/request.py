@@ -1,0 +1,94 @@
+"""What `xp grid` or `xp launch` is asked: to submit or cancel, perhaps after a clearing."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dora_like import console
+from dora_like.conf import SubmitRules
+from dora_like.console import plural
+from dora_like.errors import XPError
+from dora_like.grid.flags import restart_of
+from dora_like.grid.submission import Submission
+from dora_like.runtime.xp import XP
+from dora_like.shepherd.cancel import cancel
+from dora_like.shepherd.plan import Action, Verb, can_cancel
+from dora_like.shepherd.searches import halt
+
+
+@dataclass
+class Request:
+    submission: Submission
+    rules: SubmitRules
+    args: Any  # The flags that both commands have.
+
+    def __post_init__(self) -> None:
+        self._restart = restart_of(self.args)
+
+    @property
+    def only_submits(self) -> bool:
+        return not (self.args.cancel or self._restart)
+
+    def plan(self) -> list[Action]:
+        """What `carry_out` would do now."""
+        submission = self.submission
+        if self.only_submits:
+            return submission.plan(self.rules)
+        submission.observe(with_dropped=False)
+        actions = []
+        for one, sheep in zip(submission.wanted, submission.flock, strict=True):
+            if self.args.cancel:
+                verb = Verb.CANCEL if can_cancel(sheep) else Verb.KEEP
+            else:
+                verb = Verb.REPLACE if sheep.live_ids else Verb.SUBMIT
+            reason = f"its work is {self._restart} first" if self._restart else sheep.status.lower()
+            actions.append(Action(verb, sheep, reason, one))
+        return actions + self._plan_for_dropped()
+
+    def carry_out(self) -> None:
+        if self._restart and self.submission.wanted:
+            self._clear()
+        if self.args.cancel:
+            self._cancel()
+        else:
+            self.submission.submit(self.rules, None if self._restart else self._max_gpu_hours)
+
+    @property
+    def _max_gpu_hours(self) -> float | None:
+        if self.args.yes:
+            return None
+        typed: float | None = self.args.max_gpu_hours
+        return self.submission.main.dora.max_gpu_hours if typed is None else typed
+
+    def _clear(self) -> None:
+        submission, deletes = self.submission, self._restart == "deleted"
+        wanted = submission.wanted
+        if not self.args.cancel:  # No work is deleted for jobs that would then be refused.
+            submission.check(self.plan(), self._max_gpu_hours)
+        which = f"XP {wanted[0].xp.sig}" if len(wanted) == 1 else plural(len(wanted), "XP")
+        then = "cancel what is live" if self.args.cancel else "start again"
+        question = f"Delete the checkpoints and metrics of {which}, and {then}?"
+        if deletes and not (self.args.yes or console.confirm(question)):
+            raise XPError("nothing was cleared.")
+        submission.shepherd.clear(self._halted(), keep=not deletes)
+        console.say(f"Cleared {which}." if deletes else f"Set aside the work of {which}.")
+
+    def _cancel(self) -> None:
+        dropped = [action.sheep.xp for action in self._plan_for_dropped()]
+        result = cancel(self.submission.registry, self._halted() + dropped)
+        result.check()
+        if result.ended:
+            console.say(f"Cancelled {plural(len(result.ended), 'XP')}.")
+        elif not self._restart:
+            console.say("No job was live.")
+        self.submission.observe(with_dropped=False)
+
+    def _plan_for_dropped(self) -> list[Action]:
+        return replace(self.submission, wanted=[], record=None).plan(self.rules)
+
+    def _halted(self) -> list[XP]:
+        """The XPs to cancel, once no search can add to them."""
+        submission = self.submission
+        if submission.is_whole:
+            halt(submission.registry, submission.name)
+            submission.catch_up()
+        return [one.xp for one in submission.wanted]

@@ -1,0 +1,80 @@
+"""One call of `launcher.search`, checked before anything is written."""
+
+import json
+from typing import Any
+
+from dora_like.errors import XPError
+from dora_like.grid.listing import Listing, SearchCall, Template
+from dora_like.identity.names import name_of
+from dora_like.identity.signature import delta_text, digest
+from dora_like.registry.packs import Pack
+from dora_like.registry.searches import Search
+from dora_like.report.extras import require
+from dora_like.search import space
+from dora_like.search.probes import Probes
+from dora_like.search.trials import argv_of
+from dora_like.shepherd.plan import Feed
+
+_SAMPLERS = ("tpe", "random", "qmc")
+_MOST_TRIALS, _MOST_AT_ONCE = 10_000, 1000
+
+
+def checked_call(
+    listing: Listing, template: Template, given_space: Any, **given: Any
+) -> SearchCall:
+    """With no trial yet. A search is the same one while its program, bound arguments, space, metric
+    and mode are."""
+    require("optuna", "search")
+    program, bound, extends, pack = template.program, template.argv, template.extends, template.pack
+    if given["parallel"] is None:
+        given["parallel"] = min(pack.slots * pack.jobs, _MOST_AT_ONCE) if pack else 1
+    _check_settings(**given)
+    dimensions = space.checked(given_space)
+
+    probes = Probes(
+        dimensions,
+        lambda point: program.lookup.describe(argv_of(program.main, bound, point), extends),
+    )
+    others = [pair for pair in probes.first.delta if pair[0] not in probes.searched]
+    base = digest(program.lookup.program + delta_text(others))
+    shape = {key: vars(dimension) for key, dimension in dimensions.items()}
+    name = digest(json.dumps([base, shape, given["metric"], given["mode"]], sort_keys=True))[:12]
+    search = Search(
+        f"{listing.name}/{name}", base, dimensions, argv=bound, excluded=probes.first.excluded,
+        extends=extends, defaults=probes.defaults, label=name_of(others),
+        rule=template.bracket.rule if template.bracket else None, budget=given.pop("trials"),
+        **given,
+    )  # fmt: skip
+    if any(call.search.name == search.name for call in listing.searches):
+        raise XPError("this search is listed twice. Raise the first one's `trials`.")
+    feed, pack = Feed(search.name), _pack_for(search.parallel, pack)
+    return SearchCall(search, probes, feed, template._replace(pack=pack, feed=feed))
+
+
+def _check_settings(**given: Any) -> None:
+    def is_count(key: str, least: int, most: int) -> tuple[str, str, bool]:
+        fine = type(given[key]) is int and least <= given[key] <= most
+        return key, f"a whole number from {least} to {most:,}", fine
+
+    metric = given["metric"]
+    for key, wanted, fine in (
+        ("metric", "a metric's dotted name", isinstance(metric, str) and bool(metric)),
+        ("mode", "'min' or 'max'", given["mode"] in ("min", "max")),
+        ("sampler", "'tpe', 'random' or 'qmc' (quasi-random)", given["sampler"] in _SAMPLERS),
+        is_count("trials", 1, _MOST_TRIALS),
+        is_count("parallel", 1, _MOST_AT_ONCE),
+        is_count("seed", 0, 2**32 - 1),
+    ):
+        if not fine:
+            raise XPError(f"{key}={given[key]!r} must be {wanted}.")
+
+
+def _pack_for(parallel: int, asked: Pack | None) -> Pack:
+    """The fewest jobs that run this many trials at once."""
+    if asked is None:
+        return Pack(1, parallel)
+    if parallel > asked.slots * asked.jobs:
+        raise XPError(
+            f"parallel={parallel} is more than the pack's {asked.slots * asked.jobs} slots."
+        )
+    return Pack(asked.slots, asked.size(parallel))

@@ -1,0 +1,1 @@
+"""Which XP some arguments are: signatures, names and drift. See docs/identity.md."""

@@ -1,0 +1,288 @@
+"""How today's config departs from the one that an XP ran with, and what is recorded. No I/O."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dora_like.identity.schema import Description
+from dora_like.identity.signature import digest
+from dora_like.identity.sources import same_code
+from dora_like.registry.declarations import Declarations
+from dora_like.registry.records import Config, Record
+from dora_like.runtime.xp import EXTENDS
+
+Changes = dict[str, tuple[Any, Any]]  # Old value, new value.
+
+
+@dataclass
+class Setting:
+    """What all requests of one command share."""
+
+    declared: Declarations = field(default_factory=Declarations)
+    is_excluded: Callable[[str], bool] = lambda _: False
+    helper_of: Callable[[str], str] = lambda _: ""
+    program: str = ""
+    program_file: str = ""
+
+    def __post_init__(self) -> None:
+        self.text = json.dumps([vars(self.declared), self.program])
+
+
+class Request:
+    """What some arguments mean today, with its digests. `code` stands for the defaults' source."""
+
+    def __init__(self, description: Description, code: str, setting: Setting) -> None:
+        self.description, self.code, self.setting = description, code, setting
+        self.arguments = digest(json.dumps(description.arguments))[:16]
+        self.config_text = json.dumps(description.config)
+        self.config = digest(self.config_text)
+        self.exact = _exact(self.config, description.groups, description.objects)
+        self.stamp = digest(self.exact + setting.text)
+
+    def resolved(self) -> str:
+        if self.description.resolved is self.description.config:
+            return self.config
+        return digest(json.dumps(self.description.resolved))
+
+    def is_settled(self, record: Record) -> bool:
+        """Whether these arguments led to this record, with this very config, code and settings."""
+        return record.arguments.get(self.arguments) == self.stamp and record.code == self.code
+
+    def hidden_defaults(self) -> list[str]:
+        """The keys whose default in `code` this request says nothing about."""
+        return sorted(self.description.named) if self.code else []
+
+    def first_record(self, resolved: str) -> tuple[Record, Config]:
+        today, program = self.description, [self.setting.program, self.setting.program_file]
+        argv, delta = list(today.argv), list(today.delta)
+        config = Config(
+            argv, delta, today.config, _only_resolved(today.config, today.resolved),
+            groups=today.groups, objects=today.objects, program=program,
+        )  # fmt: skip
+        record = Record(
+            argv, delta, today.excluded, self.config, resolved, {self.arguments: self.stamp},
+            self.code, self.hidden_defaults(), exact=self.exact, basis=basis_of(config),
+            program=program[0], program_file=program[1], extends=today.config.get(EXTENDS, ""),
+        )  # fmt: skip
+        return record, config
+
+
+@dataclass
+class Difference:
+    drifted: Changes = field(default_factory=dict)
+    regrouped: Changes = field(default_factory=dict)  # Hydra groups whose default option changed.
+    contradicted: list[str] = field(default_factory=list)  # The arguments give another value.
+    unproven: dict[str, Any] = field(default_factory=dict)  # They name a key that it never had.
+    machine_dependent: list[str] = field(default_factory=list)
+    retyped: Changes = field(default_factory=dict)  # Such as 1 and 1.0, which are one value.
+    gained: dict[str, Any] = field(default_factory=dict)
+    lost: dict[str, Any] = field(default_factory=dict)
+    groups_exchanged: tuple[Sequence[str], Sequence[str]] = (), ()  # Those lost, and those gained.
+
+    @property
+    def exchanged(self) -> bool:
+        """Keys were both gained and lost, so one may be a rename. An empty section is no key."""
+        return all(any(value != {} for value in keys.values()) for keys in (self.gained, self.lost))
+
+    @property
+    def agrees(self) -> bool:
+        changed = self.drifted or self.regrouped or self.contradicted
+        return not (changed or self.unproven or self.exchanged)
+
+    @property
+    def exchange(self) -> str:
+        """What a choice to keep the XP through this exchange is recorded as."""
+        return digest(json.dumps([sorted(self.gained), sorted(self.lost)]))[:16]
+
+
+def same(old: Any, new: Any) -> bool:
+    """`==`, but NaN is itself."""
+    return bool(old == new) or json.dumps(old) == json.dumps(new)
+
+
+def compare(request: Request, record: Record, config: Config) -> Difference:
+    today, declared, found = request.description, request.setting.declared, Difference()
+    ran, resolved = config.ran_with(declared), config.ran_with(declared, resolved=True)
+    proven, objects = config.amounts_to(declared), declared.translated(config.objects)
+    recorded = {**declared.translated(config.later), **proven}
+    by_machine = set(still_machine_dependent(request, record))
+    if same_code(record.code, request.code):
+        by_machine |= today.computed.difference(record.named)
+    for key, new in today.config.items():
+        old = recorded.get(key, new)
+        is_equal = same(old, new) or same(resolved.get(key, old), today.resolved[key])
+        if key not in recorded:
+            found.gained[key] = new
+        if is_equal and not _other_object(objects.get(key), today.objects.get(key)):
+            if key in today.named and key not in proven:
+                found.unproven[key] = new
+            elif type(old) is not type(new) and old == new:
+                found.retyped[key] = (old, new)
+        elif key in today.named:
+            found.contradicted.append(key)
+        elif key in by_machine and key in ran:
+            found.machine_dependent.append(key)
+        else:
+            found.drifted[key] = (old, new)
+    for key, old in {**declared.translated(config.later), **ran}.items():
+        if key not in today.config and key not in config.dismissed:
+            found.lost.update({} if request.setting.is_excluded(key) else {key: old})
+    chosen = {str(left).lstrip("+~") for left, _ in today.arguments} if today.groups else ()
+    options = {group: declared.added[group] for group in today.groups if group in declared.added}
+    for group, option in (options | declared.translated(config.groups)).items():
+        if today.groups.get(group, option) == option:
+            continue
+        if group not in chosen:
+            found.regrouped[group] = (option, today.groups[group])
+        elif group in options:
+            found.contradicted.append(group)
+    had = {*options, *declared.translated(config.groups)}
+    old_groups = [g for g in declared.translated(config.groups) if g not in today.groups]
+    found.groups_exchanged = old_groups, [group for group in today.groups if group not in had]
+    _compare_shapes(found, today)
+    return found
+
+
+def still_machine_dependent(request: Request, record: Record) -> list[str]:
+    """The keys that were noted as such, and whose default is computed as it was then."""
+    helper_of, new_name = request.setting.helper_of, request.setting.declared.new_name
+    today = {key: helper_of(new_name(key)) for key in record.machine_dependent}
+    return [new_name(key) for key, now in today.items() if record.helpers.get(key, now) == now]
+
+
+def noting(request: Request, record: Record, found: Difference) -> Record:
+    keys = sorted({*still_machine_dependent(request, record), *found.machine_dependent})
+    helpers = {key: request.setting.helper_of(key) for key in keys}
+    return replace(record, machine_dependent=keys, helpers=helpers)
+
+
+def _other_object(old: list[str] | None, new: list[str] | None) -> bool:
+    """The same typed text is the same value, even if the object holds the time of day."""
+    return bool(old and new and old[1] != new[1] and (old[0] != new[0] or not new[0]))
+
+
+def _compare_shapes(found: Difference, today: Description) -> None:
+    """A value that became a section, or the reverse, has changed, though no key is in both."""
+    for old, value in found.lost.items():
+        for new in found.gained:
+            if new.startswith(f"{old}.") and value != {}:
+                change = (value, _section(today.config, old))
+            elif old.startswith(f"{new}.") and today.config[new] != {}:
+                change = (_section(found.lost, new), today.config[new])
+            else:
+                continue
+            if new in today.named:
+                found.contradicted.append(new)
+            else:
+                found.drifted[min(old, new, key=len)] = change
+
+
+def _section(config: dict[str, Any], parent: str) -> dict[str, Any]:
+    start = f"{parent}."
+    return {key[len(start) :]: value for key, value in config.items() if key.startswith(start)}
+
+
+def recorded_values(request: Request, config: Config, found: Difference) -> dict[str, Any]:
+    """What must replace today's values for the program to get the recorded ones."""
+    today, declared = request.description, request.setting.declared
+    recorded = {**declared.translated(config.later), **config.amounts_to(declared)}
+    return {
+        key: old
+        for key, old in recorded.items()
+        if key in today.config
+        and not same(old, today.config[key])
+        and key not in found.machine_dependent
+        and (key not in today.named or key in found.contradicted)
+    }
+
+
+def accepted(
+    request: Request, record: Record, config: Config, found: Difference
+) -> tuple[Record, Config]:
+    """After `--on_drift accept`. A key that was merely gained stays a gap."""
+    today, declared = request.description, request.setting.declared
+    values = {
+        key: old for key, old in config.ran_with(declared).items() if key not in found.drifted
+    }
+    values |= {k: v for k, v in today.config.items() if k in found.drifted or k in found.unproven}
+    values = {key: values[key] for key in {**today.config, **values} if key in values}
+    was = config.ran_with(declared, resolved=True)
+    # An accepted value reaches the keys that interpolate it.
+    current = [
+        key for key in values if key in today.config and same(values[key], today.config[key])
+    ]
+    resolved = {**was, **{key: today.resolved[key] for key in current}}
+    settled_now = {*found.drifted, *found.unproven}
+    # Under its own names, since a job may still run older code, from its snapshot.
+    own = {declared.new_name(key): key for key in config.ran_with(Declarations())}
+    own = {new: old for new, old in own.items() if old not in values or old == new}
+    resolved = {own.get(key, key): resolved[key] for key in values}
+    values = {own.get(key, key): value for key, value in values.items()}
+    config = replace(
+        config, values=values, resolved=_only_resolved(values, resolved), added=[], removed={},
+        groups=today.groups, objects=today.objects, dismissed=[*config.dismissed, *found.lost],
+        later={k: v for k, v in config.later.items() if declared.new_name(k) not in settled_now},
+    )  # fmt: skip
+    replaced = {default_digest(own.get(key, key), old) for key, (old, _) in found.drifted.items()}
+    return for_config(
+        replace(record, declined=sorted({*record.declined, *replaced})), config
+    ), config
+
+
+def after_start(request: Request, config: Config, found: Difference, is_first: bool) -> Config:
+    """Once an attempt has got the config of `request`. The first defines what the XP ran with."""
+    today, ran = request.description, config.ran_with(request.setting.declared)
+    local = {key: today.config[key] for key in found.machine_dependent}
+    if not is_first:
+        later = {key: value for key, value in today.config.items() if key not in ran}
+        return replace(config, later={**config.later, **later}, local={**config.local, **local})
+    values = {**today.config, **{key: ran[key] for key in local}}
+    resolved = _only_resolved(values, {**today.resolved, **{key: ran[key] for key in local}})
+    return Config(
+        config.argv, config.delta, values, resolved, groups=today.groups, objects=today.objects,
+        local=local, program=config.program,
+    )  # fmt: skip
+
+
+def for_config(record: Record, config: Config) -> Record:
+    """With the digests of this config. Every set of arguments is then compared afresh."""
+    text = digest(json.dumps(config.values))
+    is_plain = not (config.added or config.removed or config.later)
+    return replace(
+        record, config=text, resolved=digest(json.dumps(config.all_resolved())),
+        exact=_exact(text, config.groups, config.objects) if is_plain else "",
+        basis=basis_of(config), arguments=dict.fromkeys(record.arguments, ""),
+    )  # fmt: skip
+
+
+def settled(request: Request, record: Record, found: Difference) -> Record:
+    """The record, knowing that this request agrees with it."""
+    arguments = {**record.arguments, request.arguments: request.stamp}
+    record = replace(noting(request, record, found), arguments=arguments)
+    if record.code == request.code:
+        return record
+    return replace(record, code=request.code, named=request.hidden_defaults())
+
+
+def basis_of(config: Config) -> str:
+    rest = dict(config.values)
+    for key, _ in config.delta:
+        if key in rest and "${" not in str(rest[key]):
+            rest[key] = ...
+    others = [config.groups, config.later, config.added, config.removed]
+    return digest(json.dumps([rest, *others], default=repr))[:16]
+
+
+def _exact(config: str, groups: dict[str, Any], objects: dict[str, list[str]]) -> str:
+    return digest(json.dumps([config, groups, objects])) if groups or objects else config
+
+
+def default_digest(key: str, value: Any) -> str:
+    return digest(json.dumps([key, value]))[:16]
+
+
+def _only_resolved(values: dict[str, Any], resolved: dict[str, Any]) -> dict[str, Any]:
+    if resolved is values:
+        return {}
+    return {k: new for k, new in resolved.items() if new is not values[k] and new != values[k]}

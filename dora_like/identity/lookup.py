@@ -1,0 +1,363 @@
+"""Finding the XPs of argument lists, then registering them together."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+from dora_like import console
+from dora_like.conf import DRIFT_CHOICES
+from dora_like.errors import UsageError, XPError
+from dora_like.identity import comparison, matching, messages
+from dora_like.identity.comparison import Difference, Request
+from dora_like.identity.matching import Candidate, Decision
+from dora_like.identity.recorded import Recorded, RunnableXP
+from dora_like.identity.relatives import Relatives
+from dora_like.identity.schema import Description
+from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text, digest, signature
+from dora_like.identity.staged_records import StagedRecords
+from dora_like.registry import declarations, files, records
+from dora_like.registry.attempts import attempt_numbers
+from dora_like.registry.store import SIGNATURE
+from dora_like.runtime.xp import XP
+
+
+class Drift(XPError):
+    """Arguments that no longer give the config of their XP."""
+
+
+class _Asked(NamedTuple):
+    recorded: Recorded
+    argv: list[str]
+    extends: str
+
+
+class Lookup:
+    """`found` maps each set of arguments to its signature: a grid passes it back as `previous`.
+    `damaged` says, by signature, why a record could not be checked."""
+
+    def __init__(
+        self,
+        recorded: Recorded,
+        on_drift: str | None = None,
+        previous: Mapping[str, str] | None = None,
+    ) -> None:
+        if on_drift not in (None, *DRIFT_CHOICES):
+            raise UsageError(f"on_drift must be keep, accept or fork, not {on_drift!r}.")
+        self.found: dict[str, str] = {}
+        self.damaged: dict[str, str] = {}
+        self.differing: set[str] = set()  # The XPs that it found with other values than today's.
+        self.created: set[str] = set()  # The XPs whose folders it has made.
+        self._recorded, self.on_drift = recorded, on_drift
+        self._previous = {
+            key: sig for key, sig in (previous or {}).items() if SIGNATURE.fullmatch(str(sig))
+        }
+        self._relatives: Relatives | None = None
+        # Only others refer to the first. With a cycle, a finished lookup would linger in `main`.
+        self._first: Lookup | None = None
+        self._prefix, self._programs = "", [recorded]
+        self._staged: StagedRecords | None = None
+        self._requests: dict[tuple[str, ...], Request] = {}
+        self._drifts: dict[str, Candidate] = {}
+        self._asked: dict[str, list[_Asked]] = {}
+
+    def beside(self, recorded: Recorded) -> "Lookup":
+        """For another program. What it finds is checked and committed with ours."""
+        if recorded is self._recorded:
+            return self
+        other = copy(self)
+        other._recorded, other._relatives, other._requests = recorded, None, {}
+        other._first, other._prefix = self._first or self, f"{recorded.program.name} "
+        self._programs += [] if recorded in self._programs else [recorded]
+        return other
+
+    @property
+    def staged(self) -> StagedRecords:
+        """Opened late, since a grid file may still set `main.dora.dir`."""
+        if self._first:
+            return self._first.staged
+        if self._staged is None:
+            self._staged = StagedRecords(self._recorded.registry())
+            self._staged.prefetch(set(self._previous.values()))
+        return self._staged
+
+    @property
+    def declared(self) -> declarations.Declarations:
+        return self._recorded.setting.declared
+
+    @property
+    def program(self) -> str:
+        return self._recorded.program.name
+
+    def all_declared(self) -> declarations.Stored:
+        """Every program's, as they will be once this lookup is committed."""
+        stored = declarations.read(self.staged.registry)
+        for one in self._programs:
+            if not one.registry().dora.share_xps_with:
+                stored.programs[one.setting.program.partition(":")[0]] = one.setting.declared
+        return stored
+
+    def read_ahead(self, argvs: Iterable[Sequence[str]]) -> None:
+        """Read together the files that `find` would read one by one for these arguments."""
+        self._requests = {}
+        with suppress(XPError):  # `find` raises it again, for the arguments at fault.
+            for argv in argvs:
+                self._requests[tuple(argv)] = self._recorded.request(argv)
+        requests = self._requests.values()
+        self.staged.prefetch_configs({self._likely_sig(one): one.exact for one in requests})
+
+    def _previous_sig(self, request: Request) -> str | None:
+        reproduced = self._recorded.reproduced.get(request.arguments)
+        return reproduced or self._previous.get(self._prefix + request.arguments)
+
+    def _likely_sig(self, request: Request) -> str:
+        description = request.description
+        return self._previous_sig(request) or description.sig or signature(description.delta)
+
+    def find(self, argv: Sequence[str], extends: str = "") -> XP:
+        """The XP of these arguments. Writes nothing. Drift is kept for `check`."""
+        request = self._requests.pop(tuple(argv), None) if self._requests and not extends else None
+        request = request or self._recorded.request(argv, extends)
+        previous, sig = self._previous_sig(request), self._likely_sig(request)
+        xp: XP
+        try:
+            record = self.staged.record(sig)
+            if record and request.is_settled(record):
+                xp = self._recorded.xp(sig, request.description, record)
+            else:
+                xp = self._search(request, previous)
+        except _Unchecked as unchecked:
+            xp = self._give_up(request, *unchecked.args)
+        except files.DamagedFile as error:
+            xp = self._give_up(request, sig, error)
+        self.found[self._prefix + request.arguments] = xp.sig
+        self._asked.setdefault(xp.sig, []).append(
+            _Asked(self._recorded, request.description.argv, extends)
+        )
+        return xp
+
+    def describe(self, argv: Sequence[str], extends: str = "") -> Description:
+        return self._recorded.request(argv, extends).description
+
+    def has_found(self, sig: str) -> bool:
+        """It may not be registered yet."""
+        return bool(self._asked.get(sig))
+
+    def find_again(self, sig: str) -> XP:
+        recorded, argv, extends = self._asked[sig][0]
+        return (self._first or self).beside(recorded).find(argv, extends)
+
+    def _give_up(self, request: Request, sig: str, error: files.DamagedFile) -> XP:
+        self.damaged[sig] = messages.damage(self.staged.registry, sig, error)
+        xp = self._recorded.xp(sig, request.description, None)
+        xp.damage = self.damaged[sig]
+        return xp
+
+    def _search(self, request: Request, previous: str | None) -> XP:
+        staged, description = self.staged, request.description
+        delta = delta_text(description.delta)
+        sig = description.sig or digest(delta)[:SIGNATURE_DIGITS]
+        candidates = self._candidates(request, sig, delta, previous)
+        resolved = request.resolved()
+        decision = matching.decide(
+            request,
+            sig,
+            candidates,
+            on_drift=self.on_drift,
+            find_twin=lambda: self._twin(request, resolved),
+            is_taken=staged.is_taken,
+        )
+        found = decision.candidate
+        if decision.step in ("twin", "fork", "new"):
+            return self._start_afresh(request, decision, candidates, resolved)
+        assert found is not None
+        if decision.step in ("keep", "drift"):
+            self.differing.add(found.sig)
+        if decision.step == "keep":
+            return self._keep(request, found)
+        if decision.step == "drift":
+            self._drifts[found.sig] = found
+        else:
+            self._agree(request, found, accept=decision.step == "accept")
+        return self._recorded.xp(found.sig, description, staged.record(found.sig))
+
+    def _twin(self, request: Request, resolved: str) -> str | None:
+        """Its digest may cover keys that it never ran with, as the first release's do."""
+        for sig, record in self.staged.twins(resolved):
+            if not self._recorded.program.is_rival(record):
+                with suppress(files.DamagedFile):
+                    found = self._recorded.compare(self.staged, sig, request)
+                    if not (found.gained or found.lost or found.contradicted or found.drifted):
+                        return sig
+        return None
+
+    def _candidates(
+        self, request: Request, sig: str, delta: str, previous: str | None
+    ) -> list[Candidate]:
+        staged, declared = self.staged, request.setting.declared
+        if declared and self._relatives is None:
+            self._relatives = Relatives(staged.all_records(), declared)
+        related = list(self._relatives.of(request.description)) if self._relatives else []
+        related += [previous] if previous and staged.is_taken(previous) else []
+        candidates, unchecked = [], None
+        for each in dict.fromkeys([*staged.family(sig), *related]):
+            try:
+                record = staged.record(each) or self._recorded.adopt(
+                    staged, each, request if each == sig else None
+                )
+                if not record or self._recorded.program.is_rival(record):
+                    continue
+                if each in related or _may_have_delta(each, record, delta):
+                    difference = self._recorded.compare(staged, each, request)
+                    was_theirs = each == previous or _led_to(request, record, delta)
+                    candidates.append(Candidate(each, record, difference, was_theirs))
+            except files.DamagedFile as error:
+                unchecked = unchecked or _Unchecked(each, error)
+        if unchecked and not any(candidate.difference.agrees for candidate in candidates):
+            raise unchecked
+        agreeing = [candidate for candidate in candidates if candidate.difference.agrees]
+        for candidate in agreeing if len(agreeing) > 1 else ():
+            candidate.has_run = bool(attempt_numbers(staged.registry, candidate.sig))
+        return sorted(candidates, key=lambda each: (each.sig != previous, -each.record.created))
+
+    def _agree(self, request: Request, found: Candidate, accept: bool) -> None:
+        staged, record, program = self.staged, found.record, self._recorded.program
+        notes = list(messages.revision(found.difference, record.machine_dependent, accept))
+        is_renamed = record.program and program.name and not program.made(record)
+        if accept or is_renamed or not record.basis:
+            config = staged.config(found.sig)
+            if is_renamed:
+                notes.append(f"its program {record.program} is gone, so it is now {program.name}'s")
+                record = replace(record, program=program.name, program_file=program.file)
+                config = replace(config, program=[program.name, program.file])
+            if accept:
+                record, config = comparison.accepted(request, record, config, found.difference)
+            content = config.encode() if accept or is_renamed else None
+            record = replace(record, basis=comparison.basis_of(config))
+            staged.stage(found.sig, record, content, matters=accept)
+        is_news = record.arguments.get(request.arguments) != request.stamp
+        staged.stage(found.sig, comparison.settled(request, record, found.difference))
+        if found.sig in staged.changes and (is_news or found.difference.machine_dependent):
+            staged.changes[found.sig].notes += notes
+
+    def _keep(self, request: Request, found: Candidate) -> RunnableXP:
+        self._remember(request, found, "keep")
+        return self._recorded.reproduce(self.staged, found.sig, request)[0]
+
+    def _remember(self, request: Request, found: Candidate, choice: str) -> None:
+        record, drift, drifted = found.record, found.drift(request), found.difference.drifted
+        if record.choices.get(drift) == choice:
+            return
+        declined = {comparison.default_digest(key, new) for key, (_, new) in drifted.items()}
+        declined |= {found.difference.exchange} if found.difference.exchanged else set()
+        record = replace(
+            record,
+            choices={**record.choices, drift: choice},
+            arguments={**record.arguments, request.arguments: ""},
+            declined=sorted({*record.declined, *(declined if choice == "keep" else ())}),
+        )
+        kept = messages.values({**found.difference.regrouped, **drifted}) or "config"
+        note = f"keeping the recorded {kept}" if choice == "keep" else ""
+        self.staged.stage(found.sig, record, note=note, matters=True)
+
+    def _start_afresh(
+        self, request: Request, decision: Decision, candidates: list[Candidate], resolved: str
+    ) -> XP:
+        sig, left, description = decision.sig, decision.candidate, request.description
+        if left:
+            self._remember(request, left, "fork")
+            self._asked.setdefault(left.sig, [])
+        if decision.step == "twin":
+            twin = self.staged.record(sig)
+            assert twin
+            note = f"`{shlex.join(description.argv)}` gives the same config, so it is the same XP"
+            note = "" if request.arguments in twin.arguments else note
+            self.staged.stage(sig, comparison.settled(request, twin, Difference()), note=note)
+            return self._recorded.xp(sig, description, twin)
+        record, config = request.first_record(resolved)
+        note = messages.fork(sig, left, candidates) if left or decision.step == "fork" else ""
+        if note and not left:
+            with suppress(files.DamagedFile):
+                first = self.staged.record(sig[:SIGNATURE_DIGITS])
+                if first and self._recorded.program.is_rival(first):
+                    note = messages.rival(sig[:SIGNATURE_DIGITS], first.program)
+        self.staged.stage(sig, record, config.encode(request.config_text), note=note, is_new=True)
+        return self._recorded.xp(sig, description, record)
+
+    def check(self) -> None:
+        """Raise one error that lists every drift."""
+        if self._drifts:
+            raise Drift(messages.drift(list(self._drifts.values())))
+
+    def commit(self, xps: Iterable[XP] | None = None) -> None:
+        """Register these XPs, or all that were found, and the project's declarations."""
+        self.check()
+        self.register(xps)
+        for one in self._programs:
+            one.store_declarations()
+
+    def register(self, xps: Iterable[XP] | None) -> None:
+        """And say what was noticed about them."""
+        staged = self.staged
+        chosen = self._asked.keys() if xps is None else {xp.sig for xp in xps}
+        # A change to an XP that nothing led to, such as one left by a fork, goes with the rest.
+        sigs = [sig for sig in staged.changes if sig in chosen or not self._asked.get(sig)]
+        if sigs:
+            matters = any(staged.changes[sig].matters for sig in sigs)
+            with suppress(*(() if matters else (files.CannotWrite,))), staged.registry.lock():
+                self._write(sigs)
+        if staged.registry.dora.shared:
+            from dora_like.registry import shared
+
+            shared.publish(staged.registry, chosen)
+
+    def _write(self, sigs: list[str]) -> None:
+        staged = self.staged
+        stale = staged.overtaken(sigs)
+        again = self._after_rivals(stale) if stale else None
+        lost = staged.write([sig for sig in sigs if sig not in stale])
+        said = {s: staged.changes[s].notes for s in sigs if s not in stale and s not in lost}
+        if lost:  # NFS showed an old listing.
+            again = self._after_rivals({*stale, *lost})
+        if again:
+            again.staged.write(list(again.staged.changes))
+            said.update({sig: change.notes for sig, change in again.staged.changes.items()})
+        self.created.update(sig for sig in sigs if staged.changes[sig].is_new)
+        self.created.difference_update(stale, lost)
+        for sig in sigs:
+            staged.forget(sig)
+        for message in messages.summary(said):
+            console.say(message, "note: ")
+
+    def _after_rivals(self, sigs: set[str]) -> "Lookup":
+        again = Lookup(self._recorded, self.on_drift, self._previous)
+        twins = {recorded: again.beside(recorded) for recorded in self._programs}
+        for sig in sorted(sigs):
+            for recorded, argv, extends in self._asked.get(sig, []):
+                if (now := twins[recorded].find(argv, extends).sig) != sig:
+                    raise XPError(
+                        f"another command has just registered XPs, and `{shlex.join(argv)}` is "
+                        f"now XP {now}, not {sig}. Nothing was started. Run the command again."
+                    )
+        again.check()
+        return again
+
+
+class _Unchecked(Exception):
+    """A signature and its DamagedFile: the arguments may or may not be that XP."""
+
+
+def _led_to(request: Request, record: records.Record, delta: str) -> bool:
+    """A rebuilt record has forgotten its arguments, and a renamed key hides them: assume so."""
+    if request.arguments in record.arguments or not record.arguments:
+        return True
+    recorded = dict(record.delta)
+    translated = request.setting.declared.translated(recorded)
+    return translated != recorded and delta_text(translated.items()) == delta
+
+
+def _may_have_delta(sig: str, record: records.Record, delta: str) -> bool:
+    """The delta of a Dora folder is unknown if its arguments hash to something else today."""
+    return delta_text(record.delta) == delta or not sig.startswith(signature(record.delta))

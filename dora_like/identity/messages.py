@@ -1,0 +1,176 @@
+"""What users are told about the identity of their XPs."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+from dora_like.console import plural
+from dora_like.identity.comparison import Difference
+from dora_like.identity.matching import Candidate
+from dora_like.identity.signature import SIGNATURE_DIGITS
+from dora_like.registry import files, records
+from dora_like.registry.store import Registry
+
+Changes = Mapping[str, tuple[Any, Any]]
+_SHOWN = 5
+
+
+def some(words: Iterable[str]) -> str:
+    words = list(words)
+    more = f" and {len(words) - _SHOWN:,} more" if len(words) > _SHOWN else ""
+    return ", ".join(words[:_SHOWN]) + more
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def changes(drifted: Changes) -> list[str]:
+    return [f"{key}: {_text(old)} -> {_text(new)}" for key, (old, new) in drifted.items()]
+
+
+def values(drifted: Changes) -> str:
+    return some(f"{key}={_text(old)}" for key, (old, _) in drifted.items())
+
+
+def _all_changes(found: Difference) -> list[str]:
+    lines = [*changes(found.regrouped), *changes(found.drifted)]
+    lines += [
+        f"{key}: never had it, and is asked for {_text(v)}" for key, v in found.unproven.items()
+    ]
+    if found.exchanged and not found.regrouped:
+        lines.append(f"lost {some(found.lost)}, and gained {some(found.gained)}")
+    return lines
+
+
+def _declarations(found: Iterable[Difference]) -> list[str]:
+    """Lines to paste. A lost key is paired with the gained one that looks most like it."""
+    added: dict[str, Any] = {}
+    renamed: dict[str, str] = {}
+    for one in found:
+        added |= one.unproven
+        gained = dict(one.gained) if one.exchanged and not one.regrouped else {}
+        groups = dict(zip(*one.groups_exchanged, strict=False)) if gained else {}
+        renamed |= groups
+        for old, value in one.lost.items():
+            if old.startswith(tuple(f"{group.replace('/', '.')}." for group in groups)):
+                continue
+            if gained and old not in renamed:
+                likeness = {
+                    new: (type(v) is type(value))
+                    + (v == value)
+                    + SequenceMatcher(None, old, new).ratio()
+                    for new, v in gained.items()
+                }
+                renamed[old] = max(likeness, key=likeness.__getitem__)
+            gained.pop(renamed.get(old, ""), None)
+    # The value that is asked for would be a guess, and pasted as it is, a wrong one.
+    added = {key: "OLD_VALUE" for key in added if key not in renamed.values()}
+    lines = []
+    for name, pairs, when in (
+        ("renamed", renamed, "If keys were renamed,"),
+        ("added", added, "To say what the old runs amount to, fill in and"),
+    ):
+        if pairs:
+            as_yaml = ", ".join(f"{key}: {value}" for key, value in pairs.items())
+            lines.append(f"{when} put this under `dora:` in Hydra's YAML, or in the decorator:")
+            lines += [
+                f"  {name}: {{{as_yaml}}}",
+                f"  {name}={pairs!r}".replace("'OLD_VALUE'", "OLD_VALUE"),
+            ]
+    return lines
+
+
+def drift(candidates: Sequence[Candidate]) -> str:
+    sigs_by_change: dict[str, list[str]] = {}
+    for candidate in candidates:
+        for change in _all_changes(candidate.difference):
+            sigs_by_change.setdefault(change, []).append(candidate.sig)
+    return "\n".join(
+        [
+            f"the config of {plural(len(candidates), 'XP')} has drifted from what was recorded:",
+            *(f"  {change}  ({some(sigs)})" for change, sigs in sigs_by_change.items()),
+            *_declarations(candidate.difference for candidate in candidates),
+            "Nothing was changed. Put the old values back, or run again with one of:",
+            "  --on_drift keep    go on with the recorded values",
+            "  --on_drift accept  the change is harmless: same XPs, new values",
+            "  --on_drift fork    start new XPs beside the old ones",
+        ]
+    )
+
+
+def job_exchange(sig: str, found: Difference) -> str:
+    return (
+        f"XP {sig} did not start: since it was submitted, the config has lost {some(found.lost)} "
+        f"and gained {some(found.gained)}, so a key may have been renamed.\n"
+        "Submit it again with --retry, which asks."
+    )
+
+
+def rival(sig: str, program: str) -> str:
+    module = program.partition(":")[0]
+    return (
+        f"has a longer signature, since {sig} belongs to the program {module}. For both to use the "
+        f"same XPs, set share_xps_with={module!r}"
+    )
+
+
+def job_drift(sig: str, drifted: Changes) -> str:
+    return (
+        f"XP {sig} did not start: its code has changed, and a default with it "
+        f"({'; '.join(changes(drifted))}).\n"
+        "Submit it again with --retry and --on_drift keep, accept or fork. If the default depends "
+        "on the machine, add its key to `exclude`, or give it as an argument. With git_save, a "
+        "job does not see later edits."
+    )
+
+
+def fork(sig: str, left: Candidate | None, candidates: Sequence[Candidate]) -> str:
+    if left:
+        return f"forked from {left.sig} ({some(_all_changes(left.difference))})"
+    short = sig[:SIGNATURE_DIGITS]
+    for candidate in candidates:
+        if candidate.sig == short:
+            found = candidate.difference
+            keys = some([*found.contradicted, *found.regrouped, *found.drifted])
+            return f"has a longer signature, since {short} was recorded with another {keys}"
+    return f"has a longer signature, since other arguments also hash to {short}"
+
+
+def revision(difference: Difference, noted: Sequence[str], accept: bool) -> Iterator[str]:
+    if accept:
+        yield f"accepted {some(_all_changes(difference))}"
+    if gained := [key for key in difference.gained if key not in difference.unproven]:
+        yield f"the config has gained {some(gained)}, which is a gap in runs that did not have it"
+    if difference.lost and not accept:
+        yield f"the config has lost {some(difference.lost)}"
+    for key, (old, new) in difference.retyped.items():
+        yield f"{key} is {_text(new)} here and {_text(old)} in the record, which count as one value"
+    if keys := [key for key in difference.machine_dependent if key not in noted]:
+        yield (
+            f"the default of {some(keys)} differs here though the code is the same, so it counts "
+            "as machine-dependent: each process keeps its own value"
+        )
+
+
+def damage(registry: Registry, sig: str, error: files.DamagedFile) -> str:
+    if isinstance(error, files.NewerFormat):
+        return str(error)
+    return (
+        f"{error} So the config of XP {sig} cannot be checked. Restore the file; or, if no default "
+        f"has changed since it ran, delete {' and '.join(records.IDENTITY_FILES)} in "
+        f"{registry.own_file(sig, '')} to record it afresh."
+    )
+
+
+def summary(notes_by_sig: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each note once, with the XPs that it is about."""
+    sigs_by_note: dict[str, list[str]] = {}
+    for sig, notes in notes_by_sig.items():
+        for note in dict.fromkeys(notes):
+            sigs_by_note.setdefault(note, []).append(sig)
+    lines = [f"XP {some(sigs)}: {note}." for note, sigs in sigs_by_note.items()]
+    if len(lines) > 4 * _SHOWN:
+        lines[3 * _SHOWN :] = [f"and {len(lines) - 3 * _SHOWN:,} more notes like these."]
+    return lines

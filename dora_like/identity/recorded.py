@@ -1,0 +1,364 @@
+"""Where a program's schema meets its records: an XP gets the values that it was recorded with."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+from dora_like import console, env
+from dora_like.conf import sent_tree_of
+from dora_like.errors import XPError
+from dora_like.identity import comparison, matching, messages, secrets
+from dora_like.identity.comparison import Difference, Request, Setting
+from dora_like.identity.hydra_snapshot import read_group_choices, read_hydra_config
+from dora_like.identity.programs import Program
+from dora_like.identity.schema import Description, Schema
+from dora_like.identity.sent import describe_without_tree
+from dora_like.identity.signature import jsonable, signature
+from dora_like.identity.sources import Sources, same_code
+from dora_like.identity.staged_records import StagedRecords
+from dora_like.process.ranks import rank
+from dora_like.registry import declarations, files, records
+from dora_like.registry.attempts import own_attempt, read_attempts
+from dora_like.registry.store import Registry
+from dora_like.registry.work import has_work
+from dora_like.runtime import link
+from dora_like.runtime.xp import COMMAND, EXTENDS, XP, Origin, read_xp
+
+
+class RunnableXP(XP):
+    """An XP whose `cfg` is the program's own object. `values` replace today's in it."""
+
+    values: Mapping[str, Any] = {}
+    damage = ""  # Why its config could not be checked against its record. It must not run then.
+
+
+class Recorded:
+    def __init__(
+        self, schema: Schema, function: Callable[..., Any], sources: Sources, home: str
+    ) -> None:
+        self._home = home
+        self._schema, self._function, self._sources = schema, function, sources
+        # The arguments that `from_sig` handed out. They lead back to their XP, whatever their hash.
+        self.reproduced: dict[str, str] = {}
+
+    @cached_property
+    def _secrets(self) -> frozenset[str]:
+        return secrets.secrets()
+
+    @cached_property
+    def _was_sent(self) -> bool:
+        """By a laptop. Unlike the working directory, this also holds in a snapshot."""
+        return bool(sent_tree_of(env.ORIGINAL_DIR.get()))
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self._function, self._schema.dora, self._schema.program, self._home)
+
+    @cached_property
+    def setting(self) -> Setting:
+        dora, program = self._schema.dora, self.program
+        declared = declarations.of_settings(dora)
+        declared.added = jsonable(declared.added)
+        return Setting(
+            declared, dora.is_excluded, self._sources.helper_of, program.name, program.file
+        )
+
+    def refresh(self) -> None:
+        """The files and the settings may have changed."""
+        self._schema.refresh()
+        for name in ("program", "setting"):
+            vars(self).pop(name, None)
+
+    def registry(self) -> Registry:
+        return Registry(self._schema.dora)
+
+    def store_declarations(self) -> None:
+        if not self._schema.dora.share_xps_with:
+            declarations.store(self.registry(), self.setting.program, self.setting.declared)
+
+    def request(self, argv: Sequence[str], extends: str = "") -> Request:
+        if self._was_sent:
+            description = describe_without_tree(self._schema, argv)
+        else:
+            description = self._schema.describe(argv)
+        description = secrets.without(self._secrets, description)
+        description = _extending(description, extends) if extends else description
+        return Request(
+            description, self._sources.digest() if description.computed else "", self.setting
+        )
+
+    def _request_for(self, record: records.Record, argv: Sequence[str]) -> Request:
+        """A recorded XP's arguments may name a key or an option that is gone."""
+        with suppress(XPError):
+            return self.request(argv, record.extends)
+        declared = self.setting.declared
+        argv = self._schema.renamed(argv, {old: declared.new_name(old) for old in declared.renamed})
+        return self.request(self._schema.still_accepted(argv), record.extends)
+
+    def xp(
+        self,
+        sig: str,
+        description: Description,
+        record: records.Record | None,
+        values: Mapping[str, Any] | None = None,
+    ) -> RunnableXP:
+        argv, delta = list(description.argv), list(record.delta if record else description.delta)
+        make_cfg = partial(self._schema.build, description.argv, values or {})
+        xp = RunnableXP(self._schema.dora, sig, argv, delta, description.excluded, make_cfg)
+        if record:
+            xp.origin = Origin(record.basis, record.program)
+        if values:
+            xp.values = values
+        return xp
+
+    def compare(self, staged: StagedRecords, sig: str, request: Request) -> Difference:
+        record = _record(staged, sig)
+        if record.exact == request.exact:
+            return Difference()
+        config = staged.config(sig)
+        if request.description.groups and not config.groups:  # The first release recorded none.
+            config = replace(config, groups=read_group_choices(staged.registry, sig))
+        return comparison.compare(request, record, config)
+
+    def _with_recorded_groups(
+        self, staged: StagedRecords, sig: str, request: Request
+    ) -> tuple[Request, Difference]:
+        """An option may bring groups of its own, whose defaults have changed too."""
+        found, chosen = self.compare(staged, sig, request), set[str]()
+        while options := {g: old for g, (old, _) in found.regrouped.items() if g not in chosen}:
+            chosen.update(options)
+            argv = self._schema.merge(request.description.argv, self._schema.choose(options))
+            request = self._request_for(_record(staged, sig), argv)
+            found = self.compare(staged, sig, request)
+        return request, found
+
+    def reproduce(
+        self, staged: StagedRecords, sig: str, request: Request, with_lost: bool = False
+    ) -> tuple[RunnableXP, Request]:
+        """The XP with its recorded values, and with arguments that give them today."""
+        record, values = _record(staged, sig), {}
+        request, found = self._with_recorded_groups(staged, sig, request)
+        if with_lost or not found.agrees:
+            kept = comparison.recorded_values(request, staged.config(sig), found)
+            values = {**kept, **found.lost}
+            # Arguments that bring a lost key back would hide that it may have been renamed.
+            argv = self._schema.reproduce(
+                request.description.argv, kept if found.exchanged else values
+            )
+            request = self.request(argv, record.extends)
+            left = self.compare(staged, sig, request)
+            values = {} if left.agrees else values
+        return self.xp(sig, request.description, record, values), request
+
+    def adopt(
+        self, staged: StagedRecords, sig: str, asked: Request | None = None
+    ) -> records.Record | None:
+        """Stage a record for a folder that has none. `asked` hashes to its signature."""
+        if record := staged.rebuild(sig):
+            return record
+        request, argv = asked, None
+        with suppress(XPError):
+            argv = records.read_dora_argv(staged.registry, sig)
+            if argv is not None and not (asked and asked.description.argv == argv):
+                request = self.request(argv)
+        if request is None:
+            return None
+        record, config = request.first_record(request.resolved())
+        if asked and signature(record.delta) != sig:
+            record.delta = config.delta = list(asked.description.delta)
+        record.program = record.program_file = ""  # Whoever made it did not say.
+        config = replace(config, program=[], groups=read_group_choices(staged.registry, sig))
+        if last_run := read_hydra_config(staged.registry, sig):
+            today, is_excluded = config.values, self._schema.dora.is_excluded
+            last_run |= {key: today[key] for key in request.description.named if key in last_run}
+            config.values = {
+                key: last_run[key]
+                for key in {**today, **last_run}
+                if key in last_run and (key in today or not is_excluded(key))
+            }
+            config.resolved = {
+                key: value
+                for key, value in config.resolved.items()
+                if key in last_run and comparison.same(last_run[key], today[key])
+            }
+        record = comparison.for_config(replace(record, code=""), config)
+        staged.stage(sig, record, config.encode())
+        return record
+
+    def from_sig(self, sig: str) -> XP:
+        """A registered XP. If its arguments no longer parse, its `cfg` is plain data."""
+        staged = StagedRecords(self.registry())
+        try:
+            record = staged.record(sig) or self.adopt(staged, sig)
+        except files.DamagedFile as error:
+            raise type(error)(messages.damage(staged.registry, sig, error)) from None
+        if record is None:
+            return self._without_record(staged.registry, sig)
+        _write_if_possible(staged, sig)
+        if (COMMAND in dict(record.delta)) != bool(self._schema.program):
+            return read_xp(staged.registry, sig)  # Our own config would be another XP's.
+        try:
+            request = self._request_for(record, record.argv)
+            was_cut = len(request.description.argv) < len(record.argv)
+            xp, request = self.reproduce(staged, sig, request, with_lost=was_cut)
+        except files.DamagedFile as error:
+            raise type(error)(messages.damage(staged.registry, sig, error)) from None
+        except XPError:
+            return read_xp(staged.registry, sig)
+        self.reproduced[request.arguments] = sig
+        return xp
+
+    def _without_record(self, registry: Registry, sig: str) -> XP:
+        argv = records.read_dora_argv(registry, sig)
+        if argv is None:
+            raise files.DamagedFile(
+                f"{registry.folder(sig)} holds neither a record nor {records.ARGV_FILE}. Run the "
+                "grid or the arguments that made it, to record it again."
+            )
+        last_run = records.nest(read_hydra_config(registry, sig))
+        return XP(registry.dora, sig, argv, [], make_cfg=lambda: last_run)
+
+    def for_job(self, sig: str, argv: Sequence[str], defaults: str = "") -> RunnableXP:
+        """The XP of a ticket, whatever its arguments would hash to today. `defaults` stands for
+        the code at submission: the record may have moved on to later code, and a snapshot not."""
+        staged = StagedRecords(self.registry())
+        try:
+            record = staged.record(sig) or staged.rebuild(sig)
+            if record is None:
+                raise XPError(f"XP {sig} has lost its record since it was submitted. Submit again.")
+            request = self._request_for(record, argv)
+            request, found = self._with_recorded_groups(staged, sig, request)
+        except files.DamagedFile as error:
+            raise type(error)(messages.damage(staged.registry, sig, error)) from None
+        if record.exact == request.exact:
+            return self.xp(sig, request.description, record)
+        config = staged.config(sig)
+        self._explain_computed(sig, request, record, config, found, defaults)
+        kept = comparison.recorded_values(request, config, found)
+        if kept and found.exchanged:  # The recorded values may select another variant.
+            argv = self._schema.reproduce(request.description.argv, kept)
+            left = self.compare(staged, sig, self.request(argv, record.extends))
+        else:
+            left = found
+        if left.exchanged and left.exchange not in record.declined:
+            raise XPError(messages.job_exchange(sig, left))
+        if rank() == 0 and found.drifted:
+            console.say(
+                f"XP {sig} runs with the recorded {messages.values(found.drifted)}.", "note: "
+            )
+        return self.xp(sig, request.description, record, {**kept, **found.lost})
+
+    def _explain_computed(
+        self, sig: str, request: Request, record: records.Record, config: records.Config,
+        found: Difference, defaults: str,
+    ) -> None:  # fmt: skip
+        """An edit cannot be told from a default that is right for this machine and must be kept."""
+        ran = config.ran_with(self.setting.declared)
+        unexplained = {
+            key: (old, new)
+            for key, (old, new) in found.drifted.items()
+            if key in request.description.computed and key in ran
+            if comparison.default_digest(key, new) not in record.declined
+        }
+        if unexplained and not same_code(defaults, request.code):
+            raise XPError(messages.job_drift(sig, unexplained))
+        for key in unexplained:
+            del found.drifted[key]
+            found.machine_dependent.append(key)
+
+    @contextmanager
+    def starting(self, xp: RunnableXP) -> Iterator[None]:
+        """Record what this attempt gets that the XP's config does not say."""
+        staged, hooks = StagedRecords(self.registry()), []
+        record = staged.record(xp.sig) if rank() == 0 else None
+        argv = self._schema.reproduce(xp.argv, xp.values) if record else []
+        if record and (request := self.request(argv, record.extends)).exact != record.exact:
+            own = own_attempt(staged.registry, xp.sig)
+            earlier = [one for one in read_attempts(staged.registry, xp.sig) if one.folder != own]
+            is_first = not earlier and not has_work(staged.registry, xp.sig)
+            record_it = cache(partial(self._record_start, xp.sig, request, is_first))
+            if any(one.completes(None) for one in earlier):  # It may only evaluate.
+                hooks.append(record_it)
+            else:
+                record_it()
+            ran = staged.config(xp.sig).ran_with(self.setting.declared)
+            today = request.description.config
+            news = {
+                k: v for k, v in today.items() if k not in ran or not comparison.same(ran[k], v)
+            }
+            if own and news:
+                files.write_record(f"{own}/values.json", {"values": news})
+        link.before_push.extend(hooks)
+        try:
+            yield
+        finally:
+            link.before_push[:] = [hook for hook in link.before_push if hook not in hooks]
+
+    def _record_start(self, sig: str, request: Request, is_first: bool) -> None:
+        with self.registry().lock():
+            staged = StagedRecords(self.registry())
+            record, config = _record(staged, sig), staged.config(sig)
+            found = self.compare(staged, sig, request)
+            # Whatever still differs has been allowed to, as a default that depends on the machine.
+            ran = config.ran_with(self.setting.declared)
+            found.machine_dependent += [
+                key for key in found.drifted if key in ran and key in request.description.computed
+            ]
+            new = comparison.after_start(request, config, found, is_first)
+            if new != config:
+                news = Difference(machine_dependent=found.machine_dependent)
+                for note in messages.revision(news, record.machine_dependent, False):
+                    console.say(f"XP {sig}: {note}.", "note: ")
+                record = comparison.for_config(comparison.noting(request, record, found), new)
+                staged.stage(sig, record, new.encode())
+                staged.write([sig])
+
+    def shared_argv(self, prefix: str) -> list[str] | None:
+        """A colleague's arguments, if the `shared` folder has them and they give that signature."""
+        from dora_like.registry import shared
+
+        dora = self._schema.dora
+        if (sig := shared.find(dora, prefix)) is None:
+            return None
+        request = self.request(shared.read_argv(dora, sig))
+        short = request.description.sig or signature(request.description.delta)
+        if not (sig.startswith(short) and matching.longest(request, short).startswith(sig)):
+            raise XPError(
+                f"the shared entry {shared.entry_path(dora, sig)} does not match its signature: "
+                f"its arguments give {short} here. Check that you and its owner have the same "
+                "code and defaults."
+            )
+        return request.description.argv
+
+
+def _extending(description: Description, parent: str) -> Description:
+    """The same arguments, on top of another XP's work, are another XP."""
+    config = {**description.config, EXTENDS: parent}
+    return replace(
+        description,
+        delta=[*description.delta, (EXTENDS, parent)],
+        config=config,
+        resolved={**description.resolved, EXTENDS: parent},
+        named=description.named | {EXTENDS},
+        arguments=[*description.arguments, [EXTENDS, parent]],
+        sig=description.sig and signature([(EXTENDS, [parent, description.sig])]),
+    )
+
+
+def _record(staged: StagedRecords, sig: str) -> records.Record:
+    record = staged.record(sig)
+    assert record is not None
+    return record
+
+
+def _write_if_possible(staged: StagedRecords, sig: str) -> None:
+    """Reading an XP, or running its job, does not fail because its record cannot be updated."""
+    if sig not in staged.changes:
+        return
+    with suppress(files.CannotWrite), staged.registry.lock():
+        if not staged.overtaken([sig]):
+            staged.write([sig])
+            for message in messages.summary({sig: staged.changes[sig].notes}):
+                console.say(message, "note: ")

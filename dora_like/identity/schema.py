@@ -1,0 +1,114 @@
+"""What an entry point must know about its program's arguments."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.runtime.xp import XP
+
+
+@dataclass
+class Description:
+    """Every value is JSON data. Keys are dotted, and a list is one value. None of it is changed
+    after it is built, so descriptions may share parts."""
+
+    argv: list[str]
+    # What the signature hashes, in the order of the XP's name.
+    delta: list[tuple[str, Any]]
+    # Every non-excluded leaf, in the config's order, with interpolations unresolved.
+    config: dict[str, Any]
+    # The same keys, resolved, but for what comes from the environment, the clock or the run.
+    resolved: dict[str, Any]
+    # The keys of `config` whose value the arguments give.
+    named: frozenset[str]
+    # The non-excluded arguments, in a form that ignores their order and spelling.
+    arguments: list[Any]
+    # Excluded keys whose value the arguments change.
+    excluded: dict[str, Any]
+    # The keys of `config` whose default comes from code, and so may differ between machines.
+    computed: frozenset[str] = field(default_factory=frozenset)
+    # If set, it stands for the hash of `delta`, which leaves out values from the environment.
+    sig: str = ""
+    # The option of each Hydra group.
+    groups: dict[str, Any] = field(default_factory=dict)
+    # For objects that their value in `config` does not tell apart: what was typed, and a digest.
+    objects: dict[str, list[str]] = field(default_factory=dict)
+
+
+class Schema(ABC):
+    """Turns arguments into configs. It knows nothing of the registry, and keeps no state that a
+    failed call could spoil. A bad argument raises XPError."""
+
+    dora: DoraConfig
+    program = ""  # Its name, where that is not the name of a function.
+
+    @abstractmethod
+    def describe(self, argv: Sequence[str]) -> Description:
+        """What these arguments mean today."""
+
+    @abstractmethod
+    def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> Any:
+        """A fresh config object, in which `values` (keys and values as in `Description.config`)
+        replace today's."""
+
+    @abstractmethod
+    def to_argv(self, values: Mapping[str, Any]) -> list[str]:
+        """The arguments that give the program these Python values, as a launcher binds them."""
+
+    @abstractmethod
+    def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:
+        """`argv` then `later`, such that `later` wins wherever both set a key."""
+
+    @abstractmethod
+    def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+        """`argv`, extended so that it alone gives what `build(argv, values)` gives."""
+
+    @abstractmethod
+    def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
+        """The project's Slurm config, read now, with what `argv` says about it."""
+
+    @abstractmethod
+    def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
+        """Run the program on `build(xp.argv, values)`. `xp` is entered and its folder exists."""
+
+    def renamed(self, argv: Sequence[str], names: Mapping[str, str]) -> list[str]:
+        """`argv`, with the new name of each key in place of its old one."""
+        for old, new in names.items():
+            spelt = rf"^([-+~]*){re.escape(old).replace('_', '[-_]')}(?=$|[=.])"
+            argv = [re.sub(spelt, rf"\g<1>{self.spelling(new)}", word) for word in argv]
+        return list(argv)
+
+    def spelling(self, key: str) -> str:
+        """Of a key in an argument."""
+        return key
+
+    def choose(self, options: Mapping[str, Any]) -> list[str]:
+        """The arguments that pick these options of `Description.groups`."""
+        return []
+
+    def still_accepted(self, argv: Sequence[str]) -> list[str]:
+        """Without the arguments that are refused today, if `build` can make up for them."""
+        return list(argv)
+
+    def refresh(self) -> None:  # noqa: B027
+        """Forget what was read from files that have changed since."""
+
+    def files(self) -> list[str]:
+        """Files other than Python modules that the project's settings were read from."""
+        return []
+
+    def declares_defaults(self, module: ModuleType, source: str) -> bool:
+        """Whether an edit to this module of the project may change a `computed` default."""
+        return False
+
+    def bypasses(self, argv: Sequence[str]) -> bool:
+        """Whether these arguments ask for something that is no XP, such as `--help`."""
+        return False
+
+    def bypass(self, function: Callable[..., Any], argv: Sequence[str]) -> Any:
+        """Do what they ask."""
+        raise NotImplementedError

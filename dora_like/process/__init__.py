@@ -1,0 +1,1 @@
+"""Unix plumbing: this machine, its processes, their ranks, devices and output."""

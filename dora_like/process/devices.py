@@ -1,0 +1,115 @@
+"""Which accelerators a process sees."""
+
+import glob
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dora_like import env
+from dora_like.errors import XPError
+from dora_like.process.ranks import get_distrib_spec, local_world_size
+
+VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "NEURON_RT_VISIBLE_CORES",
+    "ASCEND_RT_VISIBLE_DEVICES",
+)
+# HIP numbers its devices within those that this one leaves, so it is read and never narrowed.
+_ROCR = "ROCR_VISIBLE_DEVICES"
+
+
+def _listed(variable: str) -> list[str] | None:
+    text = os.environ.get(variable)
+    if text is None:
+        return None
+    devices: list[str] = []
+    for item in text.replace(" ", "").split(","):
+        first, _, last = item.partition("-")
+        if first.isdecimal() and last.isdecimal():  # Neuron takes ranges.
+            devices += map(str, range(int(first), int(last) + 1))
+        elif item not in ("", "NoDevFiles") and not item.startswith("-"):
+            devices.append(item)
+    return devices
+
+
+def allotted() -> int | None:
+    """How many devices the environment gives this process, or None if it does not say."""
+    lists = [found for name in (*VARIABLES, _ROCR) if (found := _listed(name)) is not None]
+    return len(lists[0]) if lists else None
+
+
+def visible_gpus() -> list[str]:
+    """Those that we may use, as `shown` takes them. Imports no torch."""
+    for name in VARIABLES:
+        if (listed := _listed(name)) is not None:
+            return listed
+    if (listed := _listed(_ROCR)) is not None:
+        return list(map(str, range(len(listed))))
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+        return [index for index in answer.stdout.split() if index.isdecimal()]
+    return list(map(str, range(_count_amd_gpus())))
+
+
+def _count_amd_gpus() -> int:
+    """The driver lists CPUs too, and GPUs that a container may not open."""
+    found = 0
+    for path in glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"):
+        with suppress(OSError, KeyError):
+            values = dict(re.findall(r"(\w+) (\d+)", Path(path).read_text()))
+            device = f"/dev/dri/renderD{values['drm_render_minor']}"
+            found += int(values["simd_count"]) > 0 and os.access(device, os.R_OK | os.W_OK)
+    return found
+
+
+def shown(gpus: Sequence[str]) -> dict[str, str]:
+    """The variables that show a process just these. ROCm reads CUDA's too, unless HIP's is set."""
+    names = [name for name in VARIABLES if name in os.environ] or [VARIABLES[0]]
+    return dict.fromkeys(names, ",".join(gpus))
+
+
+def are_too_few(gpus: int) -> bool:
+    """Whether some ranks of this node must share one of the `gpus` that torch finds. Where a
+    variable shows this rank a single GPU, another rank's may well show it another."""
+    if env.SHARED_GPUS.get():
+        return True
+    may_have_its_own = gpus == 1 and allotted() is not None
+    return local_world_size(get_distrib_spec().source) > gpus and not may_have_its_own
+
+
+def count() -> int:
+    """How many devices this process can use."""
+    if (listed := allotted()) is not None:
+        return listed
+    import torch
+
+    return int(getattr(torch, "accelerator", torch.cuda).device_count())
+
+
+def select(indices: Sequence[int]) -> None:
+    """Keep these of the visible devices, by position. Call it before any device is used."""
+    lists = {name: found for name in VARIABLES if (found := _listed(name)) is not None}
+    if not lists:
+        os.environ.update(dict.fromkeys(VARIABLES, ",".join(map(str, indices))))
+    for name, devices in lists.items():
+        if devices and max(indices) >= len(devices):
+            raise XPError(f"there is no device {max(indices)} in {name}={os.environ[name]}.")
+        os.environ[name] = ",".join(devices[index] for index in indices if devices)
+
+
+def restrict(mode: str) -> None:
+    """With "own", hide the devices of this node's other ranks. "all" changes nothing."""
+    if mode != "own":
+        return
+    spec = get_distrib_spec()
+    total, ranks = allotted(), local_world_size(spec.source)
+    if total is None and ranks > 1:
+        select([spec.local_rank])
+    elif total:
+        share = max(total // ranks, 1)
+        select([(spec.local_rank * share + offset) % total for offset in range(share)])

@@ -1,0 +1,50 @@
+"""What `import` finds, in this process and in those that it starts."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec
+
+import dora_like
+
+# It holds a package named `dora`. Being inside ours, it never collides with an installed Dora.
+SHIM = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "compat", "shim")
+
+
+def put_first(*folders: str) -> None:
+    """Put these folders at the head of `sys.path` and of PYTHONPATH."""
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*folders, *inherited_path()]))
+
+
+def inherited_path() -> list[str]:
+    return [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def expose_dora() -> None:
+    """Make `import dora` give our implementation, even where Dora is installed."""
+    put_first(SHIM)
+
+
+def import_folders(root: str, module: str) -> list[str]:
+    """Where a project's modules are: its root, and `src/` if that holds the one named."""
+    in_src = os.path.isdir(os.path.join(root, "src", module.partition(".")[0]))
+    return [os.path.join(root, "src"), root] if in_src else [root]
+
+
+def editable_modules() -> Iterable[str]:
+    """The files of loaded modules, less Python's, ours and the thousands of installed ones."""
+    ours = os.path.dirname(dora_like.__file__)
+    for module in list(sys.modules.values()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(path, str) or not os.path.isabs(path) or "-packages/" in path:
+            continue
+        is_ours = path.startswith(f"{ours}/") and not path.startswith(f"{ours}/demo/")
+        if not is_ours and not path.startswith(os.path.dirname(os.__file__) + "/"):
+            yield path
+
+
+def pose_as_program(argv: Sequence[str]) -> None:
+    """Lightning starts more ranks from `__main__` and `sys.argv`, which would be `xp` itself."""
+    sys.argv[1:] = argv
+    sys.modules["__main__"].__spec__ = ModuleSpec("dora_like.entry.again", None)

@@ -1,0 +1,66 @@
+"""Which of a program's files hold its metrics."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from glob import glob
+from typing import NamedTuple
+
+from dora_like.conf import check_metrics
+from dora_like.readers import formats
+from dora_like.registry import disk
+from dora_like.registry.attempts import Attempt
+from dora_like.registry.store import Registry
+
+EVENTS, TABLE, TRAINER, NAMED = "events", "table", "trainer", "named"
+_TRAINER_STATE = "trainer_state.json"
+
+
+class Source(NamedTuple):
+    key: str  # The same for every version of the file.
+    path: str
+    folder: str  # From the XP's.
+    kind: str
+    format: formats.Format
+
+
+def find(registry: Registry, attempt: Attempt) -> list[Source]:
+    """In the order to read them: by kind, and older files first."""
+    top, setting = registry.folder(attempt.sig), registry.dora.metrics
+    if pattern := setting and check_metrics(setting):
+        log = attempt.start.log.replace("{rank}", "0")
+        scan = partial(formats.output, pattern=pattern)
+        return [Source(log, f"{registry.dir}/{log}", "", NAMED, scan)]
+
+    def sources(names: list[str], kind: str, format: formats.Format) -> list[Source]:
+        names.sort(key=lambda name: (disk.modified(f"{top}/{name}"), name))
+        return [Source(n, f"{top}/{n}", os.path.dirname(n), kind, format) for n in names]
+
+    disk.refresh(top)
+    if setting:
+        setting = setting.removeprefix("{folder}/")
+        table = partial(formats.table, delimiter="\t" if setting.endswith(".tsv") else ",")
+        names = glob(setting, root_dir=top, recursive=True)
+        return sources(names, NAMED, table if setting.endswith("sv") else formats.json_lines)
+    names = list(_walk(top))
+    newest = {}  # Each checkpoint holds the whole log so far.
+    for one in sources(
+        [n for n in names if n.endswith(_TRAINER_STATE)], TRAINER, formats.trainer_state
+    ):
+        is_checkpoint = os.path.basename(one.folder).startswith("checkpoint-")
+        folder = os.path.dirname(one.folder) if is_checkpoint else one.folder
+        newest[folder] = one._replace(key=os.path.join(folder, _TRAINER_STATE), folder=folder)
+    return [
+        *sources([n for n in names if "tfevents" in os.path.basename(n)], EVENTS, formats.events),
+        *sources([n for n in names if os.path.basename(n) == "metrics.csv"], TABLE, formats.table),
+        *newest.values(),
+    ]
+
+
+def _walk(top: str) -> Iterator[str]:
+    for parent, folders, names in os.walk(top):
+        folders[:] = [name for name in folders if not name.startswith((".", "tmp-checkpoint"))]
+        for name in names:
+            is_wanted = "tfevents" in name or name in ("metrics.csv", _TRAINER_STATE)
+            if is_wanted and not os.path.islink(f"{parent}/{name}"):  # W&B links to event files.
+                yield os.path.relpath(f"{parent}/{name}", top)

@@ -1,0 +1,132 @@
+"""Why an XP is in its state, as a value. Decisions read the cause, and people read the reason."""
+
+import re
+import signal
+from enum import Enum
+
+from dora_like.errors import XPError
+
+
+class Cause(str, Enum):
+    NONE = ""
+    OTHER = "other"  # Only the reason can say more.
+    # An XP waits.
+    DEPENDENCY = "dependency"  # Its job is queued behind its parents' jobs.
+    PARENT = "parent"  # It has no job, because of a parent.
+    QUEUE_FULL = "queue_full"
+    SLOT = "slot"  # A job of its pack is running.
+    PACK_ENDED = "pack_ended"
+    ENDING = "ending"  # Its job is leaving its nodes.
+    # Its program failed.
+    GPU_MEMORY = "gpu_memory"
+    HOST_MEMORY = "host_memory"
+    SHARED_MEMORY = "shared_memory"
+    DISK_FULL = "disk_full"
+    MISSING_MODULE = "missing_module"
+    COLLECTIVE_TIMEOUT = "collective_timeout"
+    PEER_LEFT = "peer_left"
+    CONNECTION_LOST = "connection_lost"
+    CRASH = "crash"
+    ABORT = "abort"
+    KILLED = "killed"
+    BAD_GPU = "bad_gpu"
+    NO_GPU = "no_gpu"
+    HUNG = "hung"
+    HUNG_AFTER_PROGRESS = "hung_after_progress"
+    COMMAND_FAILED = "command_failed"  # Only its log can say more.
+    # Its job ended, and no rank said why.
+    EXIT_137 = "exit_137"  # How a shell reports a SIGKILL.
+    SILENT_RANK = "silent_rank"
+    JOB_FAILED = "job_failed"
+    ENDED_FROM_OUTSIDE = "ended_from_outside"
+    # Its job could not start, or go on.
+    NO_PYTHON = "no_python"
+    SETUP_FAILED = "setup_failed"
+    UNSEEN_FOLDER = "unseen_folder"
+    TIME_LIMIT = "time_limit"
+    FAILURES_USED_UP = "failures_used_up"
+    NOT_REQUEUED = "not_requeued"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        return cls.OTHER  # A later release wrote it.
+
+
+class CausedError(XPError):
+    """An error of ours whose cause decides something."""
+
+    def __init__(self, message: str, cause: Cause = Cause.OTHER) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+# What a healthy rank may end with when another one dies.
+ECHOES = frozenset({Cause.PEER_LEFT, Cause.CONNECTION_LOST, Cause.ABORT})
+CANNOT_RUN = r"execve\(\): |line \d+: .*: (?:No such file or directory|not found)"
+OOM_KILL = r"(?m)oom[-_]kill event|: Out Of Memory$|Exceeded job memory limit"
+NCCL_TIMEOUT = r"Watchdog caught collective operation timeout.*"
+# The first that matches wins. Our own words are here for a job's script, which can only write to
+# its log, and for the records of the first release, which have no cause.
+_WORDS = {
+    Cause.QUEUE_FULL: r"^the queue takes no more of your jobs$",
+    Cause.PARENT: r"^parent [0-9a-f]+ is [A-Z_]+$",
+    Cause.BAD_GPU: (
+        r"(?i:uncorrectable (ECC|NVLink) error)|cudaErrorECCUncorrectable|\bXid\b\W+(\(PCI|\d)"
+        r"|GPU has fallen off the bus|GPU is lost|Unable to determine the device handle"
+        r"|CUDA-capable device.*busy or unavailable"
+        r"|CUDA (driver initialization failed|unknown error)"
+    ),
+    Cause.NO_GPU: r"No (CUDA|HIP) GPUs are available|no CUDA-capable device is detected",
+    Cause.GPU_MEMORY: (
+        r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED"
+    ),
+    Cause.HOST_MEMORY: (
+        r"\bMemoryError|DefaultCPUAllocator|Cannot allocate memory|killed by signal: Kill"
+    ),
+    Cause.SHARED_MEMORY: r"(insufficient|out of|unable to allocate) shared memory",
+    Cause.KILLED: r"killed by SIGKILL",
+    Cause.EXIT_137: r"exit status 137",
+    Cause.COLLECTIVE_TIMEOUT: (
+        r"collective operation timeout|NCCL.*timed? ?out|gloo.*Timed out waiting"
+    ),
+    Cause.MISSING_MODULE: r"ModuleNotFoundError|ImportError|No module named",
+    Cause.NO_PYTHON: CANNOT_RUN,
+    Cause.SETUP_FAILED: r"a setup line failed",
+    Cause.UNSEEN_FOLDER: r"cannot see the output folder",
+    Cause.DISK_FULL: r"No space left|quota exceeded",
+    Cause.NOT_REQUEUED: r"could not be requeued",
+    Cause.TIME_LIMIT: r"reached its time limit",
+    Cause.FAILURES_USED_UP: r"max_failures=\d+ is used up",
+    Cause.CRASH: r"killed by SIG(SEGV|BUS|ILL|FPE)",
+    Cause.ABORT: r"SIGABRT",
+    Cause.PEER_LEFT: r"gloo.*Connection (closed|reset) by peer",
+    Cause.CONNECTION_LOST: (
+        r"(?i)connection (closed|reset|refused)|broken pipe|remote process exited|ncclRemoteError"
+        r"|socket closed|DistNetworkError|failed to recv|never came|left the rendezvous"
+    ),
+    Cause.SILENT_RANK: r"died, or never started",
+    Cause.ENDED_FROM_OUTSIDE: r"from outside xp",
+}
+_OF_STATUS = {
+    -signal.SIGKILL: Cause.KILLED,
+    128 + signal.SIGKILL: Cause.EXIT_137,
+    -signal.SIGABRT: Cause.ABORT,
+    **dict.fromkeys((-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE), Cause.CRASH),
+}
+
+
+def cause_in(text: str) -> Cause:
+    """For text that arrives with no cause, such as a program's exception or a line of a log."""
+    if not text:
+        return Cause.NONE
+    return next((cause for cause, words in _WORDS.items() if re.search(words, text)), Cause.OTHER)
+
+
+def cause_of_status(status: int, otherwise: Cause = Cause.OTHER) -> Cause:
+    """A negative exit status is a signal."""
+    return _OF_STATUS.get(status, otherwise)
+
+
+def stop_rules_in(reason: str) -> list[str]:
+    """The first release recorded the rules that stopped an XP in its reason alone."""
+    return re.findall(r"\((?:min|max) .+?, grace \d+, factor \d+\)", reason)

@@ -1,0 +1,67 @@
+"""A pack is a ticket whose jobs are not tied to its members. Its members' own records say what is
+left to do, so it keeps no list of its own."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from dora_like.conf import SlurmConfig
+from dora_like.errors import XPError
+from dora_like.registry import files
+from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.recovery import read_or_recover_job
+from dora_like.registry.store import Registry
+
+Standing = Literal["over", "waiting", "open"]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """At most `jobs` jobs, each of which runs `slots` XPs at a time."""
+
+    slots: int
+    jobs: int = 1
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if type(value) is not int or not 1 <= value <= 1000:
+                raise XPError(f"pack_: {key}={value!r} must be a whole number from 1 to 1,000.")
+
+    def size(self, members: int) -> int:
+        return min(self.jobs, -(-members // self.slots))
+
+    def check(self, slurm: SlurmConfig) -> None:
+        if slurm.gpus % self.slots and self.slots % slurm.gpus:
+            raise XPError(
+                f"{self.slots} slots cannot share {slurm.gpus} GPUs evenly. "
+                "Make one a multiple of the other."
+            )
+        if self.slots > 1 and (slurm.gpus_per_node or slurm.gpus) < slurm.gpus:
+            raise XPError("a pack's job may span nodes only with slots=1. Lower `gpus`.")
+        if slurm.dependents:
+            raise XPError("a pack's jobs requeue themselves, so they take no `dependents`.")
+
+
+def standing(registry: Registry, token: str, sig: str) -> tuple[Standing, Attempt | None]:
+    """Where a member is, and its last attempt in this pack. An "open" one has no outcome yet."""
+    own = [one for one in read_attempts(registry, sig) if one.start.token == token]
+    last = own[-1] if own else None
+    if last and not last.outcome:
+        return "open", last
+    if last and last.outcome and not last.outcome.requeued:
+        return "over", last
+    job = read_or_recover_job(registry, sig)
+    return "waiting" if job and job.token == token and not job.cancelled else "over", last
+
+
+def _news_path(registry: Registry, token: str) -> str:
+    return f"{registry.tickets}/{token}/news"
+
+
+def announce(registry: Registry, token: str) -> None:
+    """Have the pack's jobs look at their running members' records, since one was cancelled."""
+    files.write_whole(_news_path(registry, token), os.urandom(8).hex().encode())
+
+
+def news(registry: Registry, token: str) -> bytes | None:
+    return files.read_bytes(_news_path(registry, token))

@@ -1,0 +1,82 @@
+"""Read-only copies of other hosts' registries, in `remotes/NAME/`. Only queries look there.
+
+A copy has its original's layout. Its jobs are another host's, so no state is concluded from it:
+each XP has the one that it had when it was pulled.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dora_like.conf import DoraConfig
+from dora_like.registry import files
+from dora_like.registry.states import State
+from dora_like.registry.store import Registry
+
+LOCAL = "local"  # The `remote` key of this machine's own XPs.
+RECORD, RECORD_OF_AN_XP = "remote.json", "pulled.json"
+
+# For each file, by its path in the registry: its size and time there, and then here.
+Stamps = dict[str, tuple[str, str]]
+
+
+@dataclass
+class Source:
+    """Which names the original uses, and the files that belong to no XP."""
+
+    xps: str
+    history: str
+    files: Stamps = field(default_factory=dict)
+
+
+@dataclass
+class Seen:
+    """The fields of a Sheep."""
+
+    status: State
+    reason: str = ""
+    hint: str = ""
+    current_job_id: str | None = None
+    log_pattern: str = ""
+    rank: int = 0
+    attempts: int = 0
+    last_attempt: int = 0
+    gpu_hours: float = 0.0
+    failed_gpu_hours: float = 0.0
+
+
+@dataclass
+class Pulled:
+    time: files.Time
+    seen: Seen
+    files: Stamps = field(default_factory=dict)
+    checkpoints: Stamps = field(default_factory=dict)
+    # The remote forgets these when the XP is deleted there, and the copy must not.
+    tags: list[str] = field(default_factory=list)
+    note: str = ""
+
+
+class Copy(Registry):
+    """It also takes a signature as SIG@NAME, which tells it from the same one elsewhere."""
+
+    def __init__(self, folder: Path, source: Source) -> None:
+        super().__init__(DoraConfig(dir=folder, xps=source.xps, history=source.history))
+        self.remote = folder.name
+
+    def folder(self, sig: str) -> str:
+        return super().folder(sig.partition("@")[0])
+
+    def own_file(self, sig: str, name: str) -> str:
+        return super().own_file(sig.partition("@")[0], name)
+
+    def pulled(self, sig: str) -> Pulled | None:
+        return files.read_if_sound(Pulled, self.own_file(sig, RECORD_OF_AN_XP))
+
+
+def folder_of(registry: Registry, remote: str) -> Path:
+    return registry.dir / "remotes" / remote
+
+
+def copies(registry: Registry) -> list[Copy]:
+    folders = [folder_of(registry, n) for n in sorted(files.list_folder(registry.dir / "remotes"))]
+    sources = [(folder, files.read_as(Source, folder / RECORD)) for folder in folders]
+    return [Copy(folder, source) for folder, source in sources if source]

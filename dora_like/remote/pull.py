@@ -1,0 +1,220 @@
+"""Bringing XPs back from a remote. All files arrive before any of the copy changes."""
+
+import fcntl
+import json
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from dora_like import console
+from dora_like.errors import XPError
+from dora_like.registry import files, grids, pulled
+from dora_like.registry.pulled import Copy, Pulled, Seen, Source, Stamps
+from dora_like.registry.states import State
+from dora_like.registry.store import SIGNATURE, Registry
+from dora_like.remote.connection import Connection, last_lines
+from dora_like.remote.inventory import Inventory, Listed, stamp
+from dora_like.remote.proxy import Command, Proxy
+
+_SOME_FILES_FAILED = (23, 24)  # rsync's statuses. A running XP deletes old checkpoints.
+_UNDER_WAY = Seen(State.UNKNOWN, "its pull was interrupted. Pull it again")
+
+
+@dataclass
+class Summary:
+    dir: str
+    xps: list[str]
+    files: int = 0
+    bytes: int = 0
+
+
+def pull(
+    proxy: Proxy, registry: Registry, flags: list[str], targets: Sequence[str], checkpoints: bool
+) -> Summary:
+    """`flags` are those of `xp` itself, which say what the project is."""
+    folder = pulled.folder_of(registry, proxy.remote.name)
+    if files.list_folder(folder) and not os.path.exists(folder / pulled.RECORD):
+        raise XPError(f"{folder} is not a copy that `xp pull` made. Move it out of the way.")
+    argv = [*flags, "pull", proxy.remote.name, "--list"]
+    if checkpoints:
+        argv.append("--checkpoints")
+    files.make_folders(folder)
+    try:
+        with open(folder / ".lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            files.write_whole(folder / ".gitignore", b"*\n")
+            return _Pull(folder, _ask(proxy, [*argv, "--", *targets])).run(proxy.connection)
+    except OSError as error:
+        raise files.cannot_write(error.filename or folder, error) from None
+
+
+def _ask(proxy: Proxy, argv: list[str]) -> Inventory:
+    result = proxy.run(Command(argv, captures=True))
+    if result.status:
+        raise SystemExit(result.status)  # It has said why.
+    try:
+        found = msgspec.convert(json.loads(result.stdout), Inventory)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise XPError(f"cannot read what {proxy.remote.name} listed: {error}.") from None
+    names = [found.xps, found.history, *found.files]
+    for one in found.listed.values():
+        names += [*one.files, *one.checkpoints]
+    wrong = [name for name in names if not _stays_inside(name)]
+    wrong += [sig for sig in found.listed if not SIGNATURE.fullmatch(sig)]
+    if wrong:
+        raise XPError(f"{proxy.remote.name} listed {wrong[0]}, which is not in its registry.")
+    return found
+
+
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _differs(name: str, had: Stamps, listed: dict[str, str]) -> bool:
+    """Whether the remote's file has changed, come or gone since it was pulled."""
+    return listed.get(name) != (had[name][0] if name in had else None)
+
+
+class _Pull:
+    def __init__(self, folder: Path, inventory: Inventory) -> None:
+        self._inventory, self._time = inventory, time.time()
+        earlier = files.read_if_sound(Source, folder / pulled.RECORD)
+        self._source = Source(inventory.xps, inventory.history, earlier.files if earlier else {})
+        self._copy, self._top = Copy(folder, self._source), os.path.realpath(folder)
+        self._incoming = f"{self._top}/.incoming"  # It stays after a drop, for the next pull.
+        self._summary = Summary(str(folder), list(inventory.listed))
+        self._with_old_checkpoints: list[str] = []
+
+    def run(self, connection: Connection) -> Summary:
+        inventory = self._inventory
+        before = {
+            sig: self._copy.pulled(sig) or Pulled(self._time, _UNDER_WAY)
+            for sig in inventory.listed
+        }
+        wanted = self._changed(inventory.files, self._source.files)
+        for sig, listed in inventory.listed.items():
+            wanted += self._changed(listed.files, before[sig].files)
+            wanted += self._changed(listed.checkpoints, before[sig].checkpoints)
+        if wanted:
+            self._fetch(connection, sorted(set(wanted)))
+        self._write_source()
+        self._source.files = self._place(inventory.files, self._source.files)
+        self._write_source()
+        with console.Progress("Updating the copy", len(before)) as progress:
+            for sig, listed in inventory.listed.items():
+                self._update(sig, listed, before[sig])
+                progress.advance()
+        here = set(self._copy.sigs())
+        for name, sigs in inventory.grids.items():
+            if not here.isdisjoint(sigs) or name in grids.names(self._copy):
+                grid = grids.Grid(sigs)
+                files.make_folders(f"{self._top}/grids/{grids.check_name(name)}")
+                files.write_record(f"{self._top}/grid_records/{name}.json", vars(grid))
+        shutil.rmtree(self._incoming, ignore_errors=True)
+        if old := self._with_old_checkpoints:
+            console.warn(
+                f"{console.plural(len(old), 'XP')}, such as {old[0]}, went on after the pull of "
+                "the checkpoints that the copy holds. --checkpoints brings the new ones."
+            )
+        return self._summary
+
+    def _write_source(self) -> None:
+        files.write_record(f"{self._top}/{pulled.RECORD}", vars(self._source))
+
+    def _changed(self, listed: dict[str, str], had: Stamps) -> list[str]:
+        return [
+            name
+            for name, there in listed.items()
+            if had.get(name) != (there, stamp(f"{self._top}/{name}"))
+        ]
+
+    def _fetch(self, connection: Connection, names: list[str]) -> None:
+        files.make_folders(self._incoming)
+        flags = ["--compress", "--times", "--chmod=Fa-w,Du+rwx", "--partial-dir=.partial"]
+        flags.append(f"--copy-dest={self._top}")  # Of a log that has grown, only the end is sent.
+        with console.Progress(f"Pulling {console.plural(len(names), 'file')}"):
+            enter = f"cd {shlex.quote(self._inventory.dir)}"
+            status, said = connection.rsync(enter, names, *flags, "there:.", f"{self._incoming}/")
+        if status and not connection.is_open():
+            raise connection.lost()
+        if status in _SOME_FILES_FAILED:
+            console.warn(f"some files could not be pulled:\n{last_lines(said, 4)}")
+        elif status:
+            raise XPError(f"cannot pull from {connection.remote.name}:\n{last_lines(said, 4)}")
+
+    def _update(self, sig: str, listed: Listed, before: Pulled) -> None:
+        def write(record: Pulled) -> None:
+            path = self._copy.own_file(sig, pulled.RECORD_OF_AN_XP)
+            files.write_record(self._checked(path), msgspec.to_builtins(record))
+
+        if self._changed(listed.files, before.files):
+            write(replace(before, seen=_UNDER_WAY))
+        placed = self._place(listed.files, before.files)
+        checkpoints = self._update_checkpoints(sig, listed, before)
+        seen = listed.seen if placed.keys() == listed.files.keys() else _UNDER_WAY
+        if not _stays_inside(seen.log_pattern):
+            seen = replace(seen, log_pattern="")
+        write(Pulled(self._time, seen, placed, checkpoints, listed.tags, listed.note))
+
+    def _update_checkpoints(self, sig: str, listed: Listed, before: Pulled) -> Stamps:
+        """None is removed: those that the remote has deleted may be the only ones left."""
+        folder, had = f"{self._inventory.xps}/{sig}", before.checkpoints
+        attempts = f"{folder}/.xp/attempts"
+        first_start = f"{attempts}/1/start.json"
+        if first_start in before.files and _differs(first_start, before.files, listed.files):
+            earlier = {name for name in had if _differs(name, had, listed.checkpoints)}
+            self._set_aside(sig, earlier)
+            had = {name: stamps for name, stamps in had.items() if name not in earlier}
+        history = os.path.splitext(f"{folder}/{self._inventory.history}")[0]
+        signs = [name for name in listed.files if name.startswith((history, attempts))]
+        has_gone_on = any(_differs(name, before.files, listed.files) for name in signs)
+        if had and has_gone_on and not listed.checkpoints:
+            self._with_old_checkpoints.append(sig)
+        asked = {name: stamps for name, stamps in had.items() if name in listed.checkpoints}
+        others = {name: stamps for name, stamps in had.items() if name not in asked}
+        return others | self._place(listed.checkpoints, asked)
+
+    def _set_aside(self, sig: str, checkpoints: Iterable[str]) -> None:
+        """The XP was started again from nothing, so these must not pass for its own."""
+        folder = f"{self._inventory.xps}/{sig}/"
+        aside = f"{folder}earlier-{time.strftime('%Y%m%d-%H%M%S')}/"
+        for name in checkpoints:
+            old, new = (f"{self._top}/{one}" for one in (name, name.replace(folder, aside, 1)))
+            if stamp(old):
+                os.renames(self._checked(old), new)
+
+    def _place(self, listed: dict[str, str], had: Stamps) -> Stamps:
+        """Move in what has arrived, and remove what we had put here and is gone there."""
+        placed = {name: stamps for name, stamps in had.items() if name in listed}
+        for name in had.keys() - listed.keys():
+            if stamp(path := f"{self._top}/{name}") == had[name][1]:
+                os.unlink(self._checked(path))
+        for name in self._changed(listed, had):
+            path, arrived = self._checked(f"{self._top}/{name}"), f"{self._incoming}/{name}"
+            if not stamp(arrived):
+                placed.pop(name, None)
+                continue
+            if os.path.lexists(path) and stamp(path) not in (*had.get(name, ()), stamp(arrived)):
+                os.rename(path, aside := f"{path}.yours-{os.urandom(3).hex()}")
+                console.warn(f"{path} was changed here. It is now {os.path.basename(aside)}.")
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.link(arrived, temporary := files.temporary_name(path))  # XPs may share a log.
+            os.replace(temporary, path)
+            with suppress(FileNotFoundError):
+                os.unlink(temporary)
+            placed[name] = listed[name], stamp(path)
+            self._summary.files += 1
+            self._summary.bytes += os.path.getsize(path)
+        return placed
+
+    def _checked(self, path: str) -> str:
+        if not f"{os.path.realpath(os.path.dirname(path))}/".startswith(f"{self._top}/"):
+            raise XPError(f"a link leads {path} out of the pulled copy. Remove that link.")
+        return path

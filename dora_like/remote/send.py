@@ -1,0 +1,142 @@
+"""Sending what a snapshot would hold, as a new tree. It gets its name only once it is whole."""
+
+import os
+import re
+import stat
+import subprocess
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from dora_like import console
+from dora_like.conf import SENT_FOLDER, DoraConfig
+from dora_like.errors import XPError
+from dora_like.registry import files
+from dora_like.remote import script
+from dora_like.remote.connection import Connection, last_lines
+from dora_like.snapshots import git, sent
+from dora_like.snapshots.selection import list_files
+
+_PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
+_TRIES = 3
+
+
+def sender_of(top: str) -> str:
+    return _digest([os.uname().nodename, os.getuid(), top])
+
+
+class Code:
+    """A checkout as it is now. `tree` is its name there, which changes whenever a file does."""
+
+    def __init__(self, top: str, dora: DoraConfig) -> None:
+        self.top, self.dora = top, dora
+        with ThreadPoolExecutor(1) as pool:
+            commit = pool.submit(git.describe, top, dora.dir)
+            self._statuses = self._read_statuses(list_files(top, dora, "--on"))
+        self._git = commit.result()
+        stamps = [self._stamp(name, status) for name, status in self._statuses.items()]
+        self.id = _digest([sender_of(top), self._git, stamps])
+        self.name = re.sub(r"^\.|[^\w.-]", "_", os.path.basename(top), flags=re.ASCII) or "code"
+        self.tree = f"{self.id}/{self.name}"
+
+    def _read_statuses(self, names: list[str]) -> dict[str, os.stat_result]:
+        found = {}
+        for name in names:
+            with suppress(FileNotFoundError):
+                found[name] = os.lstat(f"{self.top}/{name}")
+        return found
+
+    def _stamp(self, name: str, status: os.stat_result) -> str:
+        stamp = f"{name} {status.st_mode} {status.st_size} {status.st_ino} {status.st_ctime_ns}"
+        if status.st_ctime_ns % 10**9 == 0 and stat.S_ISREG(status.st_mode):
+            # This disk keeps whole seconds, within which a file can change twice.
+            stamp += sha256(Path(self.top, name).read_bytes()).hexdigest()
+        return stamp
+
+    def record(self) -> sent.Record:
+        statuses = self._statuses
+        inside = Counter(str(folder) for name in statuses for folder in Path(name).parents)
+        record = sent.Record([], {}, [], self._git)
+        for name, status in statuses.items():
+            folder, base = os.path.split(name)
+            if stat.S_ISLNK(status.st_mode):
+                record.links[name] = self._link_target(name, inside)
+            elif base in _PLACEHOLDERS and inside[folder] == 1:
+                record.empty_folders.append(folder)
+            else:
+                record.files.append(name)
+        return record
+
+    def _link_target(self, name: str, folders: Counter[str]) -> str:
+        """A link to sent code follows it there."""
+        target = os.path.relpath(os.path.realpath(f"{self.top}/{name}"), self.top)
+        if target in self._statuses or target in folders:
+            return os.path.relpath(target, os.path.dirname(name) or ".")
+        return os.readlink(f"{self.top}/{name}")
+
+
+def send(connection: Connection, code: Code) -> Code:
+    """Returns what was sent, which is newer than `code` if a file was saved meanwhile."""
+    with console.Progress(f"Sending the code to {connection.remote.name}"):
+        for _ in range(_TRIES):
+            draft, record = f".{code.id}.{os.urandom(6).hex()}.tmp", code.record()
+            status, said = _copy(connection, code, record, draft)
+            sent_id, code = code.id, Code(code.top, code.dora)
+            if code.id != sent_id:
+                continue
+            if not status:
+                status, said = _name(connection, code, record, draft)
+            if status:
+                raise _failure(connection, said)
+            return code
+    raise XPError(
+        f"files in {code.top} keep changing as they are sent. If a program writes there, add its "
+        "files to .gitignore."
+    )
+
+
+def _copy(connection: Connection, code: Code, record: sent.Record, draft: str) -> tuple[int, bytes]:
+    """A file that an earlier tree has becomes a hard link to that, so none may be written to."""
+    folder = f"{SENT_FOLDER}/{draft}/{code.name}"
+    steps = [
+        script.enter(connection.remote, make=True),
+        f"mkdir -p {folder} && echo '*' > {SENT_FOLDER}/.gitignore && cd {folder}",
+    ]
+    flags = ["--compress", "--chmod=Fa-w,Du+rwx"]
+    for last in (f"last-{sender_of(code.top)}", "last"):
+        # A link of our own: another send may move `last` after rsync has compared a file there.
+        steps.append(f'ln -s "../$(readlink ../../{last} || echo none)" ../.{last}')
+        flags.append(f"--link-dest=../.{last}")
+    return connection.rsync(" && ".join(steps), record.files, *flags, f"{code.top}/", "there:.")
+
+
+def _name(connection: Connection, code: Code, record: sent.Record, draft: str) -> tuple[int, bytes]:
+    content, path = files.encode_record(vars(record)), f"{draft}/{sent.RECORD}"
+    steps = [
+        f"{script.enter(connection.remote)} && cd {SENT_FOLDER} && cat > {path}",
+        f"[ $(wc -c < {path}) -eq {len(content)} ] && touch {draft}/.used",
+        f"rm {draft}/.last*",
+        # Another command of ours may have sent the same code first.
+        f"{{ mv -T {draft} {code.id} || {{ [ -d {code.id} ] && rm -rf {draft}; }}; }}",
+    ]
+    done = subprocess.run(
+        connection.command(" && ".join(steps)), input=content, capture_output=True
+    )
+    return done.returncode, done.stderr
+
+
+def _failure(connection: Connection, said: bytes) -> XPError:
+    if not connection.is_open():
+        return connection.lost()
+    remote = connection.remote
+    why = last_lines(re.sub(rb"(?m)^(--link-dest|rsync error).*", b"", said), 4)
+    return XPError(
+        f"cannot send the code to {remote.dir} on {remote.name}:\n{why}\n"
+        "That folder must be writable and have room, and both sides need rsync."
+    )
+
+
+def _digest(value: object) -> str:
+    return sha256(ascii(value).encode()).hexdigest()[:20]

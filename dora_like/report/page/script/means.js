@@ -1,0 +1,132 @@
+// Means over seeds: report/means.py and `mean_curve` of report/curves.py, for the XPs that the filter leaves.
+const MOST_MEANS = 100;
+
+function meanOf(numbers) {
+  // Equal values have no deviation, whatever their sum rounds to.
+  const count = numbers.length, areEqual = numbers.every((number) => number === numbers[0]);
+  const mean = areEqual ? numbers[0] ?? null : sum(numbers) / count;
+  const spread = numbers.reduce((total, number) => Math.hypot(total, number - mean), 0);
+  return { mean, std: count > 1 ? spread / Math.sqrt(count - 1) : null, count };
+}
+
+function meanOfColumn(column, xps) {
+  const last = lastColumn(column.name);
+  const diverged = xps.filter((xp) => isNotFinite(column.of(xp) ?? last.of(xp))).length;
+  return { ...meanOf(xps.map(column.of).filter(isFiniteValue).map((value) => Number(value.number))), diverged };
+}
+
+function meanCell({ mean, std, count, diverged }, size) {
+  const numbers = [mean, std].filter((part) => part !== null).map(rounded).join(" ± ");
+  const text = numbers + (count && count < size ? ` (n=${count})` : "");
+  return make("td", { className: diverged ? "bad" : "" }, [text, diverged && `${diverged} diverged`].filter(Boolean).join(", "));
+}
+
+// The columns that tell groups apart.
+function splitting(over) {
+  const { splitting: names, groups, extends: parent, lineages } = data.grouping, narrower = new Map(groups);
+  const splits = (name) => !over.includes(name) && over.every((other) => narrower.get(other)?.includes(name) ?? true);
+  const lineage = { place: (xp) => lineages[xp.sig], of: (xp) => decode(lineages[xp.sig]) };
+  return names.filter(splits).map((name) => ({ ...columnOf("config", name), ...(name === parent ? lineage : {}) }));
+}
+
+// At places in ascending order. Null outside the curve, and NaN for ever after one that ends so.
+function valuesAt([written, numbers], places) {
+  const latest = new Map(written.map((step, i) => [step, numbers[i] ?? NaN]));
+  const steps = [...latest.keys()].sort((a, b) => a - b), values = steps.map((step) => latest.get(step));
+  let right = 0;
+  return places.map((place) => {
+    while (steps[right] < place) right += 1;
+    if (right === steps.length) return Number.isNaN(values.at(-1)) ? NaN : null;
+    if (steps[right] === place) return values[right];
+    if (right === 0) return null;
+    const share = (place - steps[right - 1]) / (steps[right] - steps[right - 1]);
+    return values[right - 1] + share * (values[right] - values[right - 1]);
+  });
+}
+
+// A thinned curve is exact only at its ends, and at the multiples of its stride: see thinning.py.
+function placesOfMean(xps) {
+  const steps = [...new Set(xps.flatMap((xp) => curveOf(xp)[0]))].sort((a, b) => a - b);
+  const stride = Math.max(...xps.map((xp) => xp.strides[data.metrics.indexOf(view.metric)]));
+  if (!stride) return steps;
+  const first = Math.ceil(steps[0] / stride), length = Math.floor(steps.at(-1) / stride) - first + 1;
+  if (length > steps.length) return [steps[0], steps.at(-1)]; // The curves lie far apart.
+  return [...new Set([steps[0], ...Array.from({ length }, (_, i) => (first + i) * stride), steps.at(-1)])];
+}
+
+function bandTraces({ xps, label }, color) {
+  const drawn = xps.filter(curveOf);
+  if (!drawn.length) return [];
+  const x = placesOfMean(drawn), rows = drawn.map((xp) => valuesAt(curveOf(xp), x));
+  const means = x.map((_, i) => meanOf(rows.map((row) => row[i]).filter((value) => value !== null)));
+  const line = { label, x, y: means.map(({ mean }) => (Number.isFinite(mean) ? mean : null)) };
+  // Each stretch that has a deviation is an outline of its own, so that none spans a gap.
+  let gaps = 0;
+  const points = means.map((mean, i) => ({ ...mean, x: x[i], stretch: Number.isFinite(mean.std) ? gaps : -(gaps += 1) }));
+  const outlines = grouped(points.filter((point) => point.stretch >= 0), (point) => point.stretch).map((up) => {
+    const down = [...up].reverse();
+    const y = [...up.map(({ mean, std }) => mean + std), ...down.map(({ mean, std }) => mean - std)];
+    return { label, x: [...up, ...down].map((point) => point.x), y };
+  });
+  const band = { name: "band", fill: "toself", fillcolor: `${color}30`, line: { width: 0 }, hoverinfo: "skip" };
+  // Where an XP has ended or not yet begun, the mean is of the others, and jumps.
+  const ofAll = { ...line, y: line.y.map((mean, i) => (means[i].count === drawn.length ? mean : null)) };
+  const isPartial = line.y.some((mean, i) => mean !== ofAll.y[i]);
+  const lines = [{ ...colored(line, color, isPartial ? "dot" : "solid"), name: "mean" }];
+  if (isPartial) lines.push({ ...colored(ofAll, color), name: "mean of all" });
+  return [joined(outlines, band), ...lines, ...crosses([line])];
+}
+
+function overBox(column) {
+  const others = () => view.over.filter((label) => label !== column.label);
+  const onchange = ({ target }) => change({ over: target.checked ? [...others(), column.label] : others() });
+  const box = make("input", { type: "checkbox", value: column.label, autocomplete: "off", onchange });
+  return make("label", {}, box, ` ${cut(column.shown, LONGEST_CELL)}`);
+}
+
+function caveats(groups) {
+  const hasSucceeded = (xp) => ["COMPLETED", "STOPPED"].includes(xp.state);
+  const count = (test) => sum(groups.map(({ xps }) => {
+    const longest = Math.max(...xps.map((xp) => xp.length));
+    return xps.filter((xp) => xp.length && test(xp, longest)).length;
+  }));
+  const unfinished = count((xp) => !hasSucceeded(xp)), shorter = count((xp, longest) => hasSucceeded(xp) && xp.length < longest);
+  return [
+    unfinished && `they include ${plural(unfinished, "unfinished XP")}: see state=completed`,
+    shorter && `they include ${plural(shorter, "shorter XP")}, with fewer steps`,
+  ];
+}
+
+function drawMeans(xps) {
+  const isAsked = Boolean(data.grouping) && view.over.length > 0;
+  $("#averaging").hidden = !argumentColumns.length || !data.metrics.length;
+  $("#over").hidden = !data.grouping;
+  $("#averaged").hidden = !isAsked;
+  for (const box of $("#over").querySelectorAll("input")) box.checked = view.over.includes(box.value);
+  $("#means-note").textContent = data.grouping ? "choose what to average over" : "need every XP: make the page without --top";
+  if (!isAsked || $("#averaging").hidden) return;
+
+  const keys = splitting(view.over.map((label) => byLabel.get(label).name));
+  const others = metricColumns(data.metrics).slice(1);
+  const lines = themed("lines").split(" ");
+  const groups = grouped(xps, (xp) => JSON.stringify(keys.map((key) => key.place(xp)))).map((some) => ({
+    xps: some, label: keys.map((key) => `${key.shown}=${whole(key.of(some[0]))}`).join(" "),
+    ...meanOfColumn(metricColumn(), some),
+  }));
+  const best = ranked(groups, ({ mean }) => (mean === null ? null : { number: mean }), direction() === "max");
+  const head = [metricColumn(), ...keys, { shown: "count" }, ...others].map((column) => column.shown);
+  const rows = best.slice(0, MOST_MEANS).map(({ xps: some, ...mean }, row) => make("tr",
+    { style: `--color: ${lines[row] ?? "transparent"}` }, meanCell(mean, some.length),
+    ...keys.map((key) => cell(key, key.of(some[0]))), make("td", {}, some.length),
+    ...others.map((column) => meanCell(meanOfColumn(column, some), some.length))));
+  fillTable($("#means"), head.map((text) => make("th", { scope: "col", title: text }, cut(text, LONGEST_CELL))), rows);
+  const traces = best.slice(0, lines.length).map((group, i) => bandTraces(group, lines[i])).reverse().flat();
+  draw($("#bands"), traces, curveAxes());
+  $("#means-note").textContent = remarks(
+    "± the sample's deviation",
+    traces.some((trace) => trace.line?.dash === "dot") && "dotted where only some XPs have a value",
+    best.length > lines.length && `of ${counted(best.length)}, the first ${lines.length} are drawn`,
+    best.length > rows.length && `the first ${rows.length} are listed`,
+    ...caveats(groups),
+  );
+}

@@ -1,0 +1,121 @@
+"""What a plot shows: for each metric, the curve of each XP or the mean of each set of seeds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dora_like import console
+from dora_like.report import curves
+from dora_like.report.curves import Band, Curve
+from dora_like.report.entries import Entry
+from dora_like.report.formats import cell
+from dora_like.report.keys import Key
+from dora_like.report.means import Group, name_some
+
+_POINTS = 2000
+
+
+class Line(NamedTuple):
+    curve: Curve
+    raw: Curve | None = None  # Before smoothing.
+    band: Band | None = None
+
+
+@dataclass
+class Series:
+    """One name in the legend."""
+
+    label: str
+    lines: dict[str, Line] = field(default_factory=dict)  # By metric.
+    json: list[dict[str, Any]] = field(default_factory=list)
+    diverged: set[str] = field(default_factory=set)
+    shorter: set[str] = field(default_factory=set)  # XPs that are in only a part of a mean.
+
+
+@dataclass
+class Panels:
+    metrics: list[str]
+    x: str | None = None
+    log: bool = False
+    smooth: float = 0.0
+    over: Sequence[str] = ()
+    series: list[Series] = field(default_factory=list)
+
+    def add_xps(self, entries: Sequence[Entry]) -> None:
+        labelled = list(zip(entries, curves.labels_of(entries), strict=True))
+        self.series += console.tracked("Reading metrics", lambda pair: self._xp(*pair), labelled)
+
+    def add_means(self, groups: Sequence[Group], arguments: Sequence[Key]) -> None:
+        with console.Progress("Reading metrics", sum(len(one.entries) for one in groups)) as bar:
+            for group in groups:
+                self.series.append(self._mean(group, arguments))
+                bar.advance(len(group.entries))
+
+    def _curves(self, entry: Entry) -> dict[str, Curve]:
+        found = curves.along(entry, self.x).items()
+        return {metric: curve for metric, curve in found if metric in self.metrics}
+
+    def _smoothed(self, curve: Curve) -> Curve:
+        return curves.smoothed(curve, self.smooth) if self.smooth else curve
+
+    def _xp(self, entry: Entry, label: str) -> Series:
+        series = Series(label)
+        for metric, whole in self._curves(entry).items():
+            steps, values = curve = curves.thinned(self._smoothed(whole), _POINTS)
+            series.lines[metric] = Line(
+                curve, curves.thinned(whole, _POINTS) if self.smooth else None
+            )
+            series.json.append(
+                {"sig": entry.sig, "metric": metric, "steps": steps, "values": values}
+            )
+        return series
+
+    def _mean(self, group: Group, arguments: Sequence[Key]) -> Series:
+        series, members = Series(""), {entry.sig: self._curves(entry) for entry in group.entries}
+        chosen = {key.name: value for key, value in zip(arguments, group.values, strict=True)}
+        counts = set()
+        for metric in self.metrics:
+            own = {
+                sig: of[metric] for sig, of in members.items() if metric in of and of[metric].steps
+            }
+            counts.add(len(own) or len(members))
+            if not own:
+                continue
+            band = curves.mean_curve(list(map(self._smoothed, own.values())), _POINTS)
+            diverged = [sig for sig, curve in own.items() if math.isnan(curve.values[-1])]
+            series.lines[metric] = Line(Curve(band.steps, band.means), band=band)
+            series.diverged.update(diverged)
+            for sig, curve in own.items():
+                is_whole = (min(curve.steps), max(curve.steps)) == (band.steps[0], band.steps[-1])
+                series.shorter.update([] if is_whole or sig in diverged else [sig])
+            series.json.append(
+                {"arguments": chosen, "sigs": list(own), "metric": metric, "steps": band.steps,
+                 "values": band.means, "std": band.stds, "count": band.counts, "diverged": diverged}
+            )  # fmt: skip
+        parts = [f"{key}={cell(value, True)}" for key, value in chosen.items() if value is not None]
+        size = f"n={min(counts)}" + (f" of {len(members)}" if min(counts) < len(members) else "")
+        size += f", {len(series.diverged)} diverged" if series.diverged else ""
+        series.label = f"{' '.join(parts) or 'mean'} ({size})"
+        if any(other.label == series.label for other in self.series):  # As 1 and "1" would be.
+            series.label += f" {group.entries[0].sig}"
+        return series
+
+    def notes(self) -> list[str]:
+        """What a reader of the means must know."""
+        diverged = sorted(sig for one in self.series for sig in one.diverged)
+        shorter = sorted(sig for one in self.series for sig in one.shorter)
+        notes = []
+        if diverged:
+            notes.append(f"A mean ends early, at the NaN of {name_some(diverged, 'diverged')}.")
+        if shorter:
+            notes.append(
+                f"Part of a mean lacks {name_some(shorter, 'shorter')}. A file draws that dotted."
+            )
+        return notes
+
+    def caption(self) -> list[str]:
+        """How the lines were made."""
+        means = f"mean ± s.d. over {', '.join(self.over)}" if self.over else ""
+        smoothing = f"smoothed with weight {self.smooth:g}" if self.smooth else ""
+        return list(filter(None, [means, smoothing]))

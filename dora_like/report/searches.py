@@ -1,0 +1,177 @@
+"""How far searches have come."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from dora_like.console import printable
+from dora_like.identity.messages import some
+from dora_like.identity.names import name_of
+from dora_like.registry import files, searches
+from dora_like.registry.attempts import read_attempts
+from dora_like.registry.pulled import Copy
+from dora_like.registry.rows import Summary
+from dora_like.registry.searches import Search, Trial
+from dora_like.registry.states import ENDED, LIVE, State
+from dora_like.registry.store import Registry
+from dora_like.report.entries import Entry
+from dora_like.search import results
+from dora_like.shepherd.searches import job_of, live_jobs
+from dora_like.state.sheep import Sheep
+
+Seen = Mapping[str, tuple[Sheep, Summary]]
+
+
+class Moment(NamedTuple):
+    """The end of a trial."""
+
+    time: float
+    sig: str
+    value: float | None
+    best: float | None
+
+
+class Progress:
+    """XPs that are not among those `seen` are read here."""
+
+    def __init__(
+        self, registry: Registry, search: Search, seen: Seen, is_one_of_several: bool
+    ) -> None:
+        self._is_one_of_several = is_one_of_several
+        self._registry, self._search = registry, search
+        self.grid, self.metric, self.mode = search.grid, search.metric, search.mode
+        self.listed_as: Mapping[str, str] = {}  # A pulled XP may be listed as SIG@REMOTE.
+
+        def result(sig: str) -> results.Result:
+            if sig not in seen:
+                return results.read(registry, search, sig)
+            sheep, summary = seen[sig]
+            return results.Result.of(sheep.status, sheep.reason, summary, search.metric)
+
+        sigs = [one.sig for one in (*search.known, *search.trials)]
+        self._results = dict(zip(sigs, files.overlapped(result, sigs), strict=True))
+        self._why = results.why_hopeless(search, self._results) or search.why
+        self.planned = 0 if self._why else search.planned
+
+    @property
+    def has_fallen_short(self) -> bool:
+        search = self._search
+        has_gaps = any(self._results[one.sig].state is State.CANCELLED for one in search.known)
+        return bool(self._why or (search.left and (search.end != "used up" or has_gaps)))
+
+    def _final(self, trial: Trial) -> float | None:
+        return None if trial.differs else self._results[trial.sig].final
+
+    def _best(self, trials: Iterable[Trial]) -> Trial | None:
+        sign = 1 if self.mode == "min" else -1
+        valued = [one for one in trials if self._final(one) is not None]
+        return min(valued, key=lambda one: sign * (self._final(one) or 0), default=None)
+
+    def _ended(self, trials: Iterable[Trial]) -> list[Trial]:
+        return [one for one in trials if self._results[one.sig].state in ENDED]
+
+    @cached_property
+    def line(self) -> str:
+        search = self._search
+        known = self._ended(search.known)
+        cancelled = [one.sig for one in known if self._results[one.sig].state is State.CANCELLED]
+        text = f"Search for {self.mode} {self.metric}"
+        if isinstance(self._registry, Copy):
+            text += f" on {self._registry.remote}"
+        if self._is_one_of_several:
+            text += f" over {', '.join(search.space)}" + f" with {search.label}" * bool(
+                search.label
+            )
+        done, total = len(self._ended(search.trials)), max(search.budget, len(search.trials))
+        text += f": {done:,} of {total:,} trials done"
+        text += f", and {count:,} known before." if (count := len(known) - len(cancelled)) else "."
+        if best := self._best([*search.known, *search.trials]):
+            name = name_of(best.point.items())
+            text += f" Best: {self._final(best):.4g}, by {best.sig} ({name})."
+        elif done:
+            text += " None has completed with a value."
+        if cancelled:
+            text += f" Not run, since cancelled before: {some(cancelled)}."
+        return printable(f"{text} {self._outlook()}".rstrip())
+
+    def _outlook(self) -> str:
+        search = self._search
+        if self._why:
+            return f"It has stopped, since {self._why}" + "." * (self._why[-1] not in ".?")
+        if search.end:
+            is_cancelled = search.end == "cancelled"
+            return "It was cancelled: --retry goes on." if is_cancelled else "No point is left."
+        if not self.planned or any(self._results[t.sig].state in LIVE for t in search.trials):
+            return ""
+        job = job_of(self._registry, search)
+        has_moved = job and job.registry != str(self._registry.dir)
+        is_a_copy = has_moved or isinstance(self._registry, Copy)
+        live = None if is_a_copy else live_jobs(self._registry, search)
+        if live == []:
+            return "It has no job: run the grid again."
+        if live and all(one.state is State.PENDING for one in live):
+            return f"Its job {live[0].job_id} is PENDING ({live[0].reason or 'no reason given'})."
+        return ""
+
+    @cached_property
+    def points(self) -> list[Moment]:
+        """In order of ending."""
+        ended = self._ended([*self._search.known, *self._search.trials])
+        times = files.overlapped(self._end_of, ended)
+        moments, best = [], None
+        for time, trial in sorted(zip(times, ended, strict=True), key=lambda pair: pair[0]):
+            best = self._best(filter(None, [best, trial]))
+            value = self._final(best) if best else None
+            sig = self.listed_as.get(trial.sig, trial.sig)
+            moments += [Moment(time, sig, self._final(trial), value)] if time else []
+        return moments
+
+    def _end_of(self, trial: Trial) -> float:
+        with suppress(files.DamagedFile):
+            outcomes = (one.outcome for one in read_attempts(self._registry, trial.sig))
+            return max((outcome.ended for outcome in outcomes if outcome), default=0)
+        return 0
+
+
+def _listed(registry: Registry, grid: str) -> list[Search]:
+    """`xp grid` reports a damaged record. A table does without it."""
+    with suppress(files.DamagedFile):
+        return [search for search in searches.of_grid(registry, grid) if search.is_listed]
+    return []
+
+
+def _seen(entries: Iterable[Entry]) -> Seen:
+    return {entry.sheep.xp.sig: (entry.sheep, entry.summary) for entry in entries}
+
+
+def _progress(registry: Registry, listed: list[Search], seen: Seen) -> list[Progress]:
+    return [Progress(registry, search, seen, len(listed) > 1) for search in listed]
+
+
+def of_grid(registry: Registry, grid: str, entries: Iterable[Entry] = ()) -> list[Progress]:
+    listed = _listed(registry, grid)
+    return _progress(registry, listed, _seen(entries) if listed else {})
+
+
+def lines(registry: Registry, grid: str, seen: Seen) -> list[str]:
+    return [one.line for one in _progress(registry, _listed(registry, grid), seen)]
+
+
+def of_entries(entries: Sequence[Entry]) -> list[Progress]:
+    """The searches that these XPs are trials of. Each remote's is judged by its own XPs."""
+    by_registry: dict[Path, list[Entry]] = {}
+    for entry in entries:
+        by_registry.setdefault(entry.registry.dir, []).append(entry)
+    return [one for some in by_registry.values() for one in _of_registry(some[0].registry, some)]
+
+
+def _of_registry(registry: Registry, entries: Sequence[Entry]) -> list[Progress]:
+    listed = [one for grid in searches.grid_names(registry) for one in _listed(registry, grid)]
+    seen = _seen(entries) if listed else {}
+    ours = [one for one in listed if any(trial.sig in seen for trial in one.trials)]
+    found = _progress(registry, ours, seen)
+    for one in found:
+        one.listed_as = {entry.sheep.xp.sig: entry.sig for entry in entries}
+    return found

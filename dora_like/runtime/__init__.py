@@ -1,0 +1,1 @@
+"""What a training program calls: its XP, its metrics, its checkpoints, and when to stop."""

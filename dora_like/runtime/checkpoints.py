@@ -1,0 +1,250 @@
+"""An XP's checkpoints, kept in step with its history.
+
+Resuming gives the newest checkpoint that is intact, the same on every rank, and a history that
+ends with that checkpoint's step. It never starts from nothing while a damaged checkpoint exists.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dora_like import console, env
+from dora_like.errors import XPError, did_you_mean
+from dora_like.process.ranks import rank
+from dora_like.registry import checkpoint_files, disk, files
+from dora_like.registry.attempts import Outcome
+from dora_like.registry.checkpoint_files import Record
+from dora_like.registry.rows import Row, flatten, plain_row
+from dora_like.runtime import shards
+from dora_like.runtime.checkpoint_rows import ends_on_a_presumption, push_follows, rows_up_to
+from dora_like.runtime.link import Link
+
+_DAMAGED = ".damaged"
+_READS = 20
+_CHOICE_WAIT = 1800.0  # Seconds. As long as torch.distributed waits for a rank.
+
+_saving = threading.RLock()  # A preemption callback may save from its own thread.
+_loads: Counter[str] = Counter()  # By attempt, so that the ranks can pair up their calls.
+
+
+class Checkpoints:
+    """`xp.checkpoints`. Every rank may call `save`, and only rank 0 writes, unless the state
+    is sharded: then every rank must call it."""
+
+    def __init__(self, folder: Path, link: Link) -> None:
+        self.folder, self._link = Path(folder), link
+        self._last, self._best, self._metric, self._mode = 2, 0, "", "min"
+        self._previous: Record | None = None
+        self._warned = False
+
+    def keep(self, last: int = 2, best: int = 0, metric: str = "", mode: str = "min") -> None:
+        """Keep the `last` newest checkpoints, and the `best` best by a dotted `metric`."""
+        if not (isinstance(last, int) and isinstance(best, int) and last >= 1 and best >= 0):
+            raise XPError(
+                f"cannot keep last={last!r} and best={best!r} checkpoints: "
+                "give whole numbers, with `last` at least 1 so that the XP can resume."
+            )
+        if best and not metric:
+            raise XPError("keeping the best checkpoints needs a metric, as in metric='valid.loss'.")
+        if mode not in ("min", "max"):
+            raise XPError(f"the checkpoints' mode={mode!r} must be 'min' or 'max'.")
+        self._last, self._best, self._metric, self._mode = last, best, metric, mode
+
+    def save(self, state: Any, metrics: Mapping[str, Any] | None = None) -> Path | None:
+        """Write the next checkpoint, and delete those no longer kept. Rank 0 gets its folder."""
+        row = plain_row(metrics or {})
+        with _saving:
+            if shards.is_sharded(state):
+                folder = shards.save(state, partial(self._begin, row))
+            elif rank() == 0:
+                folder, record = self._begin(row)
+                checkpoint_files.write(folder, state, record)
+            if rank() != 0:
+                return None
+            self._previous = checkpoint_files.read_record(folder)
+            self._warn_of_missing_metric(row)
+            self._prune()
+            return folder
+
+    def load_latest(self, into: Any = None) -> Any:
+        """The newest intact state, or None if none was saved. Every rank must call it.
+        With `into`, it fills that state in place and returns it.
+
+        It also loads the history, up to that checkpoint. Later rows stay on disk until the
+        program pushes or saves, and are then kept aside.
+        """
+        attempt = self._own_attempt()
+        state, rows, is_presumed = None, [], False
+        if attempt:
+            loaded = _load(self._agree(attempt), into)
+        else:
+            loaded = self._load_despite_pruning(lambda: self._newest_intact(tidy=False), into)
+        if loaded or attempt:
+            self._link.load()
+        if loaded:
+            record, state = loaded
+            self._previous = record
+            rows = rows_up_to(record, self._link.history)
+            is_presumed = ends_on_a_presumption(record, self._link.history, rows)
+        if attempt:
+            self._link._resume(rows, is_presumed, _was_completed(attempt))
+        elif not self._link._reached:
+            self._link.history[:] = rows
+        return state
+
+    def load_best(self, into: Any = None) -> Any:
+        """The best intact state by the metric given to `keep`, or None. The history stays."""
+        if not self._metric:
+            raise XPError("there is no best checkpoint without a metric. Call `keep` with one.")
+        loaded = self._load_despite_pruning(
+            lambda: self._first_intact(self._ranked(self._records())), into
+        )
+        return loaded and loaded[1]
+
+    def _load_despite_pruning(
+        self, choose: Callable[[], Path | None], into: Any
+    ) -> tuple[Record, Any] | None:
+        """The XP may be running elsewhere, and delete a checkpoint while we read it."""
+        for _ in range(_READS):
+            before = self._newest_first()
+            try:
+                return _load(choose(), into)
+            except Exception:  # torch has errors of its own for a file that vanishes.
+                if set(before) <= set(self._newest_first()):
+                    raise
+        raise XPError(
+            f"the checkpoints in {self.folder} are deleted faster than they can be read. "
+            "Let its XP keep more of them, or wait until it has ended."
+        )
+
+    def _begin(self, row: Row) -> tuple[Path, Record]:
+        self._link._commit_to_resuming()
+        history = self._link.history
+        record = Record(len(history), push_follows(self._previous, history, row), row)
+        numbers = [name.removesuffix(_DAMAGED) for name in files.list_folder(self.folder)]
+        number = max((int(name) for name in numbers if name.isdecimal()), default=0) + 1
+        folder = self.folder / f"{number:06}"
+        checkpoint_files.delete_leftovers(self.folder)
+        return folder, record
+
+    def _own_attempt(self) -> str:
+        """The folder of the attempt of this XP that this process is part of, if any."""
+        attempt = env.ATTEMPT.get()
+        ours = attempt and self.folder.parent.resolve() in Path(attempt).resolve().parents
+        return attempt if ours and not disk.exists(f"{attempt}/outcome.json") else ""
+
+    def _agree(self, attempt: str) -> Path | None:
+        """Rank 0 chooses, since it may save again before a slow rank has looked."""
+        _loads[attempt] += 1
+        path = f"{attempt}/resumed-{_loads[attempt]}.json"
+        if rank() == 0:
+            try:
+                folder = self._newest_intact(tidy=True)
+            except XPError as error:
+                files.write_record(path, {"error": str(error)})
+                raise
+            files.write_record(path, {"checkpoint": folder and folder.name})
+            return folder
+        choice = _wait_for(path)
+        if "error" in choice:
+            raise XPError(choice["error"])
+        return self.folder / choice["checkpoint"] if choice["checkpoint"] else None
+
+    def _newest_first(self) -> list[Path]:
+        names = [name for name in files.list_folder(self.folder) if name.isdecimal()]
+        folders = (self.folder / name for name in sorted(names, key=int, reverse=True))
+        return [folder for folder in folders if files.list_folder(folder)]  # A purge empties some.
+
+    def _newest_intact(self, tidy: bool) -> Path | None:
+        folders = self._newest_first()
+        intact = self._first_intact(folders)
+        if intact and tidy:  # Under their old names they would count among those that are kept.
+            for folder in folders[: folders.index(intact)]:
+                with suppress(OSError):
+                    folder.rename(folder.with_suffix(_DAMAGED))
+        return intact
+
+    def _first_intact(self, folders: list[Path]) -> Path | None:
+        problems: list[str] = []
+        for folder in folders:
+            try:
+                checkpoint_files.verify(folder)
+            except (files.NewerFormat, files.Unreadable):
+                raise
+            except files.DamagedFile as error:
+                problems.append(str(error))
+                continue
+            if problems:
+                console.warn("\n".join([*problems, f"Falling back to {folder}."]))
+            return folder
+        if problems:
+            advice = f"Restore one from a backup, or delete {self.folder} to start again."
+            raise XPError("\n".join(["every checkpoint is damaged.", *problems, advice]))
+        return None
+
+    def _records(self) -> dict[Path, Record]:
+        """Newest first. A checkpoint whose record cannot be read is left out, and so left alone."""
+        records = {}
+        for folder in self._newest_first():
+            with suppress(files.DamagedFile):
+                records[folder] = checkpoint_files.read_record(folder)
+        return records
+
+    def _ranked(self, records: dict[Path, Record]) -> list[Path]:
+        """Best first, and the older of two equals. NaN is never among the best."""
+        sign, scores = 1 if self._mode == "min" else -1, {}
+        for folder, record in reversed(records.items()):
+            value = flatten(record.metrics).get(self._metric)
+            if isinstance(value, int | float) and value == value:
+                scores[folder] = sign * value
+        return sorted(scores, key=scores.__getitem__)
+
+    def _prune(self) -> None:
+        records = self._records()
+        kept = {*list(records)[: self._last], *self._ranked(records)[: self._best]}
+        for folder in records.keys() - kept:
+            checkpoint_files.delete(folder)
+
+    def _warn_of_missing_metric(self, row: Row) -> None:
+        if self._best and not self._warned and self._metric not in flatten(row):
+            self._warned = True
+            console.warn(
+                f"a checkpoint was saved without the metric {self._metric}, so it cannot be kept "
+                f"as one of the best.{did_you_mean(self._metric, flatten(row))}"
+            )
+
+
+def _load(folder: Path | None, into: Any) -> tuple[Record, Any] | None:
+    if folder is None:
+        return None
+    record = checkpoint_files.read_record(folder)
+    if record.shards:
+        return record, shards.load(folder, into)
+    state = checkpoint_files.load(folder, record)
+    shards.refuse_if_partial(folder, state)
+    return record, state if into is None else shards.filled(into, state)
+
+
+def _was_completed(attempt: str) -> bool:
+    """By the attempt before this one."""
+    folder, number = attempt.rsplit("/", 1)
+    outcome = files.read_if_sound(Outcome, f"{folder}/{int(number) - 1}/outcome.json")
+    return bool(outcome and outcome.is_success)
+
+
+def _wait_for(path: str) -> dict[str, Any]:
+    deadline, pause = time.monotonic() + _CHOICE_WAIT, 0.01
+    while time.monotonic() < deadline:
+        if choice := files.read_record(path):
+            return choice
+        time.sleep(pause)
+        pause = min(pause * 1.3, 1)
+    raise XPError(
+        f"rank 0 chose no checkpoint within {_CHOICE_WAIT:g} s. "
+        "Call `xp.checkpoints.load_latest()` on every rank."
+    )

@@ -1,0 +1,1 @@
+"""Adaptive search: the next trial, from the recorded ones."""

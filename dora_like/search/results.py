@@ -1,0 +1,100 @@
+"""What trials have come to. Read from files alone, since a job may have no way to ask Slurm."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from dora_like.errors import did_you_mean
+from dora_like.registry import files
+from dora_like.registry.attempts import read_attempts
+from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
+from dora_like.registry.history import History
+from dora_like.registry.recovery import read_or_recover_job
+from dora_like.registry.rows import Summary
+from dora_like.registry.searches import Search
+from dora_like.registry.states import ENDED, SUCCEEDED, State
+from dora_like.registry.store import Registry
+
+_FIRST_SEVERAL = 5
+_STATE_OF_END = {
+    "completed": State.COMPLETED, "stopped": State.STOPPED, "cancelled": State.CANCELLED,
+}  # fmt: skip
+
+
+class Result(NamedTuple):
+    state: State
+    value: float | None = None  # The metric's last, if it was reported.
+    rows: int = 0
+    reason: str = ""
+    metrics: tuple[str, ...] = ()  # Those that it reported instead.
+
+    @classmethod
+    def of(cls, state: State, reason: str, summary: Summary, metric: str) -> "Result":
+        last = summary.last
+        if type(last.get(metric)) in (int, float):
+            return cls(state, last[metric], summary.rows, reason)
+        return cls(state, None, summary.rows, reason, tuple(last))
+
+    @property
+    def finite(self) -> float | None:
+        return self.value if self.value is not None and math.isfinite(self.value) else None
+
+    @property
+    def final(self) -> float | None:
+        """Only a trial that ran to its end can be the best."""
+        return self.finite if self.state is State.COMPLETED else None
+
+
+class Results(dict[str, Result]):
+    """By signature. A success is read once."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def read(self, search: Search, sigs: Iterable[str]) -> None:
+        open_ones = [sig for sig in sigs if sig not in self or self[sig].state not in SUCCEEDED]
+        found = files.overlapped(lambda sig: read(self.registry, search, sig), open_ones)
+        self.update(zip(open_ones, found, strict=True))
+
+
+def read(registry: Registry, search: Search, sig: str) -> Result:
+    with suppress(files.DamagedFile):
+        registry.refresh(sig)
+        state, reason = _state(registry, search, sig)
+        summary = History(f"{registry.folder(sig)}/{registry.dora.history}").summary()
+        return Result.of(state, reason, summary, search.metric)
+    return Result(State.UNKNOWN)
+
+
+def _state(registry: Registry, search: Search, sig: str) -> tuple[State, str]:
+    job = read_or_recover_job(registry, sig)
+    if job is None and (doras := read_dora_job(registry, sig)):
+        return dora_end_state(registry, doras) or State.UNKNOWN, ""
+    before = job.attempts_before if job else 0
+    since = [attempt for attempt in read_attempts(registry, sig) if attempt.number > before]
+    if any(attempt.completes(search.excluded) for attempt in since):
+        return State.COMPLETED, ""
+    if job is None:
+        return State.NEW, ""
+    outcomes = [attempt.outcome for attempt in since if attempt.start.token]
+    if outcomes and (last := outcomes[-1]) and not last.requeued:
+        return _STATE_OF_END.get(last.end, State.FAILED), last.reason
+    return State.CANCELLED if job.cancelled and not job.resubmit else State.RUNNING, ""
+
+
+def why_hopeless(search: Search, results: dict[str, Result]) -> str:
+    """If its first trials all failed or lacked the metric, and no other has done better."""
+    own = [results[trial.sig] for trial in search.trials]
+    first = [one for one in own if one.state is not State.CANCELLED][:_FIRST_SEVERAL]
+    failed = [one for one in first if one.state not in SUCCEEDED]
+    has_worked = any(one.value is not None for one in own if one.state in SUCCEEDED)
+    shows_promise = any(one.value is not None for one in own if one.state not in ENDED)
+    have_ended = all(one.state in ENDED for one in first)
+    is_enough = len(first) >= min(_FIRST_SEVERAL, search.budget)
+    if has_worked or shows_promise or not (have_ended and is_enough):
+        return ""
+    if len(failed) == len(first):
+        return f"its first {len(first)} trials all failed ({failed[0].reason})"
+    advice = did_you_mean(search.metric, {name for one in first for name in one.metrics})
+    return f"its first {len(first)} trials never reported {search.metric}.{advice}".rstrip(".")

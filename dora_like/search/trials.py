@@ -1,0 +1,99 @@
+"""Between points and XPs: which XPs are evidence, and which is the next trial."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from dora_like.entry.main import DecoratedMain
+from dora_like.errors import XPError
+from dora_like.identity.comparison import Changes, same
+from dora_like.identity.lookup import Lookup
+from dora_like.identity.staged_records import StagedRecords
+from dora_like.registry.searches import Defaults, Point, Search, Trial
+from dora_like.registry.states import State
+from dora_like.runtime.xp import XP
+from dora_like.search import space
+from dora_like.search.probes import Probes
+from dora_like.search.results import Results, why_hopeless
+
+_MOST_REFUSALS = 20
+
+
+def argv_of(main: DecoratedMain, bound: list[str], point: Point) -> list[str]:
+    return main.schema.merge(bound, main.value_to_argv(point))
+
+
+class Trials(NamedTuple):
+    """`lookup` meets points that never become trials, so it must not be committed whole."""
+
+    search: Search
+    main: DecoratedMain
+    lookup: Lookup
+
+    def xp_of(self, point: Point) -> XP:
+        xp = self.lookup.find(argv_of(self.main, self.search.argv, point), self.search.extends)
+        if xp.sig in self.lookup.differing or xp.sig in self.lookup.damaged:
+            raise XPError(f"XP {xp.sig} has these arguments, and another or a damaged config.")
+        return xp
+
+    def matching(
+        self, probes: Probes, staged: StagedRecords, sigs: Iterable[str]
+    ) -> Iterator[Trial]:
+        """Those XPs that lie in the space, and that the search's own arguments would lead to."""
+        declared = self.lookup.declared
+        for sig in sigs:
+            with suppress(XPError):
+                config = staged.config(sig)
+                values = {**config.amounts_to(declared), **declared.translated(config.groups)}
+                point = probes.point_of(values)
+                if point and self.xp_of(point).sig == sig:
+                    yield Trial(sig, point)
+
+    def changed_defaults(self, recorded: list[Defaults], is_same_code: bool) -> Changes:
+        """With the same code, a default that it computes can only depend on the machine."""
+        changes: Changes = {}
+        for one in recorded:
+            argv = argv_of(self.main, self.search.argv, one.point)
+            now = self.lookup.describe(argv, self.search.extends)
+            changes |= {
+                key: (old, now.config.get(key))
+                for key, old in one.config.items()
+                if key not in now.config or not same(old, now.config[key])
+                if not (is_same_code and key in now.computed)
+            }
+        return changes
+
+    def propose(self, results: Results) -> XP | None:
+        """Add one trial to the search, or else give it its `end`. Writes nothing."""
+        from dora_like.search.sampler import candidates  # It imports Optuna.
+
+        search = self.search
+        tried = [*search.known, *search.trials]
+        results.read(search, (one.sig for one in tried))
+        if why := why_hopeless(search, results):
+            search.end, search.why = "stopped", why
+            return None
+        evidence = [(one.point, results[one.sig]) for one in tried if not one.differs]
+        taken, sigs = {space.text_of(one.point) for one in tried}, {one.sig for one in tried}
+        refusals: list[XPError] = []
+        for point in candidates(search, evidence):
+            if space.text_of(point) in taken:
+                continue
+            taken.add(space.text_of(point))
+            try:
+                xp = self.xp_of(point)
+            except XPError as error:
+                refusals.append(error)
+                if len(refusals) == _MOST_REFUSALS:
+                    break
+                continue
+            if xp.sig not in sigs:
+                sigs.add(xp.sig)
+                results.read(search, [xp.sig])
+                is_new = results[xp.sig].state is State.NEW
+                (search.trials if is_new else search.known).append(Trial(xp.sig, point))
+                if is_new:
+                    return xp
+        search.end = "stopped" if refusals else "used up"
+        search.why = f"its proposals were refused ({refusals[-1]})" if refusals else ""
+        return None

@@ -1,0 +1,132 @@
+"""`launcher.on_done_`: one shell command, once a grid has ended for good."""
+
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dora_like.backends.shell import job_environment
+from dora_like.console import plural, printable
+from dora_like.registry import disk, files, grids, searches
+from dora_like.registry.states import SUCCEEDED, State
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
+from dora_like.shepherd.searches import has_jobs
+from dora_like.state.observe import Observer
+from dora_like.state.sheep import Sheep
+
+_PATIENCE = 300  # Seconds.
+_SAMPLE, _MOST_CAUSES = 20, 20
+
+
+@dataclass
+class Request:
+    command: str
+    root: str
+
+
+@dataclass
+class _Telling:
+    work: list[str]  # What it was about.
+
+
+@dataclass
+class _Failure:
+    text: str
+
+
+def _folder(registry: Registry, grid: str) -> str:
+    return f"{registry.dir}/on_done/{grid}"
+
+
+def read(registry: Registry, grid: str) -> Request | None:
+    return files.read_if_sound(Request, f"{_folder(registry, grid)}/command.json")
+
+
+def write(registry: Registry, grid: str, request: Request | None) -> None:
+    if request:
+        files.write_record(f"{_folder(registry, grid)}/command.json", vars(request))
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{_folder(registry, grid)}/command.json")
+
+
+def _last_number(registry: Registry, grid: str) -> int:
+    names = files.list_folder(_folder(registry, grid))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def failure(registry: Registry, grid: str) -> str:
+    """Of the last time that the command ran."""
+    path = f"{_folder(registry, grid)}/{_last_number(registry, grid)}/failure.json"
+    return found.text if (found := files.read_if_sound(_Failure, path)) else ""
+
+
+def tell_if_done(registry: Registry, grid: str, own_job: str = "") -> None:
+    """Of several that see the end at once, the one that creates the next numbered folder tells."""
+    if not (request := read(registry, grid)):
+        return
+    leaving = _leaving(registry, grid, own_job) if own_job else []
+    if any(s.planned and has_jobs(registry, s, leaving) for s in searches.of_grid(registry, grid)):
+        return
+    number, sigs = _last_number(registry, grid), grids.read_grid(registry, grid).sigs
+    observer = Observer(registry, leaving=leaving)
+    for some in (sigs[-_SAMPLE:], sigs):  # Most looks end with the sample.
+        flock = observer.observe(XP(registry.dora, sig, [], []) for sig in some)
+        if not flock or any(sheep.may_change or sheep.status is State.NEW for sheep in flock):
+            return
+    if any(not (sheep.is_done() or sheep.status is State.WAITING) for sheep in flock):
+        return
+    work = [f"{s.xp.sig} {s.version} {s.last_attempt}" for s in flock if s.is_done()]
+    last = files.read_if_sound(_Telling, f"{_folder(registry, grid)}/{number}/work.json")
+    if last and set(work) <= set(last.work):
+        return
+    temporary = files.temporary_name(folder := f"{_folder(registry, grid)}/{number + 1}")
+    files.write_record(f"{temporary}/work.json", vars(_Telling(work)))
+    try:
+        os.rename(temporary, folder)
+    except OSError:
+        return disk.remove_tree(temporary)
+    if text := _run(request, _summary(grid, flock)):
+        files.write_record(f"{folder}/failure.json", vars(_Failure(text)))
+
+
+def _leaving(registry: Registry, grid: str, own_job: str) -> list[str]:
+    """Jobs that end together would each see the others still in the queue."""
+    folder = f"{_folder(registry, grid)}/leaving"
+    files.write_whole(f"{folder}/{own_job}", b"")
+    names, now = files.list_folder(folder), disk.modified(f"{folder}/{own_job}")
+    old = {name for name in names if now - disk.modified(f"{folder}/{name}") > _PATIENCE}
+    for name in old:
+        with suppress(OSError):
+            os.unlink(f"{folder}/{name}")
+    return [name for name in names if name not in old]
+
+
+def _run(request: Request, summary: str) -> str:
+    """Returns what went wrong."""
+    try:
+        done = subprocess.run(
+            request.command, shell=True, input=summary, cwd=request.root, env=job_environment(),
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", timeout=_PATIENCE,
+        )  # fmt: skip
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    where = f"exit status {done.returncode} on {os.uname().nodename}"
+    return f"{where}: {done.stdout.strip()[-300:]}" if done.returncode else ""
+
+
+def _summary(grid: str, flock: Sequence[Sheep]) -> str:
+    counts = Counter(sheep.status.lower() for sheep in flock)
+    states = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
+    hours = sum(sheep.gpu_hours for sheep in flock)
+    lines = [
+        f"The grid {grid} has ended. {plural(len(flock), 'XP')}: {states}. {hours:,.1f} GPU-hours."
+    ]
+    failed = [sheep for sheep in flock if sheep.status not in SUCCEEDED]
+    lines += [f"{s.status} {s.xp.sig}: {printable(s.reason)}" for s in failed[:_MOST_CAUSES]]
+    if more := len(failed[_MOST_CAUSES:]):
+        lines.append(f"And {more:,} more. `xp ls {grid}` lists them.")
+    return "\n".join([*lines, ""])

@@ -1,0 +1,123 @@
+"""Sending XPs again from their last tickets: the same program, arguments, snapshot and settings.
+
+No user code is imported. As after a requeue, the job gives each XP its recorded values.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
+
+from dora_like.conf import SlurmConfig, SubmitRules, known_settings
+from dora_like.errors import XPError
+from dora_like.graphs import all_parents
+from dora_like.registry import disk, jobs
+from dora_like.registry.jobs import Ticket
+from dora_like.registry.packs import Pack
+from dora_like.registry.recovery import read_or_recover_job
+from dora_like.registry.states import RETRYABLE, State
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
+from dora_like.shepherd.plan import SENDS, Entry, Wanted, parents_first
+from dora_like.shepherd.send import Sender
+from dora_like.shepherd.shepherd import Shepherd
+from dora_like.shepherd.tickets import Codebase
+
+STATES = RETRYABLE | {State.WAITING}
+
+
+@dataclass
+class Retry:
+    """What would be sent. `left` says why each of the other XPs is not."""
+
+    registry: Registry
+    wanted: list[Wanted] = field(default_factory=list)
+    tickets: dict[str, Ticket] = field(default_factory=dict)  # By signature.
+    left: dict[str, str] = field(default_factory=dict)
+
+    def send(self) -> None:
+        """An XP that has had another job since `prepare`, or needs none any more, is left."""
+        oldest_first = sorted(self.wanted, key=lambda one: self.tickets[one.xp.sig].created)
+        with self.registry.lock():
+            for _, some in groupby(parents_first(oldest_first), self._kind):
+                self._send(list(some))
+
+    def _kind(self, one: Wanted) -> tuple[str, Codebase]:
+        ticket = self.tickets[one.xp.sig]
+        package = ticket.name.rsplit("_", 2)[0]
+        place = ticket.root, ticket.typed_in
+        codebase = Codebase(ticket.main, package, *place, ticket.defaults, ticket.code, ticket.git)
+        return ticket.backend, codebase
+
+    def _send(self, wanted: list[Wanted]) -> None:
+        backend, codebase = self._kind(wanted[0])
+        shepherd = Shepherd(self.registry, backend)
+        xps = {one.xp.sig: one.xp for one in wanted}
+        parents = [sig for sig in all_parents(one.parents for one in wanted) if sig not in xps]
+        observed = shepherd.observe([*xps.values(), *map(self._parent, parents)])
+        for one in wanted:
+            sheep, ticket = observed[one.xp.sig], self.tickets[one.xp.sig]
+            if sheep.status not in STATES:
+                self.left[one.xp.sig] = f"it is {sheep.status} now"
+            elif not sheep.job or sheep.job.token != ticket.token:
+                self.left[one.xp.sig] = "it has been submitted again since"
+            elif shepherd.backend.destination(one.slurm)[:2] != (ticket.cluster, ticket.remote):
+                where = ticket.remote or ticket.cluster
+                self.left[one.xp.sig] = f"its job went to {where}, and would not from here"
+        wanted = [one for one in wanted if one.xp.sig not in self.left]
+        planned = shepherd.plan(wanted, observed, SubmitRules(retry=True))
+        self.left |= {a.sheep.xp.sig: a.reason for a in planned if a.verb not in SENDS}
+        if actions := [action for action in planned if action.verb in SENDS]:
+            sender = Sender(self.registry, shepherd.backend, codebase)
+            shepherd.check(actions, observed, sender)
+            shepherd.apply(actions, observed, sender)
+        for sheep in (action.sheep for action in actions):
+            if sheep.job and sheep.job.held:
+                self.left[sheep.xp.sig] = f"{sheep.job.held}. Run its grid again"
+
+    def _parent(self, sig: str) -> XP:
+        job = read_or_recover_job(self.registry, sig)
+        return XP(self.registry.dora, sig, [], [], job.excluded if job else {})
+
+
+def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
+    """Reads files only."""
+    retry, read_ticket = Retry(registry), cache(partial(jobs.read_ticket, registry))
+    positions: dict[str, dict[str, int]] = {}
+    entries: dict[str, Entry] = {}  # XPs share a job only if they share this object.
+    for sig, xp in xps.items():
+        try:
+            job = read_or_recover_job(registry, sig)
+            ticket = _usable(registry, read_ticket(job.token) if job and job.token else None)
+            if ticket.token not in positions:
+                positions[ticket.token] = {one["sig"]: n for n, one in enumerate(ticket.members)}
+            if (position := positions[ticket.token].get(sig)) is None:
+                raise XPError(f"{ticket.path} does not list it")
+        except XPError as error:
+            retry.left[sig] = str(error).rstrip(".")
+            continue
+        member, settings = ticket.members[position], (ticket.main, ticket.defaults, ticket.dora)
+        wanted = Wanted(
+            XP(registry.dora, sig, member["argv"], xp.delta, member["excluded"]),
+            SlurmConfig(**known_settings(SlurmConfig(), ticket.slurm)),
+            tuple(ticket.parents_of(position)),
+            in_full=False,
+            entry=entries.setdefault(repr(settings), Entry(*settings)),
+            pack=Pack(**ticket.pack) if ticket.pack else None,
+        )
+        retry.wanted.append(wanted)
+        retry.tickets[sig] = ticket
+    return retry
+
+
+def _usable(registry: Registry, ticket: Ticket | None) -> Ticket:
+    if ticket is None:
+        why = "no job that xp sent for it is on record"
+    elif os.path.realpath(ticket.dora["dir"]) != os.path.realpath(registry.dir):
+        why = f"its job was sent from the registry in {ticket.dora['dir']}"
+    elif not disk.refresh(ticket.code or ticket.root):
+        why = f"its code is gone from {ticket.code or ticket.root}"
+    else:
+        return ticket
+    raise XPError(f"{why}. Use `xp grid --retry` or `xp launch --retry`")

@@ -1,0 +1,64 @@
+"""The jobs of a search. Between two trials they belong to no XP, so no Sheep shows them."""
+
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import replace
+
+from dora_like.backends import get_backend
+from dora_like.backends.protocol import JobStatus, Unreachable
+from dora_like.registry import files, jobs, searches
+from dora_like.registry.searches import Search
+from dora_like.registry.states import LIVE
+from dora_like.registry.store import Registry
+from dora_like.shepherd.cancel import cancel_jobs
+
+
+def job_of(registry: Registry, search: Search) -> jobs.Job | None:
+    ticket = jobs.read_ticket(registry, search.token) if search.token else None
+    job = jobs.job_of(ticket, 0) if ticket else None
+    with suppress(files.DamagedFile):  # The token finds the jobs too.
+        if job and (receipt := jobs.read_receipt(registry, search.token)):
+            job.received(receipt)
+    return job
+
+
+def live_jobs(registry: Registry, search: Search) -> list[JobStatus] | None:
+    """None if that cannot be known from here."""
+    if not (job := job_of(registry, search)):
+        return []
+    try:
+        rows = get_backend(job.backend, registry).queue(job.array())
+    except Unreachable:
+        return None
+    return [one for row in rows for one in row if one.state in LIVE]
+
+
+def has_jobs(registry: Registry, search: Search, leaving: Container[str] = ()) -> bool:
+    """Or may have."""
+    live = live_jobs(registry, search)
+    return live is None or any(one.job_id not in leaving for one in live)
+
+
+def hand_over(registry: Registry, ticket: jobs.Ticket) -> None:
+    """From now on this ticket's jobs propose. Earlier ones leave after their present trials."""
+    if search := searches.read(registry, ticket.search):
+        searches.write(registry, replace(search, token=ticket.token, end="", why=""))
+        release_jobs(registry, search)
+
+
+def release_jobs(registry: Registry, search: Search) -> None:
+    """For a search that will propose no more. Jobs that a trial still needs stay."""
+    if job := job_of(registry, search):
+        cancel_jobs(registry, [job])
+
+
+def halt(registry: Registry, grid: str) -> None:
+    """Before a grid's XPs are cancelled, or its jobs would go on to new ones."""
+    if not searches.of_grid(registry, grid):
+        return
+    with suppress(files.CannotWrite), registry.lock():  # `cancel` reports that, and ends the jobs.
+        for search in searches.of_grid(registry, grid):
+            if search.planned:
+                search.end = "cancelled"
+                searches.write(registry, search)
+                release_jobs(registry, search)

@@ -1,0 +1,1 @@
+"""Copying the code at submission, and running in the copy."""

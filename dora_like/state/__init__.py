@@ -1,0 +1,1 @@
+"""Where XPs stand: `observe` gathers the facts, and `rules` turns them into Sheep."""

@@ -1,0 +1,141 @@
+"""What a failed job's log says, and what to try. No I/O."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dora_like.backends.shell import REFUSAL, RESTART
+from dora_like.registry.causes import CANNOT_RUN, NCCL_TIMEOUT, OOM_KILL, Cause, cause_in
+from dora_like.registry.states import State
+
+_EXCEPTION = r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b:.*)$"
+_NO_PYTHON = rf"(?m)^.*(?:No module named|{CANNOT_RUN}).*$"
+# What xp and Slurm write in a log. The last is the end of the line that starts an attempt.
+_NOT_ITS_OWN = r"xp: |srun: |slurmstepd|\[[\d:T.-]+\] error: |error: exit status|\d+ on \S+$"
+_CPP_EXCEPTION = r"what\(\): +(.+)"
+_MAY_BE_OUT_OF_MEMORY = (
+    Cause.KILLED, Cause.EXIT_137, Cause.SILENT_RANK, Cause.JOB_FAILED, Cause.ENDED_FROM_OUTSIDE,
+    Cause.COMMAND_FAILED,
+)  # fmt: skip
+_MORE_MEMORY = "Raise mem_per_gpu, or use fewer data-loading workers."
+_AFTER_SIGKILL = f"That is most often the host running out of memory. {_MORE_MEMORY}"
+_AFTER_CRASH = "Native code crashed. `xp info -l` shows where."
+HINTS = {
+    Cause.GPU_MEMORY: (
+        "The GPU ran out of memory. Lower the batch size, or ask for more or larger GPUs."
+    ),
+    Cause.HOST_MEMORY: f"The host ran out of memory. {_MORE_MEMORY}",
+    Cause.SHARED_MEMORY: (
+        "/dev/shm is full. Use fewer data-loading workers, or give the container more of it."
+    ),
+    Cause.KILLED: _AFTER_SIGKILL,
+    Cause.EXIT_137: _AFTER_SIGKILL,
+    Cause.COLLECTIVE_TIMEOUT: (
+        "A rank fell behind or hung. Check that every rank makes the same collective calls, and "
+        "run with NCCL_DEBUG=INFO."
+    ),
+    Cause.MISSING_MODULE: (
+        "The job's Python lacks it. Install it, or choose the environment with `setup` or `python`."
+    ),
+    Cause.NO_PYTHON: "The node cannot run that Python. Check `python`.",
+    Cause.SETUP_FAILED: "Mend that line of `setup`, then submit with --retry.",
+    Cause.UNSEEN_FOLDER: "Put `dir` on a disk that the nodes share. `xp doctor --job` checks that.",
+    Cause.DISK_FULL: "Free some space (see `xp gc`), then submit with --retry.",
+    Cause.NOT_REQUEUED: "If this site forbids requeueing, set `dependents` instead.",
+    Cause.TIME_LIMIT: "Raise `time` or `max_num_timeout`, then submit with --retry.",
+    Cause.FAILURES_USED_UP: "Raise `max_failures`, then submit with --retry.",
+    Cause.HUNG: "Mend what that rank waits for, or raise `hang_minutes`, then submit with --retry.",
+    Cause.BAD_GPU: "If several nodes say so, the program or its CUDA libraries are the cause.",
+    Cause.NO_GPU: "Check `gpus`, and that the job's torch is built for the nodes' GPUs.",
+    Cause.CRASH: _AFTER_CRASH,
+    Cause.ABORT: _AFTER_CRASH,
+    Cause.PEER_LEFT: (
+        "Another rank left first. Check that every rank makes the same collective calls."
+    ),
+}
+
+
+class Status(NamedTuple):
+    """A state, and why. `stuck` if it has not ended, and waiting will not change that."""
+
+    state: State
+    reason: str = ""
+    cause: Cause = Cause.NONE
+    hint: str = ""
+    stuck: bool = False
+
+
+@dataclass
+class LogFindings:
+    """What the log says of the job's last start."""
+
+    is_missing: bool = False
+    refusal: str = ""  # Why the job stopped itself.
+    error: str = ""  # The last exception, or why Python did not start.
+    was_oom_killed: bool = False
+    nccl_timeout: str = ""  # C++ code aborts the process, so its words are in no exception.
+    cpp_exception: str = ""
+    last_words: str = ""  # The program's.
+
+
+def read_log(blamed: str | None, first: str) -> LogFindings:
+    """From the end of the blamed rank's log, and of rank 0's, where the script and Slurm write."""
+    text, first = (log.rpartition(RESTART)[2] for log in (blamed or "", first))
+    refusals = re.findall(f"{re.escape(REFUSAL)}(.*)", text)
+    errors = re.findall(_EXCEPTION, text) or re.findall(_NO_PYTHON, text)
+    lines = [
+        line for line in text.splitlines() if line.strip() and not re.match(_NOT_ITS_OWN, line)
+    ]
+    causes = [error for error in errors if "ChildFailedError" not in error]  # That is torchrun's.
+    return LogFindings(
+        last_words="".join((causes or lines)[-1:]).strip()[:300],
+        is_missing=blamed is None,
+        refusal="".join(refusals[-1:]).strip().rstrip("."),
+        error="".join(errors[-1:]).strip()[:500],
+        was_oom_killed=bool(re.search(OOM_KILL, f"{text}\n{first}")),
+        nccl_timeout="".join(re.findall(NCCL_TIMEOUT, text)[:1])[:300],
+        cpp_exception="".join(re.findall(_CPP_EXCEPTION, text)[-1:])[:300],
+    )
+
+
+def after_nccl_timeout(reason: str, words: str) -> str:
+    """A job's supervisor may have said it already."""
+    ending = f", after an NCCL timeout: {words}"
+    return reason.removesuffix(ending) + ending
+
+
+def diagnosed(status: Status, log: LogFindings, rank: int, ran: bool) -> Status:
+    """The status of a job that did not succeed, sharpened by its log, and with a hint."""
+    if status.state not in (State.CANCELLED, State.TIMEOUT):
+        status = _with_failed_start(status, log, rank, ran)
+    state, reason, cause = status[:3]
+    if cause is Cause.COMMAND_FAILED and log.last_words:
+        reason += f": {log.last_words}"
+        cause = found if (found := cause_in(log.last_words)) in HINTS else cause
+        cause = Cause.COMMAND_FAILED if cause is Cause.NO_PYTHON else cause
+    if cause in _MAY_BE_OUT_OF_MEMORY and log.was_oom_killed:
+        state = State.OUT_OF_MEMORY
+        reason = reason if cause is Cause.KILLED else "ran out of host memory"
+    elif cause is Cause.ABORT and log.nccl_timeout:
+        reason = after_nccl_timeout(reason, log.nccl_timeout)
+        cause = Cause.COLLECTIVE_TIMEOUT
+    elif cause is Cause.ABORT and log.cpp_exception:
+        reason += f": {log.cpp_exception}"
+        cause = found if (found := cause_in(log.cpp_exception)) in HINTS else cause
+    if state is State.OUT_OF_MEMORY:
+        cause = Cause.HOST_MEMORY
+    return Status(state, reason, cause, "" if state is State.CANCELLED else HINTS.get(cause, ""))
+
+
+def _with_failed_start(status: Status, log: LogFindings, rank: int, ran: bool) -> Status:
+    """A start that ends before its ranks can report leaves its cause in the log alone."""
+    if log.refusal:
+        who = f"rank {rank}: " if rank else ""
+        return Status(State.FAILED, who + log.refusal, cause_in(log.refusal))
+    if log.error and not ran:
+        return Status(status.state, log.error, cause_in(log.error))
+    never_started = not ran or status.cause is Cause.SILENT_RANK
+    if log.is_missing and never_started and status.state is State.FAILED:
+        reason = f"{status.reason}, and left no log: the node may not see the output folder"
+        return Status(State.FAILED, reason, Cause.UNSEEN_FOLDER)
+    return status

@@ -1,0 +1,69 @@
+"""The ranks of one node, as children of this process: what `srun --kill-on-bad-exit` would do."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from dora_like.process import children
+from dora_like.runtime import stop
+from dora_like.worker.job import RunningJob
+
+_KILL_WAIT = 5  # Seconds for the other ranks to report, once one has failed.
+
+
+def run_ranks(
+    job: RunningJob, count: int, run: Callable[[], int], node: int = 0, nodes: int = 1
+) -> tuple[int, set[int]]:
+    """Returns the first exit status other than 0, and the signals that came."""
+    children.adopt_orphans()
+    ranks: set[int] = set()
+    for local in range(count):
+        if pid := os.fork():
+            ranks.add(pid)
+            continue
+        children.die_with_parent()
+        place = {
+            "RANK": node * count + local, "WORLD_SIZE": nodes * count, "LOCAL_RANK": local,
+            "LOCAL_WORLD_SIZE": count, "GROUP_RANK": node, "GROUP_WORLD_SIZE": nodes,
+        }  # fmt: skip
+        os.environ.update({name: str(value) for name, value in place.items()})
+        write_to_log(job, place["RANK"])
+        sys.exit(run())
+
+    received: set[int] = set()
+
+    def send(number: int) -> None:
+        for pid in ranks:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def forward(number: int, _frame: object) -> None:
+        received.add(number)
+        send(number)
+
+    for number in stop.SIGNALS:
+        signal.signal(number, forward)
+    signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+    status = 0
+    while ranks:
+        pid, ended = os.wait()
+        if pid in ranks:
+            ranks.remove(pid)
+            if ended and not status:
+                code = os.waitstatus_to_exitcode(ended)
+                status = code if code > 0 else 128 - code
+                send(signal.SIGTERM)
+                signal.alarm(_KILL_WAIT)
+    signal.alarm(0)
+    children.kill_descendants()
+    return status, received
+
+
+def write_to_log(job: RunningJob, rank: int) -> None:
+    log = os.open(job.ticket.log(job.log_name, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)

@@ -1,0 +1,247 @@
+"""The process that fills a job's slots, and records how each attempt ended."""
+
+import faulthandler
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dora_like import console, env
+from dora_like.attempt.program import do_nothing
+from dora_like.attempt.supervisor import SIGNAL_LAG
+from dora_like.backends.protocol import Situation
+from dora_like.errors import XPError
+from dora_like.process import children, devices
+from dora_like.process.tracebacks import one_line, show_error
+from dora_like.registry import files, packs
+from dora_like.registry.attempts import Attempt
+from dora_like.registry.jobs import Ticket
+from dora_like.runtime import stop
+from dora_like.worker import remedies
+from dora_like.worker.job import RunningJob, provenance
+from dora_like.worker.pack import slot
+from dora_like.worker.pack.finish import OUT_OF_TIME, TERMINATED, WARNED, conclude
+from dora_like.worker.pack.preload import Preloaded
+from dora_like.worker.pack.trials import members_of
+from dora_like.worker.watch import LONGER
+
+_NEWS_EVERY = 2  # Seconds between two looks for cancelled members.
+_AT_ONCE = 60  # Seconds. An XP that has run for longer shows that the job can work.
+_FEWEST_FAILURES = 5  # In a row and at once, before the job gives up.
+
+
+@dataclass
+class _Running:
+    job: RunningJob
+    attempt: Attempt
+    slot: int
+    began: float
+    status: int = 0
+    due: float = 0.0  # When to record its end, unless the job gets a signal first.
+
+
+def run_pack(ticket: Ticket) -> int:
+    """Returns 0, or the status that tells `finish_pack` why it left."""
+    return _Leader(ticket).lead()
+
+
+class _Leader:
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket, self._members = ticket, members_of(ticket)
+        self._first, self._slots = self._members.job(0), ticket.pack["slots"]
+        self._step = os.environ.pop(env.PACK_STEP.name, "")
+        self._nodes = ticket.nodes
+        self._ranks = slot.ranks_on_a_node(self._first, self._nodes)
+        self._gpus = ticket.slurm_config().gpus
+        self._devices = devices.visible_gpus() if self._gpus and not self._step else []
+        self._free = list(range(self._members.slots()))
+        self._running: dict[int, _Running] = {}  # By pid.
+        self._ended: list[_Running] = []
+        self._signal, self._failed = 0, set[str]()
+        self._has_worked = self._must_move = False
+        self._news = packs.news(self._members.registry, ticket.token)
+        self._news_read = time.monotonic()
+        self._program: Preloaded | None = None
+        self._code: dict[str, Any] = {}
+
+    def lead(self) -> int:
+        share = self._first.inside.cpus() // (self._slots * self._ranks)
+        os.environ["OMP_NUM_THREADS"] = str(max(share, 1))
+        remedies.refuse_bad_nodes(self._first)
+        if self._first.restart:
+            for job, attempt in self._members.survey()[0]:
+                self._members.close(job, attempt)
+        if self._ranks * self._nodes == 1 and not self._step and not env.PACK_FRESH.get():
+            self._preload()
+        children.adopt_orphans()
+        self._listen()
+        patience = time.monotonic() + env.CLAIM_WAIT.get()
+        while True:
+            self._fill()
+            if not (self._running or self._ended) and self._may_take:
+                self._members.look_again()
+                self._fill()
+            if self._running or self._ended:
+                patience = time.monotonic() + env.CLAIM_WAIT.get()
+            elif not (self._may_take and self._members.held_outside) or time.monotonic() > patience:
+                break
+            self._wait()
+        children.kill_descendants()
+        if self._must_move and not self._signal:
+            raise XPError("its node is broken.")
+        if self._is_failing and not self._signal:
+            raise XPError(
+                f"its first {len(self._failed)} XPs all failed at once, so it has given up."
+            )
+        if self._signal:
+            return WARNED if self._signal == signal.SIGUSR2 else TERMINATED
+        return OUT_OF_TIME if self._members.wants_more_time else 0
+
+    def _preload(self) -> None:
+        environment, folder, self._code = dict(os.environ), os.getcwd(), provenance(self._ticket)
+        if minutes := self._first.slurm.hang_minutes:  # No XP has a supervisor yet.
+            faulthandler.dump_traceback_later(minutes * 60 * LONGER, exit=True)
+        try:
+            self._program = Preloaded(self._ticket)
+        except (Exception, SystemExit) as error:
+            show_error(error)
+            raise XPError(f"it cannot import the program: {one_line(error)}") from None
+        faulthandler.cancel_dump_traceback_later()
+        self._members.is_in_the_code = True
+        if hazard := self._program.hazard:
+            console.say(f"xp: the program's import {hazard}, so each XP gets a fresh process.")
+            os.chdir(folder)
+            os.execve(sys.executable, sys.orig_argv, {**environment, env.PACK_FRESH.name: "1"})
+
+    def _listen(self) -> None:
+        self._wake_up, writable = os.pipe()
+        os.set_blocking(self._wake_up, False)
+        os.set_blocking(writable, False)
+        signal.set_wakeup_fd(writable)
+        signal.signal(signal.SIGCHLD, do_nothing)
+        for number in stop.SIGNALS:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self._signal = self._signal or number
+        if number == signal.SIGUSR2 or not self._step:  # srun would kill its tasks on SIGTERM.
+            for pid in self._running:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    @property
+    def _is_failing(self) -> bool:
+        """While that holds, no member is taken, and those that run decide."""
+        oldest = min((one.began for one in self._running.values()), default=time.monotonic())
+        self._has_worked |= time.monotonic() - oldest > _AT_ONCE
+        return self._must_move or (
+            not self._has_worked and len(self._failed) >= max(self._slots, _FEWEST_FAILURES)
+        )
+
+    @property
+    def _may_take(self) -> bool:
+        return not (self._signal or self._is_failing)
+
+    def _fill(self) -> None:
+        while self._free and self._may_take:
+            if not (taken := self._members.take(partial(self._start_fields, self._free[-1]))):
+                return
+            one = _Running(*taken, self._free.pop(), time.monotonic())
+            signal.pthread_sigmask(signal.SIG_BLOCK, stop.SIGNALS)
+            if not (pid := os.fork()):
+                self._become(one)
+            self._running[pid] = one
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+            if self._signal:  # It came during the claim.
+                self._on_signal(self._signal, None)
+
+    def _start_fields(self, number: int) -> dict[str, Any]:
+        code = self._code if self._program else provenance(self._ticket)
+        size = self._ranks * self._nodes
+        return {
+            "code": code,
+            "slot": number,
+            "world_size": size,
+            "gpus": self._gpus / self._slots,
+            "asked": self._first.inside.share(self._slots * self._ranks),
+        }
+
+    def _become(self, one: _Running) -> None:
+        children.die_with_parent()
+        os.setpgid(0, 0)  # A script's `kill 0` must not reach the other slots.
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, *stop.SIGNALS):
+            signal.signal(number, signal.SIG_DFL)
+        os.environ.pop(env.PACK_FRESH.name, None)
+        if self._devices:
+            first = one.slot * len(self._devices) // self._slots
+            os.environ.update(devices.shown(self._devices[first : first + one.job.slurm.gpus]))
+        if self._program:
+            slot.run_forked(one.job, one.attempt, self._program)
+        if self._step:
+            os.execvp("bash", ["bash", "-c", f"{self._step} {one.job.position}"])
+        command = ["-u", "-m", "dora_like.worker", "slot", self._ticket.path, str(one.job.position)]
+        os.execv(sys.executable, [sys.executable, *command])
+
+    def _wait(self) -> None:
+        due = min((one.due for one in self._ended), default=time.monotonic() + _NEWS_EVERY)
+        if select.select([self._wake_up], [], [], max(due - time.monotonic(), 0))[0]:
+            os.read(self._wake_up, 1 << 12)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if one := self._running.pop(ended[0], None):
+                    self._note_exit(one, os.waitstatus_to_exitcode(ended[1]))
+        for one in [one for one in self._ended if self._signal or one.due <= time.monotonic()]:
+            self._ended.remove(one)
+            self._settle(one)
+        if time.monotonic() - self._news_read >= _NEWS_EVERY:
+            self._end_cancelled()
+
+    def _note_exit(self, one: _Running, status: int) -> None:
+        if status < 0:  # Its supervisor was killed, so what the program started is now ours.
+            children.kill_orphans(self._running)
+        one.status = status if status >= 0 else 128 - status
+        is_sure = status == 0 and one.attempt.all_ranks_succeeded()
+        one.due = time.monotonic() + (0 if is_sure else SIGNAL_LAG)
+        self._ended.append(one)
+        if status in (0, slot.UNSURE):
+            self._free.append(one.slot)
+
+    def _settle(self, one: _Running) -> None:
+        """What a signal to the whole job has ended is left to the job's last step."""
+        if one.status not in (0, slot.UNSURE):
+            self._free.append(one.slot)
+        if self._signal == signal.SIGTERM and one.status == slot.UNSURE:
+            for report in one.attempt.reports():
+                one.attempt.report(replace(report, result="interrupted", signal="SIGTERM"))
+        reports = one.attempt.reports() if self._signal else []
+        if any(r.result != "ok" and (r.signal or r.is_echo) for r in reports):
+            return
+        status = 0 if one.status == slot.UNSURE else one.status
+        if self._step and status and not self._first.inside.nodes_answer():
+            self._signal = signal.SIGUSR2  # The job must move, as at its time limit.
+            return self._members.close(one.job, one.attempt)
+        outcome = conclude(one.job, one.attempt, status, Situation())
+        self._members.note_end(one.job, outcome)
+        self._must_move |= outcome.end == "bad_node"
+        if outcome.end == "failed":
+            self._failed.add(one.job.sig)
+        self._has_worked |= outcome.is_success or time.monotonic() - one.began > _AT_ONCE
+
+    def _end_cancelled(self) -> None:
+        self._news_read = time.monotonic()
+        with suppress(files.DamagedFile):
+            news = packs.news(self._members.registry, self._ticket.token)
+            if news == self._news:
+                return
+            for pid, one in self._running.items():
+                record = one.job.current_job()
+                if record is None or (record.cancelled and not record.resubmit):
+                    os.kill(pid, signal.SIGUSR2 if self._step else signal.SIGTERM)
+            self._news = news

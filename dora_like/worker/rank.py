@@ -1,0 +1,237 @@
+"""One rank of a job: it claims the XP, runs the program under a supervisor, and leaves before the
+time limit."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import msgspec
+
+from dora_like import console, env, readers
+from dora_like.attempt import claim, verdict
+from dora_like.attempt.program import StoppedEarly, run_program, shut_down
+from dora_like.attempt.supervisor import Supervisor
+from dora_like.backends.protocol import signal_lead
+from dora_like.backends.shell import RESTART
+from dora_like.errors import XPError
+from dora_like.process import children, devices, machine
+from dora_like.process.import_path import pose_as_program
+from dora_like.process.ranks import get_distrib_spec
+from dora_like.process.tracebacks import show_error
+from dora_like.registry import disk, files
+from dora_like.registry.attempts import Attempt, Report
+from dora_like.runtime import stop
+from dora_like.snapshots.enter import enter_code
+from dora_like.worker import early_stopping, remedies
+from dora_like.worker.job import RunningJob, check_parents, provenance
+from dora_like.worker.watch import Watch
+
+_SAVING_SHARE = 2 / 3  # Of the warning's lead. The rest is for requeueing.
+_EXIT_WAIT = 5  # Seconds for a program that has raised to run its exit handlers.
+_CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report first.
+_EARLY_STOP_WAIT = 60  # Seconds for a stopped program to save.
+_START_SLACK = 120  # Seconds that rank 0 may start after the others.
+
+
+def run_rank(job: RunningJob) -> int:
+    """Returns the exit status. Any but 0 makes the backend end the other ranks."""
+    spec = get_distrib_spec()
+    attempt = _claim(job, spec.world_size) if spec.rank == 0 else _join(job)
+    if attempt is None:
+        console.say(f"xp: {job.sig} has completed already.")
+        return 0
+    return supervised(job, attempt).supervise()
+
+
+def supervised(
+    job: RunningJob, attempt: Attempt, prepare: Callable[[], None] | None = None
+) -> "JobSupervisor":
+    """Start this rank's program in a child. A pack that has entered the code gives `prepare`."""
+    rank = get_distrib_spec().rank
+    _link_log(job, rank)
+    if attempt.number > 1 if job.ticket.pack else job.restart:
+        console.say(f"{attempt.number} on {machine.hostname()}.", RESTART)
+    supervisor = JobSupervisor(job, attempt, rank)
+    if supervisor.fork():
+        supervisor.silence.serve()
+        # Leaves through the interpreter's own exit, so that the program's exit handlers run.
+        raise SystemExit(_run_child(job, supervisor, prepare or partial(enter_code, job.ticket)))
+    return supervisor
+
+
+def _claim(job: RunningJob, world_size: int) -> Attempt | None:
+    if not job.may_start():
+        return None
+    check_parents(job)
+    remedies.refuse_bad_nodes(job)
+    start = job.new_start(
+        job.inside.claim_holder(),
+        provenance(job.ticket),
+        world_size=world_size,
+        gpus=job.slurm.gpus,
+        asked=job.inside.share(1),
+    )
+    earlier = job.own_attempts()
+    for attempt in (attempt for attempt in earlier if attempt.outcome is None):
+        is_dead = attempt.start.job_id == job.job_id or attempt.all_ranks_succeeded()
+        if is_dead and job.close_dead(attempt).is_success:
+            return None
+    if verdict.over_budget(earlier, job.slurm):
+        raise XPError(f"it was interrupted, and max_failures={job.slurm.max_failures} is used up.")
+    return claim.take_when_free(job.registry, job.sig, start, job.may_start)
+
+
+def _join(job: RunningJob) -> Attempt | None:
+    deadline = time.monotonic() + env.CLAIM_WAIT.get() + _START_SLACK
+    while job.may_start():
+        try:
+            return claim.wait_for(job.registry, job.sig, job.launch, timeout=2)
+        except XPError:
+            if time.monotonic() > deadline:
+                raise
+    return None
+
+
+def _link_log(job: RunningJob, rank: int) -> None:
+    """Show the log in the XP's folder too, where Dora's users look for it."""
+    shep, folder = job.registry.dora.shep, job.registry.folder(job.sig)
+    log, logs = job.ticket.log(job.log_name, rank), f"{folder}/{shep.submitit_folder}"
+    with suppress(OSError):
+        disk.make_folders(logs)
+        os.symlink(os.path.relpath(log, logs), f"{logs}/{os.path.basename(log)}")
+    if rank == 0:
+        claim.link_latest(job.registry, job.sig)
+
+
+def _run_child(job: RunningJob, supervisor: Supervisor, prepare: Callable[[], None]) -> int:
+    """Import the user's `main` and run it. Returns the exit status."""
+    dora, pid = job.registry.dora, os.getpid()
+
+    def program() -> None:
+        if stop.is_requested():
+            raise SystemExit  # The signal came before the program has begun.
+        prepare()
+        devices.restrict(dora.devices)
+        if job.slurm.one_task_per_node:
+            env.GPUS_OF_TASK.set(max(job.slurm.gpus // get_distrib_spec().world_size, 1))
+        early_stopping.watch(job, lambda report: supervisor.tell(stopped=report))
+        module, _, name = job.ticket.main.partition(":")
+        pose_as_program(job.argv)
+        main = getattr(import_module(module), name)
+        if supervisor.rank == 0:
+            supervisor.tell(pushes=early_stopping.may_push())
+        main.run_job(dora, job.sig, job.argv, job.ticket.defaults)
+
+    def tell(report: Report, raised: BaseException | None) -> None:
+        if report.error and raised:
+            show_error(raised)  # First, since the job may end as soon as we tell.
+        supervisor.tell_end(report)
+
+    stop.enter_job()
+    try:
+        run_program(program, supervisor.rank, tell)
+    except StoppedEarly:
+        return 0
+    except BaseException as error:
+        if os.getpid() != pid:  # A process that the program forked.
+            raise
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            return 1
+    if os.getpid() == pid:
+        shut_down(dora.shutdown_timeout)
+    return 0
+
+
+class JobSupervisor(Supervisor):
+    """A signal gives the program until shortly before the time limit to save."""
+
+    attempt: Attempt
+
+    def __init__(self, job: RunningJob, attempt: Attempt, rank: int) -> None:
+        super().__init__(stop.SIGNALS, attempt, rank)
+        lead = signal_lead(job.slurm, job.ticket.minutes or job.slurm.time)
+        self._saving_time = lead * _SAVING_SHARE
+        self._stopped: Report | None = None  # Set once early stopping has decided.
+        self._job, self._pushes = job, True
+        self.silence = Watch(job, attempt, self)
+        self._hung: Report | None = None
+        self._referee: early_stopping.Referee | None = None
+
+    def supervise(self) -> int:
+        reading = readers.following(self._job.registry, self.attempt, self._judge_read_rows)
+        with reading if self.rank == 0 else nullcontext(), self.silence.running(self._end_hang):
+            status = self.watch()
+        report = self.silence.with_nccl_timeout(self.report(status))
+        children.kill_descendants()  # First, so that their time is counted.
+        self.attempt.report(self.measured(report))
+        if report.result == "stopped":
+            self._wait_for_other_ranks()
+        elif report.result in ("error", "hung"):
+            time.sleep(_CULPRIT_WAIT if report.is_echo else 0)
+            self.silence.after_failure(report)
+            self.attempt.mark_failed()
+        # A rank that had to be killed cannot expect the others to leave by themselves.
+        hung = status == -signal.SIGKILL and not self.told
+        all_will_leave = report.result == "interrupted" and report.signal != "SIGINT" and not hung
+        return 0 if report.result == "ok" or all_will_leave else 1
+
+    def report(self, status: int) -> Report:
+        report = super().report(status)
+        has_finished = self.told and report.result == "ok"
+        report = report if has_finished else self._stopped or self._hung or report
+        return replace(report, node=self._job.inside.node)
+
+    def hear(self, news: dict[str, Any]) -> None:
+        super().hear(news)
+        self._pushes = news.get("pushes", self._pushes)
+        if "stopped" in news:
+            self._stopped = msgspec.convert(news["stopped"], Report)
+            self._leave_within(_EARLY_STOP_WAIT)
+        elif self.told and self.told.error:
+            self.attempt.report(self.report(1))  # Now, before another rank's failure kills us.
+            self._leave_within(_EXIT_WAIT)
+
+    def _end_hang(self, report: Report) -> None:
+        self._hung = report
+        self._leave_within(0)
+
+    def _judge_read_rows(self) -> None:
+        if not (self._pushes or self._stopped):
+            self._referee = self._referee or early_stopping.Referee(self._job, self._stop_early)
+            with suppress(XPError):
+                self._referee.consider_history()
+
+    def _stop_early(self, report: Report) -> None:
+        self.hear({"stopped": vars(report)})
+        stop.request_stop()
+        with suppress(ProcessLookupError):
+            self.send(signal.SIGTERM)
+
+    def on_signal(self, number: int) -> None:
+        is_first = not self.signal
+        self.ask_to_stop(number)
+        if self.aborted:
+            self._leave_within(0)
+            return
+        self._leave_within(self._saving_time)
+        self.send(number)
+        if is_first:
+            with suppress(files.CannotWrite):  # In case the backend kills us before our deadline.
+                self.attempt.report(self.report(-signal.SIGKILL))
+
+    def _leave_within(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
+
+    def _wait_for_other_ranks(self) -> None:
+        """They are saving too, if the program uses `should_stop`."""
+        has_saved = self.told and not self.told.error
+        while has_saved and time.monotonic() < self.deadline:
+            if len(self.attempt.reports()) == self.attempt.start.world_size:
+                return
+            time.sleep(0.1)

@@ -1,0 +1,128 @@
+"""A small project of each kind that tests edit, and run in this process."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import sys
+from pathlib import Path
+
+from dora_like.attempt import foreground
+from dora_like.report import entries
+from dora_like.report.listing import list_xps
+from dora_like.report.query import Query
+
+KINDS = ("hydra", "argparse", "typed")
+OPTIONS = {"flip": {"flip": 1}, "mix": {"mix": 2}, "flip2": {"flip": 3}}  # Of Hydra's group `aug`.
+WORK = """
+from dora_like import get_xp
+
+def work(config):
+    xp = get_xp()
+    received = {"program": __name__, "config": config, "before": xp.checkpoints.load_latest()}
+    xp.link.push_metrics({"loss": 1})
+    xp.checkpoints.save([*(received["before"] or []), [__name__, config]])
+    return received
+"""
+SOURCES = {
+    "hydra": """
+from omegaconf import OmegaConf
+from dora_like import hydra_main
+from dora_like.registry.rows import flatten
+
+@hydra_main(config_name="{name}", config_path="conf", version_base="1.3")
+def main(cfg):
+    values = flatten(OmegaConf.to_container(cfg))
+    return work({{k: v for k, v in values.items() if not k.startswith("dora.")}})
+""",
+    "argparse": """
+import argparse
+from dora_like import argparse_main
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+for key, default in {defaults}.items():
+    parser.add_argument("--" + key, type=int, default=default)
+
+@argparse_main(parser, **{settings})
+def main():
+    return work(vars(get_xp().cfg))
+""",
+    "typed": """
+from dataclasses import dataclass
+from dora_like import typed_main
+
+@dataclass
+class Config:
+{fields}
+
+@typed_main(Config, **{settings})
+def main(cfg):
+    return work(vars(cfg))
+""",
+}
+
+
+class Editable:
+    def __init__(self, folder, kind):
+        self.folder, self.kind, self.found = Path(folder), kind, {}
+        for option, values in OPTIONS.items():
+            self._write(f"conf/aug/{option}.yaml", json.dumps(values))
+
+    def _write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+
+    def edit(self, defaults, name="train", aug=None, **settings):
+        """Write the program anew, and import it."""
+        settings = {"dir": str(self.folder / "out"), **settings}
+        groups = {"defaults": ["_self_", {"aug": aug}]} if aug else {}
+        self._write(f"conf/{name}.yaml", json.dumps({**groups, **defaults, "dora": settings}))
+        fields = "\n".join(f"    {key}: int = {value}" for key, value in defaults.items())
+        source = SOURCES[self.kind].format(
+            name=name, defaults=defaults, settings=settings, fields=fields or "    pass"
+        )
+        self._write(f"{name}.py", WORK + source)
+        spec = importlib.util.spec_from_file_location(name, self.folder / f"{name}.py")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        exec(compile(WORK + source, spec.origin, "exec"), vars(module))
+        self.main = module.main
+        self.main.store_declarations()
+        return self
+
+    def grid(self, *asked, on_drift=None, remember=True):
+        """What a dry run does."""
+        lookup = self.main.lookup(on_drift, self.found if remember else None)
+        xps = [lookup.find(self.main.value_to_argv(values)) for values in asked]
+        lookup.commit()
+        self.found = lookup.found if remember else self.found
+        return xps
+
+    def sig(self, on_drift=None, **values):
+        return self.grid(values, on_drift=on_drift, remember=False)[0].sig
+
+    def run(self, on_drift=None, **values):
+        [xp] = self.grid(values, on_drift=on_drift, remember=False)
+        self.attempt(xp, lambda: self.main.run_xp(xp))
+        return xp.sig
+
+    def job(self, xp):
+        """What the program receives when a job that was queued for this XP starts."""
+        return self.attempt(xp, lambda: self.main.run_job(self.main.dora, xp.sig, xp.argv))
+
+    def attempt(self, xp, program):
+        before = dict(os.environ)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                return foreground.run(self.main.registry, xp, program, commit={})
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+    def table(self):
+        """By signature, the columns of the config that `xp ls` shows."""
+        listing = list_xps(Query().run(entries.load(self.main.registry)))
+        return {row["sig"]: row["arguments"] for row in listing.json()}
+
+    def configs(self):
+        return {entry.sig: entry.config() for entry in entries.load(self.main.registry)}

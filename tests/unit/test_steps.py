@@ -1,0 +1,147 @@
+"""Rows with steps, long histories, and metrics of one element."""
+
+import json
+
+import numpy
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dora_like.conf import DoraConfig
+from dora_like.errors import XPError
+from dora_like.registry import pushes
+from dora_like.registry.history import History
+from dora_like.registry.rows import Summary, flatten
+from dora_like.runtime import link as link_module
+from dora_like.runtime.xp import XP
+
+
+def attempt_of(folder, monkeypatch):
+    xp = XP(DoraConfig(dir=folder), "97d170e1", [], [])
+    attempts = xp.folder / ".xp/attempts"
+    (attempt := attempts / str(len(list(attempts.glob("*"))) + 1)).mkdir(parents=True)
+    monkeypatch.setenv("XP_ATTEMPT", str(attempt))
+    return xp
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    return lambda: attempt_of(tmp_path, monkeypatch)
+
+
+def series(xp, name):
+    history = History(xp.history)
+    rows = map(flatten, history.rows())
+    return [(at, row[name]) for row, at in zip(rows, history.steps, strict=True) if name in row]
+
+
+def test_each_metric_is_replaced_from_the_step_at_which_it_is_reported_again(start):
+    xp = start()
+    for step in (10, 20, 30, 40):
+        xp.link.push_metrics({"train": {"loss": 1}}, step=step)
+        if step % 20 == 0:
+            xp.link.push_metrics({"valid": {"loss": 1}}, step=step // 20)
+    xp = start()
+    xp.link.push_metrics({"train": {"loss": 2}}, step=30)
+    assert series(xp, "valid.loss") == [(1, 1), (2, 1)]
+    xp.link.push_metrics({"valid": {"loss": 2}}, step=2)
+    assert series(xp, "train.loss") == [(10, 1), (20, 1), (30, 2)]
+    assert series(xp, "valid.loss") == [(1, 1), (2, 2)]
+    assert xp.link.history == History(xp.history).rows()
+    assert pushes.first_row(str(xp.folder / ".xp/attempts/2")) == 3
+    aside = "".join(path.read_text() for path in xp.folder.glob("history.dropped*"))
+    assert len(aside.splitlines()) == 3
+    History(xp.history).export()
+    assert json.loads(xp.history.read_text())[0] == {"train": {"loss": 1}}
+
+
+@given(st.lists(st.tuples(st.integers(0, 8), st.integers(0, 8)), min_size=1, max_size=5))
+def test_whatever_the_restarts_each_step_shows_once_with_its_newest_value(tmp_path_factory, runs):
+    folder, expected = tmp_path_factory.mktemp("steps"), {"a": {}, "b": {}}
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for number, (first, count) in enumerate(runs):
+            xp, fresh = attempt_of(folder, monkeypatch), {"a", "b"}
+            for step in range(first, first + count):
+                row = {"a": number} | ({"b": number} if step % 3 == 0 else {})
+                xp.link.push_metrics(row, step=step)
+                for name in row:
+                    if name in fresh:
+                        expected[name] = {at: v for at, v in expected[name].items() if at < step}
+                    expected[name][step] = number
+                fresh -= row.keys()
+    assert {name: series(xp, name) for name in "ab"} == {
+        name: list(values.items()) for name, values in expected.items()
+    }
+
+
+def test_with_steps_a_checkpoint_cuts_no_row(start):
+    xp = start()
+    xp.checkpoints.save(0)
+    xp.link.push_metrics({"a": 1}, step=1)
+    xp.link.push_metrics({"b": 1}, step=2)
+    xp = start()
+    xp.checkpoints.load_latest()
+    xp.link.push_metrics({"a": 2}, step=1)
+    assert (series(xp, "a"), series(xp, "b")) == ([(1, 2)], [(2, 1)])
+
+
+@pytest.mark.parametrize("step", ["3", float("nan"), True, [1]])
+def test_a_step_that_is_no_number_is_refused(start, step):
+    with pytest.raises(XPError, match="a step must be"):
+        start().link.push_metrics({"a": 1}, step=step)
+
+
+@pytest.mark.parametrize("own_list", [True, False])
+def test_update_history_at_every_step_is_linear_and_loses_no_edit(start, monkeypatch, own_list):
+    xp, counted, real = start(), [], link_module.plain_row
+    monkeypatch.setattr(link_module, "plain_row", lambda row: counted.append(1) or real(row))
+    rows = [] if own_list else xp.link.history
+    for number in range(3000):
+        rows.append({"n": number})
+        if number == 2990:
+            rows[5]["n"] = -1
+        xp.link.update_history(rows)
+    assert len(counted) < 50 * 3000
+    xp.link._settle()
+    assert [row["n"] for row in History(xp.history).rows()] == [*range(5), -1, *range(6, 3000)]
+
+
+def test_an_array_of_one_element_is_a_number(start):
+    row = {"a": numpy.array([[2.0]]), "b": numpy.array([1, 2]), "c": [3]}
+    (xp := start()).link.push_metrics(row, step=numpy.array([7]))
+    assert xp.link.history == [{"a": 2.0, "b": [1, 2], "c": [3]}] and series(xp, "a") == [(7, 2)]
+
+
+def test_a_name_may_be_a_metric_and_a_group():
+    for rows in ([{"loss": 1}, {"loss": {"aux": 2}}], [{"loss": {"aux": 2}}, {"loss": 1}]):
+        assert Summary().plus(rows).last == {"loss": 1, "loss.aux": 2}
+
+
+@pytest.mark.parametrize("every", [3, 7, 12])
+@pytest.mark.parametrize("with_metrics", [False, True])
+def test_checkpoints_by_iteration_and_rows_by_epoch_double_nothing(
+    tmp_path, monkeypatch, every, with_metrics
+):
+    def program(xp, last):
+        for it in range((xp.checkpoints.load_latest() or 0) + 1, last + 1):
+            if it % 10 == 0:
+                xp.link.push_metrics({"epoch": it // 10, "loss": 1 / it})
+            if it % every == 0:
+                xp.checkpoints.save(it, {"it": it} if with_metrics else None)
+
+    for killed in range(1, 40):
+        program(attempt_of(tmp_path / str(killed), monkeypatch), killed)
+        program(xp := attempt_of(tmp_path / str(killed), monkeypatch), 40)
+        assert [row.get("epoch") for row in History(xp.history).rows()] == [1, 2, 3, 4], killed
+
+
+def test_an_evaluation_of_a_completed_xp_adds_its_score_and_moves_no_row(start):
+    xp = start()
+    for number in range(5):
+        xp.link.push_metrics({"n": number})
+        xp.checkpoints.save(number) if number <= 2 else None
+    (xp.folder / ".xp/attempts/1/outcome.json").write_text('{"format": 1, "end": "completed"}')
+    xp = start()
+    xp.checkpoints.load_latest()
+    xp.link.push_metrics({"test": 9})
+    assert History(xp.history).rows() == [*({"n": n} for n in range(5)), {"test": 9}]
