@@ -6,15 +6,16 @@ while it starts, just before a blocking call, or in native code. Its parent then
 
 import os
 import signal
-from _thread import get_ident
 from collections.abc import Callable
 from functools import cache
+from threading import Timer, get_ident
 
 _IN_A_FORK = {
     signal.SIGHUP: signal.SIG_DFL,
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGUSR2: signal.SIG_IGN,  # Slurm may warn every process of a job.
 }
+_FORK_HOOKS_TIME = 0.05  # Seconds.
 _held: dict[int, set[signal.Signals]] = {}  # By the thread that is forking.
 
 
@@ -26,11 +27,14 @@ class OwnHandler:
         _watch_forks()
 
     def __call__(self, number: int, _frame: object) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() != self._pid:  # A fork has kept the program's handler, which calls ours.
+            if number != signal.SIGUSR2:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+        elif get_ident() in _held:
+            _repeat_after_fork(number)
+        else:
             self._handle(number)
-        elif number != signal.SIGUSR2:  # A fork has kept the program's handler, which calls ours.
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
 
 
 @cache
@@ -44,12 +48,25 @@ def _handled() -> set[signal.Signals]:
 
 def _hold() -> None:
     """Python discards the signals that a fork takes before its first line."""
-    _held[get_ident()] = _handled() - signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    signal.pthread_sigmask(signal.SIG_BLOCK, _held[get_ident()])
+    held = _held[get_ident()] = set()
+    if handled := _handled():
+        # Ctrl-C waits too, or it could end `_release` before its first line.
+        held |= {*handled, signal.SIGINT} - signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
 
 def _release() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _held.pop(get_ident(), ()))
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _held.get(get_ident(), ()))
+    except KeyboardInterrupt:
+        _repeat_after_fork(signal.SIGINT)
+    finally:
+        _held.pop(get_ident(), None)
+
+
+def _repeat_after_fork(number: int) -> None:
+    """Python drops what a handler raises in a fork's hooks, and the program would go on."""
+    Timer(_FORK_HOOKS_TIME, signal.pthread_kill, (get_ident(), number)).start()
 
 
 def _drop_handlers() -> None:

@@ -132,6 +132,26 @@ def test_interrupted_run_is_cancelled(project, number):
     assert ends(project) == [(1, "cancelled")]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2])
+def test_signal_that_comes_during_a_fork_ends_the_run(project, number):
+    program(project, "os.fork() or os._exit(0)", "import time; time.sleep(60)", "print('went on')")
+    project.write(
+        "proj/__init__.py",
+        f"""
+        import os, sys
+
+        def signal_this_process():
+            if sys._getframe(1).f_code.co_name == "main":
+                os.kill(os.getpid(), {number.value})
+
+        os.register_at_fork(before=signal_this_process)
+        """,
+    )
+    done = project.xp("run", code=128 + number)
+    assert not done.stdout and "Exception ignored" not in done.stderr
+    assert ends(project) == [(1, "cancelled")]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
 def test_program_that_listens_is_asked_to_stop_and_has_not_completed(project, number):
     process = project.train().start(XP, "run", "--", "--polite", "--gate", "never")
