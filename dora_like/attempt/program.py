@@ -11,6 +11,7 @@ from dora_like import console, distrib
 from dora_like.process import machine
 from dora_like.process.handlers import OwnHandler
 from dora_like.process.tracebacks import one_line
+from dora_like.process.wake_ups import do_nothing
 from dora_like.registry.attempts import Report
 from dora_like.registry.causes import Cause, CausedError, cause_in, cause_of_status
 from dora_like.runtime import stop
@@ -87,10 +88,6 @@ def shut_down(timeout: float) -> None:
         console.warn(f"the process group did not shut down in {timeout:g} s.")
         sys.stdout.flush()
         os._exit(0)
-
-
-def do_nothing(_number: int, _frame: object) -> None:
-    """A signal handler for a process that reads its signals from a pipe."""
 
 
 @contextmanager

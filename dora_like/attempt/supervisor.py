@@ -16,8 +16,9 @@ from typing import Any
 
 import msgspec
 
-from dora_like.attempt.program import do_nothing, report_of_status
+from dora_like.attempt.program import report_of_status
 from dora_like.process import children, machine, usage
+from dora_like.process.wake_ups import do_nothing, signals_to_pipe
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
 
@@ -76,7 +77,7 @@ class Supervisor(ABC):
 
     def watch(self) -> int:
         """Wait for the program to end, and return its exit status."""
-        wake_up = self._signals_to_pipe()
+        wake_up = self._listen()
         status, watched, unread, beat = None, [self._pipe, wake_up], b"", time.time()
         while True:
             if self.attempt and time.time() - beat > _HEARTBEAT:
@@ -141,12 +142,9 @@ class Supervisor(ABC):
         if pid := self.pid:  # Read once, since another thread may reap it.
             os.kill(pid, number)
 
-    def _signals_to_pipe(self) -> int:
-        readable, writable = os.pipe()
-        os.set_blocking(readable, False)
-        os.set_blocking(writable, False)
-        signal.set_wakeup_fd(writable)
-        for number in (*self.signals, signal.SIGCHLD):
+    def _listen(self) -> int:
+        readable, writable = signals_to_pipe()
+        for number in self.signals:
             signal.signal(number, do_nothing)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
         os.write(writable, bytes([signal.SIGCHLD]))  # The child may have ended already.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dora_like.process import children
+from dora_like.process.wake_ups import wait_for_child
 from dora_like.runtime import stop
 from dora_like.worker.job import RunningJob
 
@@ -49,7 +50,7 @@ def run_ranks(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
     status = 0
     while ranks:
-        pid, ended = os.wait()
+        pid, ended = wait_for_child(_reap_one)
         if pid in ranks:
             ranks.remove(pid)
             if ended and not status:
@@ -60,6 +61,11 @@ def run_ranks(
     signal.alarm(0)
     children.kill_descendants()
     return status, received
+
+
+def _reap_one() -> tuple[int, int] | None:
+    pid, status = os.waitpid(-1, os.WNOHANG)
+    return (pid, status) if pid else None
 
 
 def write_to_log(job: RunningJob, rank: int) -> None:

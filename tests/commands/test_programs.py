@@ -208,6 +208,29 @@ def test_a_command_that_saves_and_exits_0_on_a_signal_has_not_completed(bare, nu
 
 
 @pytest.mark.slow
+def test_a_command_gets_a_signal_that_did_not_wake_its_rank(bare):
+    """One that goes to another thread is as one that comes just before the wait begins."""
+    hook = """
+        import os, signal, sys, threading, time
+
+        def take_the_signal():
+            while not os.path.exists("started"):
+                time.sleep(0.05)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+        def on_event(event, args):
+            if event == "subprocess.Popen" and args[0] == "sh":
+                threading.Thread(target=take_the_signal, daemon=True).start()
+
+        sys.addaudithook(on_event)
+    """
+    site = bare.write("site/sitecustomize.py", hook).parent
+    script = "trap 'echo saved; exit' TERM; touch started; sleep 60 & wait"
+    done = bare.xp("run", "--", "sh", "-c", script, env={"PYTHONPATH": str(site)}, code=143)
+    assert done.stdout == "saved\n"
+
+
+@pytest.mark.slow
 def test_children_that_are_not_forked_have_the_xp(project):
     project.train("""
         import argparse, multiprocessing

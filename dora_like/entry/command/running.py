@@ -17,6 +17,7 @@ from dora_like.entry.command.line import CommandLine
 from dora_like.errors import XPError
 from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
+from dora_like.process.wake_ups import wait_for_child
 from dora_like.registry import scripts
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
@@ -97,7 +98,7 @@ class _Command:
             if stop.is_requested():
                 self._hear(signal.SIGUSR2, None)
             self._deliver()
-            return self._process.wait()
+            return wait_for_child(self._process.poll)
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 from dora_like import console, env
-from dora_like.attempt.program import do_nothing
 from dora_like.attempt.supervisor import SIGNAL_LAG
 from dora_like.backends.protocol import Situation
 from dora_like.errors import XPError
 from dora_like.process import children, devices
 from dora_like.process.tracebacks import one_line, show_error
+from dora_like.process.wake_ups import signals_to_pipe
 from dora_like.registry import files, packs
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.jobs import Ticket
@@ -119,11 +119,7 @@ class _Leader:
             os.execve(sys.executable, sys.orig_argv, {**environment, env.PACK_FRESH.name: "1"})
 
     def _listen(self) -> None:
-        self._wake_up, writable = os.pipe()
-        os.set_blocking(self._wake_up, False)
-        os.set_blocking(writable, False)
-        signal.set_wakeup_fd(writable)
-        signal.signal(signal.SIGCHLD, do_nothing)
+        self._wake_up, _ = signals_to_pipe()
         for number in stop.SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
