@@ -33,16 +33,17 @@ class NoCommand(XPError):
     """No line is sure to give the XP's signature."""
 
 
-def command_of(entry: Entry) -> str:
+def command_of(entry: Entry, for_others: bool = False) -> str:
     """Where there is none, a shell comment that says why."""
     try:
-        return reproducing_line(entry.registry, entry.sig)
+        return reproducing_line(entry.registry, entry.sig, for_others)
     except NoCommand as error:
         return f"# No command reproduces this XP: {error}."
 
 
-def reproducing_line(registry: Registry, sig: str) -> str:
-    """For a shell in the working directory."""
+def reproducing_line(registry: Registry, sig: str, for_others: bool = False) -> str:
+    """For a shell in the working directory. A line `for_others` shows no excluded argument, since
+    that is where a token goes."""
     if isinstance(registry, Copy):  # Its record and its program are another host's.
         raise NoCommand(f"it was pulled from {registry.remote}, and `xp info` there has its line")
     by_record = ["run", "-f", sig]
@@ -69,6 +70,8 @@ def reproducing_line(registry: Registry, sig: str) -> str:
         if root and _last_edit(root, str(registry.dir), now) < record.created:
             words = ["--"] * any(word.startswith("-") for word in record.argv) + record.argv
     is_plain = sig == signature(record.delta) and not (record.extends or record.choices)
+    if for_others and record.excluded:
+        words = None
     if words is None or not is_plain or not all(map(str.isprintable, words)):
         return shlex.join(["xp", *flags, *by_record])
     return shlex.join(["xp", *flags, "run", *words])

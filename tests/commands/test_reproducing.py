@@ -81,6 +81,16 @@ def test_argparse_with_odd_text_and_after_its_defaults_changed(project):
     assert fork != sig and (pasted(project, fork)[1], pasted(project, sig)[1]) == ("16", "8")
 
 
+def test_a_report_gives_a_line_that_shows_no_excluded_argument(project):
+    project.train(ARGPARSE.replace("(parser)", "(parser, exclude=['text'])"))
+    sig, _ = ran(project.xp("run", "--", "--lr=0.5", "--text=my-token"))
+    project.xp("run", "--", "--lr=0.25")
+    assert "my-token" in pasted(project, sig)[0]
+    project.xp("report", "-o", "report.html")
+    page = (project.root / "report.html").read_text()
+    assert "my-token" not in page and f"xp run -f {sig}" in page and "xp run -- --lr=0.25" in page
+
+
 def test_hydra_after_an_option_changed(project):
     project.train(HYDRA)
     project.write("conf/config.yaml", "defaults: [_self_, {db: a}]\ntext: ''\n")

@@ -108,7 +108,7 @@ def _details(
         lines = [packed(whole[name], points) if name in drawn else (None, 0) for name in metrics]
         return row, {
             "label": console.printable(labels[number]),
-            "command": command_of(entry),
+            "command": command_of(entry, for_others=True),
             "length": entry.summary.step or entry.summary.rows,
             "curves": [curve for curve, _ in lines],
             "strides": [stride for _, stride in lines],
