@@ -143,7 +143,7 @@ def describe_code(info: dict[str, Any]) -> list[str]:
     for span in info["made_by"]:
         if (code := (commit(span), span["code"])) != before:
             whose = "" if span["sig"] == info["sig"] else f" of XP {span['sig']}"
-            where = f"from step {span['first_step']}, attempt {span['attempt']}{whose}"
+            where = f"from row {span['first_step']}, attempt {span['attempt']}{whose}"
             lines.append(f"{where}: {commit(span) or 'no commit'}")
         before = code
     return ["the code changed on the way", *lines] if len(lines) > 1 else [commit(info)]

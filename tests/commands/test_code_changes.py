@@ -74,7 +74,7 @@ def test_code_that_changed_on_the_way_shows_everywhere(trained):
     assert commits(project)[project.sig] == f"{project.first} -> {fixed}"
     for command in (["info", "-f", project.sig], ["diff", project.sig, project.other]):
         shown = project.xp(*command).stdout
-        assert "changed on the way" in shown and f"from step 3, attempt 2: {fixed}" in shown
+        assert "changed on the way" in shown and f"from row 3, attempt 2: {fixed}" in shown
     project.xp("report", "g", "-o", "page.html")
     assert f"{project.first[:8]} -> {fixed[:8]}" in (project.root / "page.html").read_text()
 
