@@ -33,7 +33,7 @@ def shares_of(sent: Sequence[Wanted]) -> list[Share]:
 
 
 def most_gpu_hours(slurm: SlurmConfig, minutes: int | None) -> tuple[float, float]:
-    """For one run to the time limit, and with every requeue and retry that the config allows."""
+    """For one run to the time limit, and with every timeout and retry that the config allows."""
     if not slurm.gpus:
         return 0.0, 0.0
     once = slurm.gpus * minutes / 60 if minutes else float("inf")
@@ -49,7 +49,7 @@ def guard(shares: Sequence[Share], shape_of: Callable[[Wanted], Shape], limit: f
     if most > limit:
         count = console.plural(sum(share.xps for share in shares), "XP")
         question = (
-            f"{count} could use {hours(most)} GPU-hours, counting every requeue. "
+            f"{count} could use {hours(most)} GPU-hours, with every timeout and retry. "
             f"That is over max_gpu_hours={limit:g}. Submit them?"
         )
         if not console.confirm(question):

@@ -83,7 +83,7 @@ class Preview:
         if once:
             lines.append(
                 f"It could use {hours(once)} GPU-hours if each XP ran to its time limit, "
-                f"and {hours(most)} at most, with every requeue."
+                f"and {hours(most)} with every timeout and retry."
             )
         return "\n".join(lines)
 

@@ -194,7 +194,7 @@ def test_a_dry_run_for_another_site_warns_and_its_signatures_work(project):
         "grid", "g", "--dry-run", "--backend", "slurm", "-v", env={"PATH": "/nowhere"}
     )
     assert "warning:" in done.stderr and "#SBATCH --nodes=2" in done.stdout
-    assert "could use 8 GPU-hours" in done.stdout and "168 at most" in done.stdout
+    assert "could use 8 GPU-hours" in done.stdout and "168 with every timeout" in done.stdout
     [row] = project.json("grid", "g", "--dry_run")
     assert row["sig"] in done.stdout and project.info(row["sig"])["state"] == "NEW"
     assert not (project.outputs / "tickets").exists() and not (project.outputs / "grids").exists()

@@ -240,7 +240,7 @@ def test_the_worst_case_counts_every_trial(project):
     before = "launcher.slurm_(gpus=1, time=60, max_num_timeout=1, max_failures=0)"
     searching(project.train(), "trials=30, parallel=2", before=before)
     text = project.xp("grid", "g", "--dry_run").stdout
-    assert "28 more trials" in text and "30 GPU-hours" in text and "60 at most" in text
+    assert "28 more trials" in text and "30 GPU-hours" in text and "60 with every timeout" in text
     assert sum(row["max_gpu_hours"] for row in project.json("grid", "g", "--dry_run")) == 60
     refused = project.xp("grid", "g", "--max_gpu_hours", "59", code=1)
     assert "30 XPs could use 60 GPU-hours" in refused.stderr

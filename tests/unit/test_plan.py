@@ -112,7 +112,7 @@ def test_a_cycle_is_refused():
         plan(listed, {"a": a, "b": b}, SubmitRules())
 
 
-def test_the_most_gpu_hours_count_every_requeue_and_retry():
+def test_the_most_gpu_hours_count_every_timeout_and_retry():
     slurm = SlurmConfig(gpus=4, max_num_timeout=2, max_failures=1)
     assert most_gpu_hours(slurm, 30) == (2, 8)
     assert most_gpu_hours(SlurmConfig(gpus=1, dependents=2), 60) == (1, 3)
