@@ -31,6 +31,11 @@ def _by_deltas(xps: Sequence[XP]) -> tuple[list[str], str]:
     return names_of(xp.delta for xp in xps)
 
 
+def _rows_up_to(last: float, steps: Sequence[float | None]) -> int:
+    beyond = (row for row, step in enumerate(steps) if step is not None and step > last)
+    return next(beyond, len(steps))
+
+
 class View:
     def __init__(
         self,
@@ -81,13 +86,22 @@ class View:
             return Summary() if is_empty else self._reader(sheep).summary()
 
         summaries = console.tracked("Reading metrics", summary, flock, files.overlapped)
-        if self._trim is not None:
-            rows = summaries[checked_index(self._trim, len(flock))].rows
-        elif self._trim_last:
-            rows = min((summary.rows for summary in summaries if summary.rows), default=0)
-        else:
+        if self._trim is None and not self._trim_last:
             return summaries
-        return [Summary().plus(history[:rows]) for history in self._histories(flock)]
+        return self._trimmed(flock, summaries)
+
+    def _trimmed(self, flock: Sequence[Sheep], summaries: Sequence[Summary]) -> list[Summary]:
+        """At a step if every XP has steps, since they may log at different rates. Else at a row."""
+        shortest_of = begun = [summary for summary in summaries if summary.rows]
+        if self._trim is not None:
+            shortest_of = [summaries[checked_index(self._trim, len(flock))]]
+        histories = self._histories(flock)
+        if begun and all(summary.step is not None for summary in (*begun, *shortest_of)):
+            last = min(summary.step or 0 for summary in shortest_of)
+            lengths = [_rows_up_to(last, self._reader(sheep).steps) for sheep in flock]
+        else:
+            lengths = [min((summary.rows for summary in shortest_of), default=0)] * len(flock)
+        return [Summary().plus(rows[:n]) for rows, n in zip(histories, lengths, strict=True)]
 
     def _histories(self, flock: Sequence[Sheep]) -> list[list[dict[str, Any]]]:
         return files.overlapped(lambda sheep: self._reader(sheep).rows(), flock)

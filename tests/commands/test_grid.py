@@ -241,6 +241,29 @@ def test_grids_are_listed_with_dotted_names_and_found_from_a_subfolder(project):
 
 
 @pytest.mark.slow
+def test_trim_compares_xps_at_one_step_however_often_they_log(project):
+    project.train("""
+        import argparse
+        from dora_like import argparse_main, get_xp
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--every", type=int, default=0)
+        parser.add_argument("--rows", type=int, default=0)
+
+        @argparse_main(parser)
+        def main():
+            xp = get_xp()
+            for row in range(1, xp.cfg.rows + 1):
+                xp.link.push_metrics({"at": row * xp.cfg.every}, step=row * xp.cfg.every)
+    """)
+    project.grid(
+        "launcher(every=10, rows=9)\nlauncher(every=20, rows=3)\nlauncher(every=50, rows=4)"
+    )
+    project.finish()
+    assert [row["metrics"]["at"] for row in project.submit("--trim_last")] == [60, 60, 50]
+    assert [row["metrics"]["at"] for row in project.submit("--trim", "0")] == [90, 60, 50]
+
+
+@pytest.mark.slow
 def test_an_explorer_chooses_the_columns_and_trim_cuts_the_histories(project):
     project.train().write(
         "grids/g.py",
