@@ -62,7 +62,8 @@ def _report_of(rank: int, raised: BaseException | None) -> Report:
         return Report(rank, host, "interrupted", signal=getattr(raised, "signal", "SIGINT"))
     if raised is None or (isinstance(raised, SystemExit) and raised.code in (None, 0)):
         # Once asked to stop, a program that exits or has a handler may have cut its work short.
-        cut_short = stop.is_requested() and (raised is not None or stop.has_own_handler())
+        may_have_left = raised is not None or stop.has_own_handler() or stop.may_have_lost_a_child()
+        cut_short = stop.is_requested() and may_have_left
         return Report(rank, host, "interrupted" if stop.was_heeded() or cut_short else "ok")
     if isinstance(raised, SystemExit) and isinstance(raised.code, int):
         error, cause = f"exit status {raised.code}", cause_of_status(raised.code)

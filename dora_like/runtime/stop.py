@@ -5,7 +5,9 @@ pipe, so that a supervisor can set it too, and a thread can wait for it. A comma
 processes away from that pipe, so its flag is a file on the local disk.
 """
 
+import mmap
 import os
+import resource
 import select
 import signal
 import sys
@@ -24,7 +26,8 @@ _pipe: tuple[int, int] | None = None
 _callbacks: list[Callable[[], Any]] = []
 _callback_thread: Any = None
 _program = 0  # The pid of a job's program.
-_heeded = False
+_heeded: mmap.mmap | None = None  # One byte, made with the pipe. A fork may set it too.
+_had_sigterm = False
 _listened_to = False
 _has_unseen_handler = False
 
@@ -72,8 +75,8 @@ def _run_callbacks(readable: int) -> None:
 
 
 def _heed() -> None:
-    global _heeded
-    _heeded = True
+    assert _heeded
+    _heeded[0] = True
     if folder := env.STOP_FOLDER.get():
         with suppress(OSError), open(f"{folder}/{HEEDED}", "w"):
             pass
@@ -87,9 +90,9 @@ def finish_callbacks() -> None:
 
 def flag() -> tuple[int, int]:
     """The pipe. Call this before a fork to share it with the child."""
-    global _pipe
+    global _pipe, _heeded
     if _pipe is None:
-        _pipe = os.pipe()
+        _pipe, _heeded = os.pipe(), mmap.mmap(-1, 1)
     return _pipe
 
 
@@ -115,14 +118,23 @@ def is_listened_to() -> bool:
 
 
 def was_heeded() -> bool:
-    """Whether the program has seen that it was asked to stop."""
-    return _heeded
+    """Whether the program, or a fork of it, has seen that it was asked to stop."""
+    return bool(_pipe and _heeded and _heeded[0])
 
 
 def has_own_handler() -> bool:
     """Such a program may cut its work short without asking `should_stop`."""
     handlers = map(signal.getsignal, SIGNALS)
     return not all(isinstance(handler, signal.Handlers | OwnHandler) for handler in handlers)
+
+
+def may_have_lost_a_child() -> bool:
+    """Some sites send SIGTERM to every process, and only our handler let the program outlive it."""
+    return _had_sigterm and _has_outlived_a_child()
+
+
+def _has_outlived_a_child() -> bool:
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
 
 
 def note_unseen_handler() -> None:
@@ -133,7 +145,7 @@ def note_unseen_handler() -> None:
 
 def may_heed_signals() -> bool:
     """Whether a signal may have ended the program before its supervisor has had it too."""
-    return _has_unseen_handler or has_own_handler()
+    return _has_unseen_handler or has_own_handler() or (_listened_to and _has_outlived_a_child())
 
 
 def unshare_flag() -> None:
@@ -165,6 +177,8 @@ def _listen() -> None:
 
 
 def _on_sigterm(number: int) -> None:
+    global _had_sigterm
+    _had_sigterm = True
     if env.STOP_FOLDER.get():
         request_stop()
     elif not is_requested():  # The supervisor decides: another rank may have failed.

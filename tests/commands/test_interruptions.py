@@ -90,6 +90,32 @@ def test_a_warned_job_is_requeued_unless_it_has_done_its_work(either_project):
     assert "No space left" in flock.infos["cannot_save"]["reason"]
 
 
+IN_A_CHILD = """
+import multiprocessing
+def work():
+    note("looping")
+    while attempt == 1 and not {}:
+        time.sleep(0.05)
+xp.should_stop()
+child = multiprocessing.get_context("fork").Process(target=work)
+child.start(), note("child", child=child.pid, parent=os.getppid()), child.join()
+"""
+
+
+def test_a_program_whose_child_was_cut_short_has_not_completed(either_project):
+    asks, deaf = IN_A_CHILD.format("xp.should_stop()"), IN_A_CHILD.format("False")
+    flock = Flock(either_project, asks={"before": asks}, killed={"before": deaf})
+    flock.reach("looping")
+    flock.reach("child")
+    flock.warn("asks")
+    [ids] = flock.events("killed", "child")
+    either_project.run("kill", ids["child"], ids["parent"])  # As a site that signals them all.
+    assert flock.finish() == {
+        "asks": "COMPLETED timeout completed",
+        "killed": "CANCELLED cancelled",
+    }
+
+
 def test_should_stop_turns_true_on_the_same_step_when_one_rank_is_warned(either_project):
     before = "note('supervisor', parent=os.getppid())"
     flock = Flock(
