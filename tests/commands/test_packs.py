@@ -194,6 +194,22 @@ def test_one_import_serves_all_where_a_fork_is_safe(project, line, importers, dr
     assert ("a fresh process" in project.logs()) == (importers == 2)
 
 
+def in_turn(project, line, value):
+    """The `value` that each of two XPs of one slot gets, if the import has this `line`."""
+    project.train(f"""
+        import argparse, multiprocessing as mp, os, sys, tempfile
+        from dora_like import argparse_main, get_xp
+        {line}
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--n")
+        @argparse_main(parser)
+        def main():
+            get_xp().link.push_metrics(dict(own={value}))
+    """)
+    rows = packed(project, "slots=1", "launcher(n=1), launcher(n=2)").finish("--check")
+    return [row["metrics"]["own"] for row in rows]
+
+
 @pytest.mark.parametrize(
     ("line", "value"),
     [
@@ -204,18 +220,21 @@ def test_one_import_serves_all_where_a_fork_is_safe(project, line, importers, dr
     ],
 )
 def test_no_xp_gets_what_the_import_kept_for_another(project, line, value):
-    project.train(f"""
-        import argparse, os, sys, tempfile
-        from dora_like import argparse_main, get_xp
-        {line}
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--n")
-        @argparse_main(parser)
-        def main():
-            get_xp().link.push_metrics(dict(own={value}))
-    """)
-    rows = packed(project, "slots=1", "launcher(n=1), launcher(n=2)").finish()
-    assert [row["metrics"]["own"] for row in rows] == ["--n=1", "--n=2"]
+    assert in_turn(project, line, value) == ["--n=1", "--n=2"]
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("SUM = mp.RawValue('i')", "setattr(SUM, 'value', SUM.value + 1) or SUM.value"),
+        ("DONE = mp.Event()", "(1 + DONE.is_set(), DONE.set())[0]"),
+        ("OUT, IN = mp.Pipe(False)", "(1 + OUT.poll(), IN.send(0))[0]"),
+        ("SEEN = mp.Manager().list()", "SEEN.append(0) or len(SEEN)"),
+        ("import torch; SUM = torch.zeros(1).share_memory_()", "SUM.add_(1)"),
+    ],
+)
+def test_no_xp_sees_what_another_wrote_to_the_imports_shared_objects(project, line, value):
+    assert in_turn(project, line, value) == [1, 1]
 
 
 def test_one_xp_that_keeps_failing_or_kills_its_group_spares_the_rest(project):

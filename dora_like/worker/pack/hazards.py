@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +16,9 @@ import psutil
 from dora_like.registry import files
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
+_SHARES = "keeps shared memory, a pipe, a socket or a process"
 _UNSHARED = {
+    "SemLock": _SHARES,
     **dict.fromkeys(("Random", "RandomState", "Generator"), "keeps a random generator"),
     "TemporaryDirectory": "keeps a temporary folder",
 }
@@ -44,6 +47,7 @@ class ImportWatch:
     def __init__(self, argv: list[str]) -> None:
         sys.argv = self._arguments = _Arguments([sys.argv[0], *argv])
         self._random, self._files = random.getstate(), _files_being_read()
+        self._channels = _channels()
 
     def hazard(self, own_modules: list[ModuleType], splits_gpus: bool) -> str:
         """As in "the program's import starts threads". Empty if a fork is as good as new."""
@@ -58,6 +62,8 @@ class ImportWatch:
             return "seeds or uses a random generator"
         if opened := _files_being_read() - self._files:
             return f"keeps {min(opened)} open"
+        if _channels() - self._channels:
+            return _SHARES
         texts = (files.read_bytes(module.__file__ or "") or b"" for module in own_modules)
         if splits_gpus and any(b"_VISIBLE_DEVICES" in text for text in texts):
             return "may read which GPUs it has"
@@ -70,6 +76,19 @@ def _files_being_read() -> set[str]:
     return {
         one.path for one in psutil.Process().open_files() if getattr(one, "mode", "r") not in "wa"
     }
+
+
+def _channels() -> set[object]:
+    """Through which one fork's writes would reach another, as with a `multiprocessing.Value`."""
+    found: set[object] = {child.pid for child in psutil.Process().children()}
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+                found.add((name, status.st_ino))
+    with suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        found.update(line for line in mappings if line.split()[1] == b"rw-s")
+    return found
 
 
 def _has_opened_a_gpu() -> bool:
