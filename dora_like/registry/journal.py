@@ -1,12 +1,14 @@
-"""A file of JSON lines that one process appends to, and that others follow.
+"""A file of JSON lines that one process at a time appends to, and that others follow.
 
 A line counts once its newline is there. The file only grows, or is replaced whole. A reader that
 comes back with its `Place` gets the lines added since, or is told to start again.
 """
 
+import fcntl
 import os
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -61,6 +63,31 @@ def append(path: str, lines: list[str]) -> int:
     finally:
         os.close(descriptor)
     return len(content)
+
+
+@contextmanager
+def turn_to_write(path: str) -> Iterator[None]:
+    """Among this host's processes. A lock on a folder never reaches an NFS server."""
+    folder = None
+    with suppress(OSError):
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        fcntl.flock(folder, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        if folder is not None:
+            with suppress(OSError):
+                fcntl.flock(folder, fcntl.LOCK_UN)  # A fork may keep the descriptor.
+            os.close(folder)
+
+
+def version(path: str) -> tuple[int, int] | None:
+    """It changes with each write from this host."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size
 
 
 def _join(lines: list[str]) -> bytes:

@@ -7,7 +7,8 @@ there are, and rows that the program never loaded, or drops, are set aside and n
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from dora_like.runtime.annotations import ANNOTATION, Annotator
 _SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
 _ALWAYS_COMPARED = 256  # Rows. See `_only_grew`.
 _writing = threading.RLock()  # A preemption callback may push from its own thread.
+_turns: set[str] = set()  # The journals that this process is writing.
 
 before_push: list[Callable[[], None]] = []  # Called on every rank.
 # On rank 0, with the number of rows, and the newest with its step.
@@ -57,6 +59,8 @@ class Link:
         self._unsummarised = 0
         self._resumed_at: int | None = None  # The disk holds later rows, until the next write.
         self._noted = ("", 0)  # An attempt, and the first row that it is known to have pushed.
+        self._version: tuple[int, int] | None = None  # Of the journal, as we last left it.
+        self._caught_up = journal.Place(), 0  # With other processes: how far, and how many rows.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(
@@ -67,6 +71,8 @@ class Link:
     def load(self) -> None:
         """Fill `history` with the rows of earlier attempts, so that pushes continue them."""
         if self._reader:
+            self._version = journal.version(self._reader.journal)
+            self._caught_up = journal.Place(), 0
             self.history[:] = self._read(self._reader)
             self._loaded, self._resumed_at = True, None
 
@@ -84,14 +90,57 @@ class Link:
             self._presumed = set(flatten(rows[-1])) if is_restored else set()
 
     def _commit_to_resuming(self) -> None:
-        self._presumed = self._presumed or None  # It has saved first, as was presumed.
-        if self._resumed_at is not None:
-            self.update_history(self.history)
+        with self._turn():
+            self._presumed = self._presumed or None  # It has saved first, as was presumed.
+            if self._resumed_at is not None:
+                self.update_history(self.history)
+
+    @contextmanager
+    def _turn(self, replaces: bool = False) -> Iterator[None]:
+        """Around each write, since the program's children may push too."""
+        with _writing:
+            if not self._reader or rank() != 0 or (path := self._reader.journal) in _turns:
+                yield
+                return
+            with journal.turn_to_write(path):
+                if self._loaded and journal.version(path) != self._version:
+                    self._catch_up(path, replaces)
+                elif not (self._loaded or replaces) and self._attempt_has_pushed():
+                    self.load()
+                _turns.add(path)
+                try:
+                    yield
+                finally:
+                    _turns.remove(path)
+                    self._version = journal.version(path)
+
+    def _attempt_has_pushed(self) -> bool:
+        attempt = env.ATTEMPT.get()
+        return self._is_ours(attempt) and pushes.first_row(attempt) is not None
+
+    def _catch_up(self, path: str, replaces: bool) -> None:
+        """With the rows of other processes. A caller that `replaces` them has not seen them."""
+        place, known = self._caught_up
+        if not (added := journal.read(path, place)):
+            return
+        known = known if added.start.end else 0
+        rows = [row or {} for row in decode_lines(added.content)]
+        row_steps = list(map(take_step, rows))
+        lines = list(map(encode_line, rows, row_steps))
+        if lines == self._lines[known:]:  # NFS had given an old version.
+            return
+        self._resumed_at, self._presumed, self._later_rows = None, None, []
+        if replaces:
+            self._loaded = False
+            return
+        self.history[known:], self._steps[known:], self._lines[known:] = rows, row_steps, lines
+        self._caught_up = added.end, len(self._lines)
+        self._can_append = bool(self._lines) and not added.torn
 
     def push_metrics(self, metrics: Mapping[str, Any], step: float | None = None) -> None:
         """Add one row. With a `step`, it goes on from the rows of earlier attempts."""
         row = plain_row(metrics)
-        with _writing:
+        with self._turn():
             later, self._later_rows = self._later_rows, []
             if (
                 later
@@ -112,7 +161,7 @@ class Link:
         """Replace all rows. `history` may be `self.history`, changed in place."""
         if isinstance(history, str) or not isinstance(history, Sequence):
             raise XPError(f"a history must be a list of dicts, not {type(history).__name__}.")
-        with _writing:
+        with self._turn(replaces=True):
             self._presumed = None
             if not self._only_grew(history):
                 self._update(history, pushed=False)
@@ -141,8 +190,8 @@ class Link:
         return all(map(is_stored, range(known - 4, known)))
 
     def _settle(self) -> None:
-        with _writing:
-            if self._uncompared is not None:
+        if self._uncompared is not None:
+            with self._turn():
                 count = min(len(self._uncompared), len(self._lines))
                 self._update([*self._uncompared[:count], *self.history[count:]], pushed=False)
 
