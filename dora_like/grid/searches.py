@@ -8,8 +8,8 @@ from dataclasses import replace
 from dora_like import console
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.grid.binding import Binding
 from dora_like.grid.cost import Share
+from dora_like.grid.earlier_trials import renamed_into, template_of
 from dora_like.grid.listing import Listing, SearchCall, Template
 from dora_like.registry import searches
 from dora_like.registry.jobs import Job
@@ -18,7 +18,7 @@ from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP, read_xp
 from dora_like.search.results import Results
-from dora_like.search.trials import Trials, argv_of
+from dora_like.search.trials import Trials
 from dora_like.shepherd.plan import SENDS, Feed, Verb, Wanted, decide
 from dora_like.shepherd.searches import has_jobs, job_of, live_jobs, release_jobs
 from dora_like.state.observe import Observer
@@ -35,8 +35,9 @@ class Searches:
             name: replace(deepcopy(search), is_listed=False)
             for name, search in self._stored.items()
         }
+        gone = [one for name, one in self._stored.items() if name not in self._calls]
         for name, call in self._calls.items():
-            old = self._ours.get(name, call.search)
+            old = self._ours.get(name) or renamed_into(call, gone) or call.search
             self._ours[name] = replace(
                 call.search, trials=old.trials, known=old.known, token=old.token, end=old.end,
                 why=old.why,
@@ -53,8 +54,9 @@ class Searches:
         return self._calls.get(search.name) or next(alike, None)
 
     def _list(self, call: SearchCall, search: Search, trial: Trial) -> None:
-        trial.sig = self._listing.add(_template_of(call, search, trial)).sig
-        trial.differs = trial.sig in call.template.program.lookup.differing
+        if template := template_of(call, search, trial):
+            trial.sig = self._listing.add(template).sig
+            trial.differs = trial.sig in call.template.program.lookup.differing
 
     def advance(self, rules: SubmitRules) -> None:
         """Find the evidence, and the first trials for each search that needs jobs."""
@@ -130,15 +132,16 @@ class Searches:
                 continue
             self._stored[name], call = now, self._host(search)
             for trial in _merge(search, before, now):
-                if call is None:
+                template = call and template_of(call, search, trial)
+                if template is None:
                     dropped.append(trial.sig)
                 elif trial.sig not in self._listing.wanted:
-                    listed.append(self._adopt(call, search, trial))
+                    listed.append(self._adopt(template, search, trial))
         return listed, dropped
 
-    def _adopt(self, call: SearchCall, search: Search, trial: Trial) -> Wanted:
+    def _adopt(self, template: Template, search: Search, trial: Trial) -> Wanted:
         """Its job has looked it up already."""
-        template, recorded = _template_of(call, search, trial), read_xp(self._registry, trial.sig)
+        recorded = read_xp(self._registry, trial.sig)
         xp = XP(self._registry.dora, trial.sig, template.argv, recorded.delta, search.excluded)
         xp.origin = recorded.origin
         return self._listing.want(template, xp)
@@ -167,11 +170,6 @@ class Searches:
             if now and now != stored:
                 return True
         return False
-
-
-def _template_of(call: SearchCall, search: Search, trial: Trial) -> Template:
-    argv = argv_of(call.template.program.main, search.argv, trial.point)
-    return call.template._replace(binding=Binding(None, [], call.template.binding.line, argv))
 
 
 def _asks_for(template: Template, job: Job) -> bool:

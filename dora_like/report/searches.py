@@ -77,6 +77,7 @@ class Progress:
         search = self._search
         known = self._ended(search.known)
         cancelled = [one.sig for one in known if self._results[one.sig].state is State.CANCELLED]
+        kept = [one.sig for one in self._ended(search.trials) if one.differs]
         text = f"Search for {self.mode} {self.metric}"
         if isinstance(self._registry, Copy):
             text += f" on {self._registry.remote}"
@@ -90,8 +91,10 @@ class Progress:
         if best := self._best([*search.known, *search.trials]):
             name = name_of(best.point.items())
             text += f" Best: {self._final(best):.4g}, by {best.sig} ({name})."
-        elif done:
+        elif done > len(kept):
             text += " None has completed with a value."
+        if kept:
+            text += f" Left out, since kept with other defaults: {some(kept)}."
         if cancelled:
             text += f" Not run, since cancelled before: {some(cancelled)}."
         return printable(f"{text} {self._outlook()}".rstrip())

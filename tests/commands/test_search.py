@@ -214,6 +214,50 @@ def test_an_edit_to_a_default_stops_it_rather_than_mix_two_experiments(project):
     assert [row["steps"] for row in project.finish("--on_drift", "fork")] == [10] * 3
 
 
+SUMS = """
+    import dataclasses
+    from dora_like import get_xp, typed_main
+
+    Config = dataclasses.make_dataclass("Config", [(k, float, v) for k, v in {}.items()])
+
+    @typed_main(Config, {})
+    def main(cfg):
+        get_xp().link.push_metrics(dict(loss=sum(vars(cfg).values())))
+"""
+
+
+def searching_sums(project, defaults, settings, key, trials, before=""):
+    project.train(SUMS.format(defaults, settings))
+    space = {key: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]}
+    return searching(project, f"trials={trials}", space, before, metric="loss")
+
+
+@pytest.mark.parametrize(("key", "bound"), [("rate", "wd"), ("lr", "decay")])
+def test_it_goes_on_after_a_searched_or_a_bound_key_is_renamed(project, key, bound):
+    searching_sums(project, {"lr": 1, "wd": 0}, "", "lr", 2, "launcher.bind_(wd=1)")
+    first = sigs(project.finish())
+    renamed = {old: new for old, new in (("lr", key), ("wd", bound)) if old != new}
+    edited = project, {key: 1, bound: 0}, f"renamed={renamed}", key
+    assert sigs(searching_sums(*edited, 2, f"launcher.bind_({bound}=1)").finish()) == first
+    rows = searching_sums(*edited, 3, f"launcher.bind_({bound}=1)").finish("--check")
+    assert sigs(rows)[:2] == first and [row["attempts"] for row in rows] == [1, 1, 1]
+    assert "3 of 3 trials done." in table(project)
+
+
+def test_trials_of_a_key_that_is_gone_leave_the_grid(project):
+    first = sigs(searching_sums(project, {"lr": 1, "wd": 0}, "", "lr", 2).finish())
+    rows = searching_sums(project, {"wd": 0}, "", "wd", 2).finish("--check")
+    assert len(rows) == 2 and not set(first) & set(sigs(rows))
+
+
+def test_it_names_the_trials_that_were_kept_with_other_defaults(project):
+    first = sigs(searching_sums(project, {"lr": 1}, "", "lr", 2).finish())
+    searching_sums(project, {"lr": 1, "drop": 5}, "added={'drop': 0}", "lr", 3)
+    project.finish("--on_drift", "keep")
+    best, left_out = table(project).split("Best: 5.")[1].split("other defaults:")
+    assert all(sig in left_out and sig not in best for sig in first)
+
+
 def test_commands_under_a_pack_run_no_more_at_once_than_parallel(project):
     project.write(
         "fit.sh",
