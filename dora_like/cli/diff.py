@@ -21,7 +21,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
     pair = entries.load(registry, [registry.find(args.a), registry.find(args.b)])
     with console.Progress("Comparing"):
         found = diff.diff(pair[0], pair[-1])
-    query_flags.warn_of_damage(pair)
+    query_flags.warn_of_problems(pair)
     for entry in pair:
         if not entry.problem and not entry.config():
             console.warn(

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
         print("\n".join(formats.as_markdown(listed) if args.markdown else _table(listed, found)))
     for note in listed.notes:
         console.say(note)
-    query_flags.warn_of_damage(found.matching)
+    query_flags.warn_of_problems(found.matching)
 
 
 def _table(listed: listing.Listing, found: Found) -> list[str]:

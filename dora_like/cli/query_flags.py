@@ -11,6 +11,7 @@ from dora_like.errors import UsageError
 from dora_like.registry.store import Registry
 from dora_like.report import entries, pulled
 from dora_like.report.filters import parse_filter
+from dora_like.report.means import name_some
 from dora_like.report.query import Found, Query
 
 _MOST_WARNINGS = 8
@@ -61,7 +62,11 @@ def find(args: argparse.Namespace, registry: Registry) -> Found:
     return found
 
 
-def warn_of_damage(shown: Sequence[entries.Entry]) -> None:
+def warn_of_problems(shown: Sequence[entries.Entry]) -> None:
+    if stale := [entry.sig for entry in shown if entry.sheep.out_of_date]:
+        console.warn(
+            f"a parent has been submitted again since {name_some(stale, 'out-of-date')} ran."
+        )
     problems = entries.problems(shown)
     for problem in problems[:_MOST_WARNINGS]:
         console.warn(problem)

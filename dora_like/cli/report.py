@@ -29,7 +29,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
     title = " ".join(args.targets) or project.root.name
     content = page.render(found, title, metric, query_flags.axis(args, found)).encode()
     files.write_whole(path, content)
-    query_flags.warn_of_damage(found.shown)
+    query_flags.warn_of_problems(found.shown)
     if args.json:
         print_json({"path": path, "bytes": len(content), "xps": len(found.shown)})
     else:

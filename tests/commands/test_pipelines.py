@@ -35,6 +35,8 @@ def test_a_pipeline_runs_in_order_through_a_failed_and_retried_parent(either_pro
     project.finish("--replace_done", "text=pre")
     rows = project.finish("--check")
     assert rows[1]["reason"] == f"out of date: parent {pre} was submitted again"
+    for flags in (["--latex"], ["--csv"]):
+        assert f"out-of-date XPs ({rows[1]['sig']}" in project.xp("ls", "g", *flags).stderr
     assert [row["attempts"] for row in rows] == [3, 1, 1, 1]
 
 
