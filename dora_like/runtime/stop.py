@@ -134,6 +134,8 @@ def may_have_lost_a_child() -> bool:
 
 
 def _has_outlived_a_child() -> bool:
+    if "multiprocessing.popen_forkserver" in sys.modules:  # Their server waits for those.
+        return True
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
 
 

@@ -102,6 +102,20 @@ child.start(), note("child", child=child.pid, parent=os.getppid()), child.join()
 """
 
 
+def test_sigterm_that_kills_a_fork_servers_child_is_no_success(project):
+    before = """
+import multiprocessing
+xp.should_stop()
+child = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=[600])
+child.start(), note("child", child=child.pid, parent=os.getppid()), child.join()
+"""
+    flock = Flock(project.train(), xp={"before": before})
+    flock.reach("child")
+    [ids] = flock.events("xp", "child")
+    project.run("kill", ids["parent"], ids["child"])
+    assert flock.finish() == {"xp": "CANCELLED cancelled"}
+
+
 def test_a_program_whose_child_was_cut_short_has_not_completed(either_project):
     asks, deaf = IN_A_CHILD.format("xp.should_stop()"), IN_A_CHILD.format("False")
     flock = Flock(either_project, asks={"before": asks}, killed={"before": deaf})

@@ -229,6 +229,7 @@ def test_no_xp_gets_what_the_import_kept_for_another(project, line, value):
         ("SUM = mp.RawValue('i')", "setattr(SUM, 'value', SUM.value + 1) or SUM.value"),
         ("DONE = mp.Event()", "(1 + DONE.is_set(), DONE.set())[0]"),
         ("OUT, IN = mp.Pipe(False)", "(1 + OUT.poll(), IN.send(0))[0]"),
+        ("TMP = tempfile.TemporaryFile(buffering=0)", "TMP.write(b'.') and TMP.tell()"),
         ("SEEN = mp.Manager().list()", "SEEN.append(0) or len(SEEN)"),
         ("import torch; SUM = torch.zeros(1).share_memory_()", "SUM.add_(1)"),
     ],

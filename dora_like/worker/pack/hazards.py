@@ -16,7 +16,7 @@ import psutil
 from dora_like.registry import files
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
-_SHARES = "keeps shared memory, a pipe, a socket or a process"
+_SHARES = "keeps shared memory, an unnamed file, a pipe, a socket or a process"
 _UNSHARED = {
     "SemLock": _SHARES,
     **dict.fromkeys(("Random", "RandomState", "Generator"), "keeps a random generator"),
@@ -84,7 +84,8 @@ def _channels() -> set[object]:
     for name in os.listdir("/dev/fd"):
         with suppress(OSError):
             status = os.fstat(int(name))
-            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            is_unnamed = status.st_nlink == 0  # As a `TemporaryFile` is.
+            if is_unnamed or stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
                 found.add((name, status.st_ino))
     with suppress(OSError), open("/proc/self/maps", "rb") as mappings:
         found.update(line for line in mappings if line.split()[1] == b"rw-s")
