@@ -1,6 +1,7 @@
 """A grid's Sheep as a table or as JSON. It reads only the metrics added since it last looked."""
 
 import marshal
+import math
 import os
 import sys
 import time
@@ -15,7 +16,7 @@ from dora_like.identity.names import names_of
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import files
 from dora_like.registry.history import History
-from dora_like.registry.rows import Summary
+from dora_like.registry.rows import Row, Summary, flatten
 from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import State
 from dora_like.report import table
@@ -31,9 +32,14 @@ def _by_deltas(xps: Sequence[XP]) -> tuple[list[str], str]:
     return names_of(xp.delta for xp in xps)
 
 
-def _rows_up_to(last: float, steps: Sequence[float | None]) -> int:
-    beyond = (row for row, step in enumerate(steps) if step is not None and step > last)
-    return next(beyond, len(steps))
+def _up_to_step(last: float, rows: list[Row], steps: Sequence[float | None]) -> list[Row]:
+    """The rows before the first that is beyond that step, and later ones of metrics that lag.
+    A metric that never gets there has another axis, such as epochs."""
+    pairs = [(row, -math.inf if at is None else at) for row, at in zip(rows, steps, strict=True)]
+    first = next((number for number, (_, at) in enumerate(pairs) if at > last), len(pairs))
+    on_the_axis = {key for row, at in pairs if at >= last for key in flatten(row)}
+    late = [row for row, at in pairs[first:] if -math.inf < at <= last]
+    return rows[:first] + [row for row in late if flatten(row).keys() <= on_the_axis]
 
 
 class View:
@@ -53,6 +59,7 @@ class View:
         self._explorer, self._stop_rules, self._best = explorer, stop_rules or {}, best
         self._trim, self._trim_last, self._sort, self._reverse = trim, trim_last, sort, reverse
         self._readers: dict[str, History] = {}
+        self._cut: list[list[Row]] = []  # The histories, as they were last trimmed.
         self._shown_traceback = False
         self._name, self._created = name, created
         self._names: tuple[list[str], str] = [], ""
@@ -98,10 +105,12 @@ class View:
         histories = self._histories(flock)
         if begun and all(summary.step is not None for summary in (*begun, *shortest_of)):
             last = min(summary.step or 0 for summary in shortest_of)
-            lengths = [_rows_up_to(last, self._reader(sheep).steps) for sheep in flock]
+            steps = [self._reader(sheep).steps for sheep in flock]
+            self._cut = [_up_to_step(last, *pair) for pair in zip(histories, steps, strict=True)]
         else:
-            lengths = [min((summary.rows for summary in shortest_of), default=0)] * len(flock)
-        return [Summary().plus(rows[:n]) for rows, n in zip(histories, lengths, strict=True)]
+            count = min((summary.rows for summary in shortest_of), default=0)
+            self._cut = [rows[:count] for rows in histories]
+        return [Summary().plus(rows) for rows in self._cut]
 
     def _histories(self, flock: Sequence[Sheep]) -> list[list[dict[str, Any]]]:
         return files.overlapped(lambda sheep: self._reader(sheep).rows(), flock)
@@ -130,7 +139,7 @@ class View:
             metrics = [
                 self._processed(sheep, history[: summary.rows], problems)
                 for sheep, history, summary in zip(
-                    flock, self._histories(flock), summaries, strict=True
+                    flock, self._cut or self._histories(flock), summaries, strict=True
                 )
             ]
         else:

@@ -254,6 +254,9 @@ def test_trim_compares_xps_at_one_step_however_often_they_log(project):
             xp = get_xp()
             for row in range(1, xp.cfg.rows + 1):
                 xp.link.push_metrics({"at": row * xp.cfg.every}, step=row * xp.cfg.every)
+                before = (row - 1) * xp.cfg.every
+                xp.link.push_metrics({"late": before}, step=before)
+                xp.link.push_metrics({"epoch": row}, step=row)
     """)
     project.grid(
         "launcher(every=10, rows=9)\nlauncher(every=20, rows=3)\nlauncher(every=50, rows=4)"
@@ -261,6 +264,7 @@ def test_trim_compares_xps_at_one_step_however_often_they_log(project):
     project.finish()
     assert [row["metrics"]["at"] for row in project.submit("--trim_last")] == [60, 60, 50]
     assert [row["metrics"]["at"] for row in project.submit("--trim", "0")] == [90, 60, 50]
+    assert project.submit("--trim_last")[0]["metrics"] == {"at": 60, "late": 60, "epoch": 6}
 
 
 @pytest.mark.slow
