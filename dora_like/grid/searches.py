@@ -37,7 +37,11 @@ class Searches:
         }
         gone = [one for name, one in self._stored.items() if name not in self._calls]
         for name, call in self._calls.items():
-            old = self._ours.get(name) or renamed_into(call, gone) or call.search
+            old = self._ours.get(name, call.search)
+            if earlier := renamed_into(call, gone):
+                old = earlier
+                for search in self._ours.values():  # Those from before an edit of its space.
+                    search.base = call.search.base if search.base == old.base else search.base
             self._ours[name] = replace(
                 call.search, trials=old.trials, known=old.known, token=old.token, end=old.end,
                 why=old.why,

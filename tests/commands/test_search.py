@@ -244,6 +244,21 @@ def test_it_goes_on_after_a_searched_or_a_bound_key_is_renamed(project, key, bou
     assert "3 of 3 trials done." in table(project)
 
 
+def test_it_keeps_earlier_trials_through_a_rename_and_back(project):
+    searching_sums(project, {"lr": 1, "wd": 0}, "", "lr", 1, "launcher.bind_(wd=1)").finish()
+
+    def finish(key, settings, trials):
+        project.train(SUMS.format({"lr": 1, key: 0}, settings))
+        before = f"launcher.bind_({key}=1)"
+        searching(project, f"trials={trials}", {"lr": [2, 3, 4, 5]}, before, metric="loss")
+        return set(sigs(project.finish("--check")))
+
+    edited = finish("wd", "", 1)
+    renamed = finish("decay", "renamed={'wd': 'decay'}", 2)
+    assert len(edited) == 2 and len(renamed - edited) == 1 and edited < renamed
+    assert finish("wd", "renamed={'decay': 'wd'}", 2) == renamed
+
+
 def test_trials_of_a_key_that_is_gone_leave_the_grid(project):
     first = sigs(searching_sums(project, {"lr": 1, "wd": 0}, "", "lr", 2).finish())
     rows = searching_sums(project, {"wd": 0}, "", "wd", 2).finish("--check")
