@@ -4,11 +4,9 @@ A line counts once its newline is there. The file only grows, or is replaced who
 comes back with its `Place` gets the lines added since, or is told to start again.
 """
 
-import fcntl
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -63,22 +61,6 @@ def append(path: str, lines: list[str]) -> int:
     finally:
         os.close(descriptor)
     return len(content)
-
-
-@contextmanager
-def turn_to_write(path: str) -> Iterator[None]:
-    """Among this host's processes. A lock on a folder never reaches an NFS server."""
-    folder = None
-    with suppress(OSError):
-        folder = os.open(os.path.dirname(path), os.O_RDONLY)
-        fcntl.flock(folder, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        if folder is not None:
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_UN)  # A fork may keep the descriptor.
-            os.close(folder)
 
 
 def version(path: str) -> tuple[int, int] | None:

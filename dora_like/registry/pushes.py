@@ -31,6 +31,11 @@ class _Pushed:
 
 
 @dataclass
+class _Loaded:
+    rows: int
+
+
+@dataclass
 class _Inherited:
     spans: list[Span]
 
@@ -45,6 +50,16 @@ def note(attempt_folder: str, row: int) -> None:
     before = first_row(attempt_folder)
     if before is None or row < before:
         files.write_record(f"{attempt_folder}/pushed.json", {"first_row": row})
+
+
+def loaded(attempt_folder: str) -> int | None:
+    """How many earlier rows the attempt goes on from, if it has loaded any."""
+    found = files.read_if_sound(_Loaded, f"{attempt_folder}/loaded.json")
+    return found.rows if found else None
+
+
+def note_loaded(attempt_folder: str, rows: int) -> None:
+    files.write_record(f"{attempt_folder}/loaded.json", {"rows": rows})
 
 
 def close_gaps(xp_folder: files.PathLike, removed: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ there are, and rows that the program never loaded, or drops, are set aside and n
 
 import json
 import os
-import threading
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,12 +26,11 @@ from dora_like.registry.rows import (
     plain_step,
     take_step,
 )
+from dora_like.runtime import turns
 from dora_like.runtime.annotations import ANNOTATION, Annotator
 
 _SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
 _ALWAYS_COMPARED = 256  # Rows. See `_only_grew`.
-_writing = threading.RLock()  # A preemption callback may push from its own thread.
-_turns: set[str] = set()  # The journals that this process is writing.
 
 before_push: list[Callable[[], None]] = []  # Called on every rank.
 # On rank 0, with the number of rows, and the newest with its step.
@@ -61,6 +60,7 @@ class Link:
         self._noted = ("", 0)  # An attempt, and the first row that it is known to have pushed.
         self._version: tuple[int, int] | None = None  # Of the journal, as we last left it.
         self._caught_up = journal.Place(), 0  # With other processes: how far, and how many rows.
+        self._saver = 0  # The pid of the process that last saved a checkpoint.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(
@@ -74,23 +74,31 @@ class Link:
             self._version = journal.version(self._reader.journal)
             self._caught_up = journal.Place(), 0
             self.history[:] = self._read(self._reader)
+            if not self._loaded:
+                self._spare_this_attempts_metrics(0)
             self._loaded, self._resumed_at = True, None
+            if not _is_a_child():
+                self._tell_children()
 
     def _resume(self, rows: list[Row], is_presumed: bool, was_completed: bool) -> None:
         """Go on from these rows, after `load`. A program that only evaluates changes nothing."""
         if self._reached:  # Steps say what is replaced, so the checkpoint need not.
             return
+        if _is_a_child() and self._saver != os.getpid() and self._first_row() is not None:
+            return  # It evaluates, while another process trains on.
         is_restored = len(rows) > len(self.history)
         if is_restored:
             self.update_history(rows)
         elif len(rows) < len(self.history):
             self._later_rows = self.history[len(rows) :] if was_completed else []
             self.history[:], self._resumed_at = rows, len(rows)
+            self._tell_children()
         if is_presumed:
             self._presumed = set(flatten(rows[-1])) if is_restored else set()
 
     def _commit_to_resuming(self) -> None:
         with self._turn():
+            self._saver = os.getpid()
             self._presumed = self._presumed or None  # It has saved first, as was presumed.
             if self._resumed_at is not None:
                 self.update_history(self.history)
@@ -98,25 +106,43 @@ class Link:
     @contextmanager
     def _turn(self, replaces: bool = False) -> Iterator[None]:
         """Around each write, since the program's children may push too."""
-        with _writing:
-            if not self._reader or rank() != 0 or (path := self._reader.journal) in _turns:
+        path = self._reader.journal if self._reader and rank() == 0 else ""
+        with turns.taken(path) as is_new:
+            if is_new and self._loaded and journal.version(path) != self._version:
+                self._catch_up(path, replaces)
+            elif is_new and not (self._loaded or replaces):
+                self._join_other_processes()
+            try:
                 yield
-                return
-            with journal.turn_to_write(path):
-                if self._loaded and journal.version(path) != self._version:
-                    self._catch_up(path, replaces)
-                elif not (self._loaded or replaces) and self._attempt_has_pushed():
-                    self.load()
-                _turns.add(path)
-                try:
-                    yield
-                finally:
-                    _turns.remove(path)
-                    self._version = journal.version(path)
+            finally:
+                self._version = journal.version(path) if is_new else self._version
 
-    def _attempt_has_pushed(self) -> bool:
+    def _attempt(self) -> str:
+        """The folder of the attempt for which this process writes, if any."""
         attempt = env.ATTEMPT.get()
-        return self._is_ours(attempt) and pushes.first_row(attempt) is not None
+        return attempt if rank() == 0 and self._is_ours(attempt) else ""
+
+    def _first_row(self) -> int | None:
+        """Of those that any process of the attempt has pushed."""
+        return pushes.first_row(attempt) if (attempt := self._attempt()) else None
+
+    def _tell_children(self) -> None:
+        if self._lines and (attempt := self._attempt()) and self._first_row() is None:
+            pushes.note_loaded(attempt, len(self.history))
+
+    def _join_other_processes(self) -> None:
+        """Go on from what they have pushed, or else from what they have loaded."""
+        if self._first_row() is not None:
+            self.load()
+        elif (attempt := self._attempt()) and (rows := pushes.loaded(attempt)) is not None:
+            self.load()
+            self._resume(self.history[:rows], is_presumed=False, was_completed=False)
+
+    def _spare_this_attempts_metrics(self, start: int) -> None:
+        """Whichever process first pushed one has made way for it."""
+        if self._reached and (first := self._first_row()) is not None:
+            for key in {key for row in self.history[max(first, start) :] for key in flatten(row)}:
+                self._reached.pop(key, None)
 
     def _catch_up(self, path: str, replaces: bool) -> None:
         """With the rows of other processes. A caller that `replaces` them has not seen them."""
@@ -127,7 +153,8 @@ class Link:
         rows = [row or {} for row in decode_lines(added.content)]
         row_steps = list(map(take_step, rows))
         lines = list(map(encode_line, rows, row_steps))
-        if lines == self._lines[known:]:  # NFS had given an old version.
+        may_be_redone = self._resumed_at is not None and self._first_row() is not None
+        if lines == self._lines[known:] and not may_be_redone:  # NFS had given an old version.
             return
         self._resumed_at, self._presumed, self._later_rows = None, None, []
         if replaces:
@@ -136,6 +163,7 @@ class Link:
         self.history[known:], self._steps[known:], self._lines[known:] = rows, row_steps, lines
         self._caught_up = added.end, len(self._lines)
         self._can_append = bool(self._lines) and not added.torn
+        self._spare_this_attempts_metrics(known)
 
     def push_metrics(self, metrics: Mapping[str, Any], step: float | None = None) -> None:
         """Add one row. With a `step`, it goes on from the rows of earlier attempts."""
@@ -350,6 +378,11 @@ class Link:
         if after_push and rank() == 0:
             for hook in list(after_push):
                 hook(len(self.history), self.history[-1], self._steps[-1])
+
+
+def _is_a_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.parent_process())
 
 
 def _only_adds_metrics(row: Row, rows: list[Row]) -> bool:

@@ -6,6 +6,7 @@ supervisor decides, from the rows that are read from its files.
 """
 
 import math
+import os
 import re
 import sys
 import time
@@ -69,7 +70,7 @@ class Referee:
         self.registry, self.sig, self.token = job.registry, job.sig, job.ticket.token
         self.announce, self.stopped, self.warned = announce, False, False
         self.history = self._history_of(self.sig)
-        self.rows = -1
+        self.rows, self.pid = -1, os.getpid()
         self.read_rules()
         self.recorded = rungs.read_rungs(self.registry, self.sig)
 
@@ -89,6 +90,8 @@ class Referee:
     def consider(self, rows: int, newest: dict[str, Any], step: float | None) -> None:
         if rows != self.rows + 1:  # Rows were replaced, and their rungs went with them.
             self.recorded = rungs.read_rungs(self.registry, self.sig)
+        if self.brackets and 0 < self.rows + 1 < rows:  # A child may have pushed the metric.
+            newest = self.history.summary().merged
         self.rows = rows
         if time.monotonic() - self.rules_read > _RULES_MAX_AGE:
             self.read_rules()
@@ -158,6 +161,12 @@ class Referee:
             stop.request_stop()
 
     def leave_if_stopped(self) -> None:
+        """A fork only gives the verdict. If it left, the program would take its work for done."""
+        if os.getpid() != self.pid:
+            return
+        if self.brackets and not self.stopped and stop.is_requested():
+            self.recorded = rungs.read_rungs(self.registry, self.sig)
+            self.act()
         if self.stopped and not stop.was_heeded():
             raise StoppedEarly
 

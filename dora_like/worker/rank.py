@@ -191,7 +191,7 @@ class JobSupervisor(Supervisor):
         super().hear(news)
         self._pushes = news.get("pushes", self._pushes)
         if "stopped" in news:
-            self._stopped = msgspec.convert(news["stopped"], Report)
+            self._stopped = self._stopped or msgspec.convert(news["stopped"], Report)
             self._leave_within(_EARLY_STOP_WAIT)
         elif self.told and self.told.error:
             self.attempt.report(self.report(1))  # Now, before another rank's failure kills us.

@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from harness import states
 
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-    import argparse, multiprocessing, os
+    import argparse, multiprocessing, os, signal, threading, time
     from dora_like import argparse_main, get_xp
     parser = argparse.ArgumentParser()
     parser.add_argument("--method", default="fork")
@@ -17,9 +18,12 @@ PROGRAM = """
         for value in values:
             get_xp().link.push_metrics({name: value}, step=value if has_steps else None)
 
-    def in_children(*calls):
+    def evaluate():
+        get_xp().link.push_metrics({"valid": get_xp().checkpoints.load_latest()})
+
+    def in_children(*calls, target=push):
         context = multiprocessing.get_context(get_xp().cfg.method)
-        children = [context.Process(target=push, args=call) for call in calls]
+        children = [context.Process(target=target, args=call) for call in calls]
         [child.start() for child in children], [child.join() for child in children]
 
     @argparse_main(parser)
@@ -73,3 +77,70 @@ def test_replacing_the_history_keeps_a_childs_rows_aside(project):
     assert "the history starts again" in project.xp("run").stderr
     [old] = project.outputs.glob("xps/*/history.old1.jsonl")
     assert list(map(json.loads, old.read_text().splitlines())) == [{"parent": 1}, {"child": 1}]
+
+
+def test_a_child_that_pushes_first_goes_on_from_the_parents_checkpoint(project):
+    project.train(f"""{PROGRAM}
+        start = xp.checkpoints.load_latest() or 0
+        for epoch in range(start + 1, 5):
+            in_children(("valid", [epoch]))
+            assert start or epoch != 3
+            xp.checkpoints.save(epoch)
+    """)
+    project.grid("launcher.slurm_(max_failures=1)\nlauncher(), launcher(method='spawn')")
+    for row in project.finish("--check"):
+        history = json.loads((project.outputs / "xps" / row["sig"] / "history.json").read_text())
+        assert history == [{"valid": epoch} for epoch in range(1, 5)]
+
+
+def test_no_child_takes_anothers_steps_or_an_evaluation_for_a_resume(project):
+    project.train(f"""{PROGRAM}
+        if xp.cfg.first == "steps":
+            return [in_children(("score", [step], True)) for step in (20, 30, 10)]
+        push("train", [1]), xp.checkpoints.save(1), push("train", [2])
+        in_children((), target=evaluate)
+    """)
+    project.grid("[launcher(first=a, method=b) for a in ('steps', '') for b in ('fork', 'spawn')]")
+    scores = [{"score": step} for step in (20, 30, 10)]
+    evaluated = [{"train": 1}, {"train": 2}, {"valid": 1}]
+    assert histories(project, project.finish("--check")) == [scores] * 2 + [evaluated] * 2
+
+
+def test_early_stopping_judges_what_a_child_pushes(project):
+    project.train(f"""{PROGRAM}
+        for epoch in range(8):
+            push("train", [epoch])
+            in_children(("loss", [len(xp.cfg.first)]))
+    """)
+    project.grid("""
+        launcher.early_stop_("loss", grace=2, factor=4)
+        after_the_best = launcher.after(launcher())
+        after_the_best(first="worse"), after_the_best(first="worse", method="spawn")
+    """)
+    rows = project.finish()
+    assert states(rows) == ["COMPLETED", "STOPPED", "STOPPED"]
+    assert [row["steps"] for row in rows] == [16, 2, 4]
+    assert all("at rung 2" in row["reason"] for row in rows[1:])
+
+
+def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(project):
+    project.train(f"""{PROGRAM}
+        from dora_like.registry import journal
+        from dora_like.runtime import link
+        pushing, forked = threading.Event(), threading.Event()
+        link.before_push.append(lambda: pushing.is_set() or (pushing.set(), forked.wait()))
+        thread = threading.Thread(target=push, args=["thread", [1]])
+        thread.start(), pushing.wait()
+        child = multiprocessing.get_context("fork").Process(target=push, args=["child", [1]])
+        child.start(), forked.set(), thread.join(), child.join(60), child.kill()
+
+        def save_once_locked(path, version=journal.version):
+            journal.version = version
+            xp.checkpoints.save(1)  # As a handler may, between any two lines.
+            return version(path)
+
+        journal.version = save_once_locked
+        push("parent", [1])
+    """)
+    project.xp("run", timeout=120)
+    assert histories(project, project.json("ls")) == [[{"thread": 1}, {"child": 1}, {"parent": 1}]]
