@@ -2,8 +2,8 @@
 
 import pytest
 
+from dora_like.directions import direction_in_name
 from dora_like.registry.states import State
-from dora_like.report.page.directions import direction_in_name
 from dora_like.report.table import cause_of
 from dora_like.state.sheep import Sheep
 
