@@ -3,9 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from copy import copy
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,15 @@ class SlurmConfig(_Settings):
     def checked(self) -> "SlurmConfig":
         """A copy that holds only plain data. Refuses a value that cannot go in a batch script."""
         return SlurmConfig(**{key: _slurm_value(key, getattr(self, key)) for key in _SLURM})
+
+    def consistent(self) -> "SlurmConfig":
+        """Refuse settings that defeat each other. Call it once no further one can be given."""
+        most, first = self.max_mem_per_gpu, self.mem_per_gpu
+        if most and first and not isinstance(first, Default) and most < first:
+            raise XPError(f"max_mem_per_gpu={most:g} must be at least mem_per_gpu={first:g}.")
+        if most and self.dependents:
+            raise XPError("max_mem_per_gpu needs a requeue, so it does not go with `dependents`.")
+        return self
 
     def asked(self) -> dict[str, Any]:
         """What the user set, as JSON. `SlurmConfig(**asked)` gives this config back."""
@@ -230,20 +239,17 @@ class DoraConfig(_Settings):
     wandb: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
+        value = _checked_setting(self, name, value)
         if name in ("dir", "shared") and value is not None:
             value = Path(outside_sent_tree(os.path.expanduser(value)))
         super().__setattr__(name, value)
 
     def is_excluded(self, key: str) -> bool:
-        return any(fnmatchcase(key, pattern) for pattern in self.exclude)
+        return is_excluded(key, self.exclude)
 
     def update(self, values: Mapping[str, Any]) -> "DoraConfig":
         """Set these values in place. `shep` and `elastic` may be given as dicts."""
         _update(self, values, "dora setting")
-        if self.devices not in ("all", "own"):
-            raise XPError(f"the dora setting devices={self.devices!r} must be 'all' or 'own'.")
-        if self.metrics:
-            check_metrics(self.metrics)
         return self
 
     def to_json(self) -> dict[str, Any]:
@@ -251,6 +257,10 @@ class DoraConfig(_Settings):
         shared = str(self.shared) if self.shared else None
         lists = {key: list(getattr(self, key)) for key in _DORA_LISTS}
         return {**asdict(self), **lists, "dir": str(self.dir), "shared": shared}
+
+
+def is_excluded(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def check_metrics(metrics: Any) -> re.Pattern[str] | None:
@@ -273,25 +283,57 @@ def check_metrics(metrics: Any) -> re.Pattern[str] | None:
 _DORA_LISTS = ("exclude", "post_git_save_commands", "forward_env")
 
 
+def _is_a_name(value: str) -> bool:
+    return not os.path.isabs(value) and ".." not in value.split("/")
+
+
+_DURATION = "a finite number, at least 0", lambda value: 0 <= value < math.inf
+_NAME = "a name inside the registry", _is_a_name
+_RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "max_grid_size": ("at least 1", lambda value: value >= 1),
+    "max_gpu_hours": ("a number, at least 0", lambda value: value >= 0),
+    "max_untracked_mb": ("a number, at least 0", lambda value: value >= 0),
+    "silent_minutes": _DURATION,
+    "shutdown_timeout": _DURATION,
+    "rdzv_timeout": ("a finite number over 0", lambda value: 0 < value < math.inf),
+    "devices": ("'all' or 'own'", lambda value: value in ("all", "own")),
+    **dict.fromkeys(("xps", "history", "rendezvous_file", "arrays", "submitit_folder"), _NAME),
+}
+
+
 def _update(config: Any, values: Mapping[str, Any], what: str) -> None:
     _refuse_unknown(config, values, what)
-    kinds = {entry.name: entry.type for entry in fields(config)}
     for key, value in values.items():
-        current = getattr(config, key)
-        if is_dataclass(current) and isinstance(value, Mapping):
-            _update(current, value, f"{key} setting")
-            continue
-        if value is None or value == "":
-            value = getattr(type(config)(), key)
-        elif key in _DORA_LISTS:
-            value = [value] if isinstance(value, str) else value
-            if not isinstance(value, list | tuple) or not all(isinstance(v, str) for v in value):
-                raise XPError(f"the {what} {key}={value!r} must be a list of strings.")
-            value = list(value)
-        elif not isinstance(value, _ACCEPTED.get(kinds[key], kinds[key])):
-            name = getattr(kinds[key], "__name__", kinds[key])
-            raise XPError(f"the {what} {key}={value!r} must be of type {name}.")
-        setattr(config, key, value)
+        if is_dataclass(getattr(config, key)) and isinstance(value, Mapping):
+            _update(getattr(config, key), value, f"{key} setting")
+        else:
+            setattr(config, key, _checked_setting(config, key, value, what))
+
+
+def _checked_setting(config: Any, key: str, value: Any, what: str = "dora setting") -> Any:
+    """Return the value to store. None and "" stand for the default."""
+    entry = config.__dataclass_fields__.get(key)
+    if entry is None:
+        _refuse_unknown(config, {key: value}, what)
+
+    def refuse(wanted: str) -> XPError:
+        return XPError(f"the {what} {key}={value!r} must be {wanted}.")
+
+    if value is None or value == "":
+        return entry.default_factory() if entry.default is MISSING else entry.default
+    if key in _DORA_LISTS:
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, Sequence | Set) or not all(isinstance(v, str) for v in items):
+            raise refuse("a list of strings")
+        return list(items)
+    is_a_stray_bool = isinstance(value, bool) and entry.type is not bool
+    if is_a_stray_bool or not isinstance(value, _ACCEPTED.get(entry.type, entry.type)):
+        raise refuse(f"of type {getattr(entry.type, '__name__', entry.type)}")
+    if key in _RANGES and not _RANGES[key][1](value):
+        raise refuse(_RANGES[key][0])
+    if key == "metrics":
+        check_metrics(value)
+    return value
 
 
 _ACCEPTED: dict[Any, Any] = {

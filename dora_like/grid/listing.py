@@ -133,6 +133,7 @@ class Listing:
         slurm, program, argv = template.slurm, template.program, template.argv
         if any("slurm." in argument for argument in argv):
             slurm = _with_arguments(slurm, program.main, argv)
+        slurm.consistent()
         if template.pack:
             template.pack.check(slurm)
         parents = self._signatures(template.parents)

@@ -100,13 +100,17 @@ class Project:
     @cached_property
     def host(self) -> "DecoratedMain":
         """What a grid starts from: `main`, or else a program that runs commands."""
+        from dora_like.entry.command import defaults
         from dora_like.entry.command.main import main_for
 
         if self.has_main:
             return self.main
         _ = self._memory  # For the import of grid files.
         note_registry(self.root, self.dora.dir)
-        return main_for(self.dora, self.root)
+        defaults.refuse_unusable(self.dora)
+        host = main_for(self.dora, self.root)
+        host.command_options = defaults.options_in(self.dora)
+        return host
 
     @property
     def dora(self) -> DoraConfig:

@@ -14,6 +14,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from dora_like.conf import DoraConfig, SlurmConfig, known_settings
+from dora_like.errors import XPError
 from dora_like.registry import disk, files
 from dora_like.registry.causes import Cause, cause_in, stop_rules_in
 from dora_like.registry.states import State
@@ -95,7 +96,12 @@ class Ticket:
         return self.parents if family is None else self.families[family]
 
     def dora_config(self) -> DoraConfig:
-        return DoraConfig().update(known_settings(DoraConfig(), self.dora))
+        """A value that an earlier release let through is left at its default, so the job runs."""
+        dora = DoraConfig()
+        for key, value in known_settings(dora, self.dora).items():
+            with suppress(*(() if key == "dir" else (XPError,))):
+                dora.update({key: value})
+        return dora
 
     @property
     def folder(self) -> str:
@@ -171,6 +177,13 @@ class Job:
     @property
     def job_id(self) -> str | None:
         return self.ids[0] if self.ids else None
+
+    def slurm_of_one_xp(self) -> SlurmConfig:
+        """Return the settings with which its XP gets, in a job of its own, what it gets here."""
+        slurm = SlurmConfig(**known_settings(SlurmConfig(), self.slurm))
+        if (slots := self.pack.get("slots", 1)) > 1:
+            slurm.gpus, slurm.gpus_per_node = -(-slurm.gpus // slots), None
+        return slurm
 
     def reference(self) -> dict[str, Any]:
         """Enough to ask a backend about it: `Job(**reference)`."""

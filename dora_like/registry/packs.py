@@ -38,6 +38,11 @@ class Pack:
             )
         if self.slots > 1 and (slurm.gpus_per_node or slurm.gpus) < slurm.gpus:
             raise XPError("a pack's job may span nodes only with slots=1. Lower `gpus`.")
+        if slurm.max_mem_per_gpu:
+            raise XPError(
+                "the jobs of a pack or a search cannot come back with more memory. "
+                "Set max_mem_per_gpu=None for them."
+            )
         if slurm.dependents:
             raise XPError("a pack's jobs requeue themselves, so they take no `dependents`.")
 

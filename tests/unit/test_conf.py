@@ -1,10 +1,12 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
 
 from dora_like import DoraConfig, SlurmConfig, XPError
 from dora_like.conf import Default
+from dora_like.registry.jobs import Ticket
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,33 @@ def test_folders_become_absolute_when_they_are_set(tmp_path, monkeypatch):
     assert DoraConfig().update(json.loads(json.dumps(dora.to_json()))) == dora
 
 
-@pytest.mark.parametrize("values", [{"git_safe": True}, {"git_save": "no"}, {"shep": {"x": 1}}])
-def test_a_wrong_project_setting_is_refused(values):
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("git_safe", True),
+        ("git_save", "no"),
+        ("wandb", "no"),
+        ("shep", {"x": 1}),
+        ("elastic", {"rdzv_timeout": 0}),
+        ("silent_minutes", -1),
+        ("silent_minutes", math.inf),
+        ("silent_minutes", True),
+        ("shutdown_timeout", math.nan),
+        ("max_gpu_hours", math.nan),
+        ("max_untracked_mb", -1),
+        ("max_grid_size", 0),
+        ("xps", "../elsewhere"),
+        ("devices", "mine"),
+    ],
+)
+def test_a_wrong_project_setting_is_refused_however_it_is_given(key, value):
     with pytest.raises(XPError, match="setting"):
-        DoraConfig().update(values)
+        DoraConfig().update({key: value})
+    with pytest.raises(XPError, match="setting"):
+        setattr(DoraConfig(), key, value)
+
+
+def test_a_queued_job_runs_with_the_default_of_a_setting_that_is_now_refused(tmp_path):
+    dora = {**DoraConfig(dir=tmp_path).to_json(), "silent_minutes": -1, "shutdown_timeout": 5}
+    ticket = Ticket("t", "slurm", "u", "h", "c", "m:main", "/", "/", dora, {}, [], "name")
+    assert ticket.dora_config() == DoraConfig(dir=tmp_path, shutdown_timeout=5)
