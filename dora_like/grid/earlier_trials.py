@@ -30,14 +30,14 @@ def template_of(call: SearchCall, search: Search, trial: Trial) -> Template | No
 
 
 def renamed_into(call: SearchCall, earlier: Iterable[Search]) -> Search | None:
-    """The search that this call was before its keys were renamed, with its trials in today's."""
+    """The search that this call was before keys were renamed or excluded, in today's names."""
     main, new = call.template.program.main, call.search
     declared = call.template.program.lookup.declared
 
     def translated(trials: list[Trial]) -> list[Trial]:
         return [replace(trial, point=declared.translated(trial.point)) for trial in trials]
 
-    for old in earlier if declared.renamed else ():
+    for old in earlier:
         asked = declared.translated(old.space), old.metric, old.mode
         if old.is_listed and old.trials and asked == (new.space, new.metric, new.mode):
             trials = translated(old.trials)

@@ -26,7 +26,9 @@ class Setting:
     program_file: str = ""
 
     def __post_init__(self) -> None:
-        self.text = json.dumps([vars(self.declared), self.program])
+        # A change to `exclude` shows in the config's own digest.
+        declared = {"added": self.declared.added, "renamed": self.declared.renamed}
+        self.text = json.dumps([declared, self.program])
 
 
 class Request:
@@ -39,6 +41,10 @@ class Request:
         self.config = digest(self.config_text)
         self.exact = _exact(self.config, description.groups, description.objects)
         self.stamp = digest(self.exact + setting.text)
+
+    def excludes(self, key: str) -> bool:
+        """A command's own patterns are in its arguments, so they show in what it has left out."""
+        return key in self.description.excluded or self.setting.is_excluded(key)
 
     def resolved(self) -> str:
         if self.description.resolved is self.description.config:
@@ -127,7 +133,7 @@ def compare(request: Request, record: Record, config: Config) -> Difference:
             found.drifted[key] = (old, new)
     for key, old in {**declared.translated(config.later), **ran}.items():
         if key not in today.config and key not in config.dismissed:
-            found.lost.update({} if request.setting.is_excluded(key) else {key: old})
+            found.lost.update({} if request.excludes(key) else {key: old})
     chosen = {str(left).lstrip("+~") for left, _ in today.arguments} if today.groups else ()
     options = {group: declared.added[group] for group in today.groups if group in declared.added}
     for group, option in (options | declared.translated(config.groups)).items():

@@ -1,11 +1,12 @@
 """Finding the XPs of argument lists, then registering them together."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from dora_like import console
 from dora_like.conf import DRIFT_CHOICES
@@ -54,7 +55,8 @@ class Lookup:
         self._previous = {
             key: sig for key, sig in (previous or {}).items() if SIGNATURE.fullmatch(str(sig))
         }
-        self._relatives: Relatives | None = None
+        self._relatives: dict[frozenset[str], Relatives] = {}  # By the keys that they pass over.
+        self._grids_own = set(self._previous.values())
         # Only others refer to the first. With a cycle, a finished lookup would linger in `main`.
         self._first: Lookup | None = None
         self._prefix, self._programs = "", [recorded]
@@ -68,7 +70,7 @@ class Lookup:
         if recorded is self._recorded:
             return self
         other = copy(self)
-        other._recorded, other._relatives, other._requests = recorded, None, {}
+        other._recorded, other._relatives, other._requests = recorded, {}, {}
         other._first, other._prefix = self._first or self, f"{recorded.program.name} "
         self._programs += [] if recorded in self._programs else [recorded]
         return other
@@ -110,7 +112,30 @@ class Lookup:
 
     def _previous_sig(self, request: Request) -> str | None:
         reproduced = self._recorded.reproduced.get(request.arguments)
-        return reproduced or self._previous.get(self._prefix + request.arguments)
+        plain = self._prefix + request.arguments
+        if not reproduced and request.description.excluded:
+            reproduced = self._previous.get(self._with_excluded(request))
+        return reproduced or self._previous.get(plain)
+
+    def _with_excluded(self, request: Request) -> str:
+        """Return a key of `found` that tells apart XPs which signed a key before its exclusion."""
+        excluded = delta_text(request.description.excluded.items())
+        return f"{self._prefix}{request.arguments} {digest(excluded)[:8]}"
+
+    def _may_be_another(self, request: Request) -> bool:
+        """Before a key was excluded, these arguments may have led the grid to another XP."""
+        excluded = request.description.excluded
+        if not excluded or self._grids_signed_keys.isdisjoint(excluded):
+            return False
+        return self._with_excluded(request) not in self._previous
+
+    @cached_property
+    def _grids_signed_keys(self) -> set[str]:
+        keys: set[str] = set()
+        for sig in self._grids_own:
+            with suppress(files.DamagedFile):
+                keys.update(dict(record.delta) if (record := self.staged.record(sig)) else ())
+        return keys
 
     def _likely_sig(self, request: Request) -> str:
         description = request.description
@@ -124,7 +149,7 @@ class Lookup:
         xp: XP
         try:
             record = self.staged.record(sig)
-            if record and request.is_settled(record):
+            if record and request.is_settled(record) and not self._may_be_another(request):
                 xp = self._recorded.xp(sig, request.description, record)
             else:
                 xp = self._search(request, previous)
@@ -132,7 +157,12 @@ class Lookup:
             xp = self._give_up(request, *unchecked.args)
         except files.DamagedFile as error:
             xp = self._give_up(request, sig, error)
-        self.found[self._prefix + request.arguments] = xp.sig
+        if self._recorded.program.is_borrower:
+            xp.is_borrowed = True
+        excluded = request.description.excluded
+        was_signed = excluded and any(key in excluded for key, _ in xp.delta)
+        key = self._with_excluded(request) if was_signed else self._prefix + request.arguments
+        self.found[key] = xp.sig
         self._asked.setdefault(xp.sig, []).append(
             _Asked(self._recorded, request.description.argv, extends)
         )
@@ -197,9 +227,13 @@ class Lookup:
         self, request: Request, sig: str, delta: str, previous: str | None
     ) -> list[Candidate]:
         staged, declared = self.staged, request.setting.declared
-        if declared and self._relatives is None:
-            self._relatives = Relatives(staged.all_records(), declared)
-        related = list(self._relatives.of(request.description)) if self._relatives else []
+        related = []
+        once_signed = frozenset(filter(request.excludes, staged.index().signed_keys))
+        if declared or once_signed:
+            if once_signed not in self._relatives:
+                found = Relatives(staged.all_records(), declared, once_signed)
+                self._relatives[once_signed] = found
+            related = list(self._relatives[once_signed].of(request.description))
         related += [previous] if previous and staged.is_taken(previous) else []
         candidates, unchecked = [], None
         for each in dict.fromkeys([*staged.family(sig), *related]):
@@ -211,7 +245,7 @@ class Lookup:
                     continue
                 if each in related or _may_have_delta(each, record, delta):
                     difference = self._recorded.compare(staged, each, request)
-                    was_theirs = each == previous or _led_to(request, record, delta)
+                    was_theirs = each == previous or _led_to(request, record, delta, once_signed)
                     candidates.append(Candidate(each, record, difference, was_theirs))
             except files.DamagedFile as error:
                 unchecked = unchecked or _Unchecked(each, error)
@@ -220,7 +254,15 @@ class Lookup:
         agreeing = [candidate for candidate in candidates if candidate.difference.agrees]
         for candidate in agreeing if len(agreeing) > 1 else ():
             candidate.has_run = bool(attempt_numbers(staged.registry, candidate.sig))
-        return sorted(candidates, key=lambda each: (each.sig != previous, -each.record.created))
+
+        def order(one: Candidate) -> tuple[Any, ...]:
+            signed = {key: value for key, value in one.record.delta if key in once_signed}
+            given = {k: v for k, v in request.description.excluded.items() if k in once_signed}
+            is_own, is_like = one.sig in self._grids_own, signed == given
+            preferred = (is_own and is_like, one.sig == previous, is_own, is_like)
+            return [not fact for fact in preferred], -one.record.created
+
+        return sorted(candidates, key=order)
 
     def _agree(self, request: Request, found: Candidate, accept: bool) -> None:
         staged, record, program = self.staged, found.record, self._recorded.program
@@ -349,12 +391,14 @@ class _Unchecked(Exception):
     """A signature and its DamagedFile: the arguments may or may not be that XP."""
 
 
-def _led_to(request: Request, record: records.Record, delta: str) -> bool:
-    """A rebuilt record has forgotten its arguments, and a renamed key hides them: assume so."""
+def _led_to(request: Request, record: records.Record, delta: str, excluded: Container[str]) -> bool:
+    """A rebuilt record has forgotten its arguments, and a renamed or excluded key hides them."""
     if request.arguments in record.arguments or not record.arguments:
         return True
     recorded = dict(record.delta)
-    translated = request.setting.declared.translated(recorded)
+    translated = request.setting.declared.translated(
+        {key: value for key, value in recorded.items() if key not in excluded}
+    )
     return translated != recorded and delta_text(translated.items()) == delta
 
 

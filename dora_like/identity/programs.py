@@ -23,6 +23,7 @@ class Program:
         path, spec = getattr(module, "__file__", None), getattr(module, "__spec__", None)
         self.name, self.file = name, ""
         self._registry, self._tops = os.path.realpath(dora.dir), [Path.cwd()]
+        self.is_borrower = False  # It uses the XPs of the program that `share_xps_with` names.
         self._others: dict[tuple[str, str], bool] = {}
         self._sent_tree = sent_tree_of(Path.cwd())
         if name or not path:
@@ -37,6 +38,7 @@ class Program:
             found = next(filter(os.path.isfile, self._places(module_name)), None)
             if found is None:
                 raise XPError(f"share_xps_with={dora.share_xps_with!r} names no module or script.")
+            self.is_borrower = file != Path(os.path.realpath(found))
             self.name, file = f"{module_name}:", Path(os.path.realpath(found))
         self.file = os.path.relpath(outside_sent_tree(file), self._registry)
 

@@ -1,6 +1,7 @@
-"""Finding the XPs that some arguments would have led to before a key was added or renamed."""
+"""Finding the XPs that some arguments would have led to before a key was added, renamed or
+excluded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from dora_like.identity.schema import Description
 from dora_like.identity.signature import delta_text
@@ -12,11 +13,13 @@ class Relatives:
     """A declared key's default may have been anything, so it may be in one delta and not in the
     other. The XPs are indexed by which of those keys their delta has."""
 
-    def __init__(self, records: Mapping[str, Record], declared: Declarations) -> None:
+    def __init__(
+        self, records: Mapping[str, Record], declared: Declarations, excluded: Container[str]
+    ) -> None:
         self._declared = declared
         self._index: dict[tuple[str, ...], dict[str, list[str]]] = {}
         for sig, record in records.items():
-            delta = declared.translated(dict(record.delta))
+            delta = declared.translated({k: v for k, v in record.delta if k not in excluded})
             keys = tuple(sorted(filter(declared.concern, delta)))
             self._index.setdefault(keys, {}).setdefault(delta_text(delta.items()), []).append(sig)
 

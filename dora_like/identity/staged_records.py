@@ -114,12 +114,15 @@ class StagedRecords:
         self.prefetch(sig for sig in self._listed() if sig not in self._records)
         return {sig: record for sig, record in self._records.items() if record}
 
-    def twins(self, resolved: str) -> Iterator[tuple[str, Record]]:
+    def index(self) -> TwinIndex:
         if self._index is None:
             self._index = TwinIndex(self.registry, self._listed())
             for sig in self.changes:
                 self._index.add(sig, self._staged(sig).resolved)
-        for sig in self._index.candidates(resolved):
+        return self._index
+
+    def twins(self, resolved: str) -> Iterator[tuple[str, Record]]:
+        for sig in self.index().candidates(resolved):
             with suppress(files.DamagedFile):
                 if (record := self.record(sig)) and record.resolved == resolved:
                     yield sig, record
@@ -187,8 +190,8 @@ class StagedRecords:
             return []
         files.make_folders(self.registry.xps)
         done = dict(zip(sigs, files.overlapped(write_one, sigs), strict=True))
-        written = {sig: self._staged(sig).resolved for sig in sigs if done[sig]}
-        update_index(self.registry, written, self._index.learnt() if self._index else {})
+        written = {sig: self._staged(sig) for sig in sigs if done[sig]}
+        update_index(self.registry, written, self._index)
         return [sig for sig in sigs if not done[sig]]
 
     def forget(self, sig: str) -> None:

@@ -60,6 +60,7 @@ class Trials(NamedTuple):
                 for key, old in one.config.items()
                 if key not in now.config or not same(old, now.config[key])
                 if not (is_same_code and key in now.computed)
+                if key not in now.excluded and not self.main.dora.is_excluded(key)
             }
         return changes
 

@@ -145,6 +145,28 @@ VALUES = st.integers(0, 2)
 ASKED = st.dictionaries(st.integers(0, 3), VALUES, max_size=2)
 
 
+def test_a_key_that_joins_exclude_keeps_every_xp_and_leaves_the_table(project):
+    defaults = {"seed": 0, "workers": 2}
+    asked = [{"seed": 1}, {"seed": 1, "workers": 8}, {"seed": 1, "workers": 4}]
+    asked.append({"seed": 2, "workers": 8})
+    before = project.edit(defaults).grid(*asked)
+    for xp in before:
+        project.job(xp)
+    sigs = [xp.sig for xp in before]
+    project.edit(defaults, exclude=["work*"])
+    assert project.sig(seed=1) == sigs[0]
+    for _ in range(2):
+        assert [xp.sig for xp in project.grid(*asked)] == sigs
+    shutil.rmtree(project.main.registry.cache)
+    assert project.sig(seed=2) == project.sig(seed=2, workers=16) == sigs[3]
+    assert project.job(before[3])["config"] == {"seed": 2, "workers": 8}
+    new = project.run(seed=3, workers=8)
+    assert project.table()[sigs[3]] == {"seed": 2} and project.table()[new] == {"seed": 3}
+    with pytest.raises(Drift, match="lr: 1 -> 2"):
+        project.edit({**defaults, "lr": 1}).run(seed=4, workers=8)
+        project.edit({**defaults, "lr": 2}, exclude=["workers"]).sig(seed=4, workers=8)
+
+
 class Edits(RuleBasedStateMachine):
     """A key is known to the oracle by a number, which a rename keeps and no other key reuses."""
 
