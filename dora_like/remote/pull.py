@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +16,9 @@ import msgspec
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import files, grids, pulled
+from dora_like.registry.history import History
 from dora_like.registry.pulled import Copy, Pulled, Seen, Source, Stamps
-from dora_like.registry.states import State
+from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import SIGNATURE, Registry
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.remote.inventory import Inventory, Listed, stamp
@@ -91,6 +92,7 @@ class _Pull:
         self._incoming = f"{self._top}/.incoming"  # It stays after a drop, for the next pull.
         self._summary = Summary(str(folder), list(inventory.listed))
         self._with_old_checkpoints: list[str] = []
+        self._last_copies: list[str] = []  # The XPs whose work is gone from the remote.
 
     def run(self, connection: Connection) -> Summary:
         inventory = self._inventory
@@ -105,7 +107,7 @@ class _Pull:
         if wanted:
             self._fetch(connection, sorted(set(wanted)))
         self._write_source()
-        self._source.files = self._place(inventory.files, self._source.files)
+        self._source.files |= self._place(inventory.files, self._source.files)
         self._write_source()
         with console.Progress("Updating the copy", len(before)) as progress:
             for sig, listed in inventory.listed.items():
@@ -113,11 +115,18 @@ class _Pull:
                 progress.advance()
         here = set(self._copy.sigs())
         for name, sigs in inventory.grids.items():
-            if not here.isdisjoint(sigs) or name in grids.names(self._copy):
+            had = grids.members(self._copy, name) if name in grids.names(self._copy) else []
+            sigs = sigs or had  # A purge leaves a grid's folder, and nothing in it.
+            if had or not here.isdisjoint(sigs):
                 grid = grids.Grid(sigs)
                 files.make_folders(f"{self._top}/grids/{grids.check_name(name)}")
                 files.write_record(f"{self._top}/grid_records/{name}.json", vars(grid))
         shutil.rmtree(self._incoming, ignore_errors=True)
+        if lost := self._last_copies:
+            console.say(
+                f"The work of {console.plural(len(lost), 'XP')}, such as {lost[0]}, is gone from "
+                f"{connection.remote.name}. The copy keeps it as it was."
+            )
         if old := self._with_old_checkpoints:
             console.warn(
                 f"{console.plural(len(old), 'XP')}, such as {old[0]}, went on after the pull of "
@@ -154,48 +163,67 @@ class _Pull:
             path = self._copy.own_file(sig, pulled.RECORD_OF_AN_XP)
             files.write_record(self._checked(path), msgspec.to_builtins(record))
 
+        starts = [name for name in {*before.files, *listed.files} if name.endswith("/start.json")]
+        has_lost = any(_differs(n, before.files, listed.files) for n in starts if n in before.files)
+        gone = before.files.keys() - listed.files.keys()
+        has_lost |= any(name.endswith(self._irreplaceable) for name in gone)
+        signs = [*starts, *(n for n in listed.files if n.endswith(("/job.json", "/record.json")))]
+        has_news = any(_differs(n, before.files, listed.files) for n in signs if n in listed.files)
+        if has_lost and not has_news and before.seen.status not in (*LIVE, State.UNKNOWN):
+            self._last_copies.append(sig)
+            return
         if self._changed(listed.files, before.files):
             write(replace(before, seen=_UNDER_WAY))
+        if has_lost and has_news:
+            before = self._set_aside(sig, listed, before)
         placed = self._place(listed.files, before.files)
         checkpoints = self._update_checkpoints(sig, listed, before)
         seen = listed.seen if placed.keys() == listed.files.keys() else _UNDER_WAY
         if not _stays_inside(seen.log_pattern):
             seen = replace(seen, log_pattern="")
-        write(Pulled(self._time, seen, placed, checkpoints, listed.tags, listed.note))
+        has_labels = "labels.json" in self._inventory.files
+        tags, note = (listed.tags, listed.note) if has_labels else (before.tags, before.note)
+        write(Pulled(self._time, seen, before.files | placed, checkpoints, tags, note))
+
+    @property
+    def _irreplaceable(self) -> tuple[str, ...]:
+        """Return the ends of the names that the remote never deletes in the course of a run."""
+        history = History(f"/{self._inventory.history}")
+        return history.journal, history.copied, history.path, "/outcome.json", "/record.json"
 
     def _update_checkpoints(self, sig: str, listed: Listed, before: Pulled) -> Stamps:
-        """None is removed: those that the remote has deleted may be the only ones left."""
         folder, had = f"{self._inventory.xps}/{sig}", before.checkpoints
         attempts = f"{folder}/.xp/attempts"
-        first_start = f"{attempts}/1/start.json"
-        if first_start in before.files and _differs(first_start, before.files, listed.files):
-            earlier = {name for name in had if _differs(name, had, listed.checkpoints)}
-            self._set_aside(sig, earlier)
-            had = {name: stamps for name, stamps in had.items() if name not in earlier}
         history = os.path.splitext(f"{folder}/{self._inventory.history}")[0]
         signs = [name for name in listed.files if name.startswith((history, attempts))]
         has_gone_on = any(_differs(name, before.files, listed.files) for name in signs)
         if had and has_gone_on and not listed.checkpoints:
             self._with_old_checkpoints.append(sig)
-        asked = {name: stamps for name, stamps in had.items() if name in listed.checkpoints}
-        others = {name: stamps for name, stamps in had.items() if name not in asked}
-        return others | self._place(listed.checkpoints, asked)
+        return had | self._place(listed.checkpoints, had)
 
-    def _set_aside(self, sig: str, checkpoints: Iterable[str]) -> None:
-        """The XP was started again from nothing, so these must not pass for its own."""
-        folder = f"{self._inventory.xps}/{sig}/"
-        aside = f"{folder}earlier-{time.strftime('%Y%m%d-%H%M%S')}/"
-        for name in checkpoints:
-            old, new = (f"{self._top}/{one}" for one in (name, name.replace(folder, aside, 1)))
+    def _set_aside(self, sig: str, listed: Listed, before: Pulled) -> Pulled:
+        """Keep what was pulled of a run that the remote has replaced. Return what stays."""
+        folder, now = f"{self._inventory.xps}/{sig}/", time.strftime("%Y%m%d-%H%M%S")
+        aside = f"{self._top}/{folder}earlier-{now}-{os.urandom(2).hex()}"
+        there, had = listed.files | listed.checkpoints, before.files | before.checkpoints
+        for name in (name for name in had if name.startswith(folder)):
+            old, new = self._checked(f"{self._top}/{name}"), f"{aside}/{name.removeprefix(folder)}"
             if stamp(old):
-                os.renames(self._checked(old), new)
+                os.makedirs(os.path.dirname(new), exist_ok=True)
+                os.link(old, new)
+        for name in (name for name in had if name.startswith(folder) and name not in there):
+            with suppress(OSError):  # Its folders go too, once they are empty.
+                os.unlink(f"{self._top}/{name}")
+                os.removedirs(os.path.dirname(f"{self._top}/{name}"))
+
+        def staying(stamps: Stamps) -> Stamps:
+            return {name: pair for name, pair in stamps.items() if name in there}
+
+        return replace(before, files=staying(before.files), checkpoints=staying(before.checkpoints))
 
     def _place(self, listed: dict[str, str], had: Stamps) -> Stamps:
-        """Move in what has arrived, and remove what we had put here and is gone there."""
+        """Move in what has arrived. Nothing is removed: it may be the only copy that is left."""
         placed = {name: stamps for name, stamps in had.items() if name in listed}
-        for name in had.keys() - listed.keys():
-            if stamp(path := f"{self._top}/{name}") == had[name][1]:
-                os.unlink(self._checked(path))
         for name in self._changed(listed, had):
             path, arrived = self._checked(f"{self._top}/{name}"), f"{self._incoming}/{name}"
             if not stamp(arrived):
