@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from dora_like import console, env, readers
+from dora_like.attempt import purpose
 from dora_like.backends import get_backend
 from dora_like.backends.protocol import NotInstalled
 from dora_like.errors import XPError
@@ -21,18 +22,20 @@ from dora_like.registry.attempts import (
     Attempt,
     Outcome,
     Start,
+    attempt_numbers,
     create_attempt,
     own_attempt,
     read_attempts,
 )
 from dora_like.registry.copies import original_of
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
-from dora_like.registry.files import DamagedFile, temporary_name
+from dora_like.registry.files import CannotWrite, DamagedFile, temporary_name
 from dora_like.registry.history import History
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
 
+KILLED = "its process was killed"
 _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 10  # Seconds between two looks at a claim; each may ask the controller.
 
@@ -97,12 +100,17 @@ def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) ->
         )
     if attempts and attempts[-1].outcome is None:  # Our metrics are about to hide when it died.
         attempts[-1].mark_alive(attempts[-1].last_sign_of_life(registry))
+        has_a_result = start.evaluates or any(one.completes(None) for one in attempts)
+        if has_a_result and not (start.forced or attempts[-1].start.token):
+            close_killed(registry, attempts[-1], KILLED)  # What it changed must be on record.
     start.started, start.registry = time.time(), str(registry.dir)
     attempt = create_attempt(registry, sig, attempts[-1].number + 1 if attempts else 1, start)
     if attempt:
         env.ATTEMPT.set(attempt.folder)
         if attempts and attempts[-1].outcome is None:  # Before the program can rewrite its files.
             readers.copy_the_rest(registry, attempts[-1], completed=False)
+        if not start.token:
+            purpose.note_work(registry, attempt)
     return attempt
 
 
@@ -196,6 +204,8 @@ def link_latest(registry: Registry, sig: str) -> None:
 
 def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
     readers.copy_the_rest(registry, attempt, completed=outcome.end == "completed")
+    if not attempt.start.token:
+        purpose.settle(registry, attempt, outcome)
     try:
         History(f"{registry.folder(attempt.sig)}/{registry.dora.history}").export()
     except (XPError, OSError) as error:
@@ -207,9 +217,18 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
     attempt.end(outcome)
 
 
+def close_killed(registry: Registry, run: Attempt, why: str) -> None:
+    """Give an outcome to an attempt outside a job, whose process is known to be gone."""
+    run.outcome = Outcome("failed", why, ended=run.last_sign_of_life(registry))
+    if run.number == attempt_numbers(registry, run.sig)[-1]:
+        purpose.settle(registry, run, run.outcome)
+    with suppress(CannotWrite):
+        run.end(run.outcome)
+
+
 def _reran_for_nothing(registry: Registry, attempt: Attempt) -> bool:
     """Whether no attempt has pushed since one completed, though that one left metrics."""
-    if attempt.number == 1 or not attempt.start.notes_pushes:
+    if attempt.number == 1 or attempt.start.evaluates or not attempt.start.notes_pushes:
         return False
     with suppress(DamagedFile):
         attempts = read_attempts(registry, attempt.sig)

@@ -45,6 +45,7 @@ def run(
     program: Callable[[], Any],
     *,
     force: bool = False,
+    evaluates: bool = False,
     commit: dict[str, Any] | None = None,
     supervisor: Supervisor | None = None,
 ) -> Any:
@@ -63,6 +64,7 @@ def run(
             start = new_start(
                 registry, xp, commit, holder=os.getppid() if supervisor else pid, forced=force,
                 world_size=spec.world_size, gpus=count_gpus(spec), launch=launch_id(),
+                evaluates=evaluates,
             )  # fmt: skip
             attempt = claim.take(registry, xp.sig, start)
         if supervisor:

@@ -50,6 +50,7 @@ class RunSpec:
     hosts: dict[str, list[Any]] = field(default_factory=dict)
     master_addr: str | None = None
     master_port: int | None = None
+    evaluates: bool = False
 
     @cached_property
     def xp(self) -> XP:

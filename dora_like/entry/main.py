@@ -24,7 +24,7 @@ from dora_like.identity.sources import Sources
 from dora_like.process.ranks import rank
 from dora_like.registry import disk, files, records, work
 from dora_like.registry.store import NoSuchXP, Registry
-from dora_like.runtime import stop
+from dora_like.runtime import evaluation, stop
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP
 
 
@@ -43,6 +43,7 @@ class DecoratedMain:
         self._recorded = Recorded(schema, function, self._sources, _home_of(function))
         self._lookups: WeakSet[Lookup] = WeakSet()
         self._is_placed = False
+        self.command_options: dict[str, Any] = {}  # The defaults of a project that has no `main`.
 
     @property
     def dora(self) -> DoraConfig:
@@ -78,7 +79,7 @@ class DecoratedMain:
         return _import_main, (self.main.__module__, self.target)
 
     def __call__(self) -> Any:
-        from dora_like.attempt import claim, foreground  # Most commands never run an XP.
+        from dora_like.attempt import claim, foreground, purpose  # Most commands never run an XP.
 
         argv = sys.argv[1:]
         if self.schema.bypasses(argv):
@@ -86,8 +87,10 @@ class DecoratedMain:
         xp = None
         try:
             self._place_by_default()
-            xp = self._inherited(argv) or self._register(argv)
-            return foreground.run(self.registry, xp, functools.partial(self.run_xp, xp))
+            found = self._inherited(argv) or self._register(argv)
+            xp, evaluates = found, purpose.decide(self.registry, found)
+            program = functools.partial(self.run_xp, found)
+            return foreground.run(self.registry, found, program, evaluates=evaluates)
         except XPError as error:
             if xp and not isinstance(error, claim.Busy):
                 raise
@@ -244,7 +247,7 @@ class DecoratedMain:
             try:
                 with self._recorded.starting(xp) if isinstance(xp, RunnableXP) else nullcontext():
                     self._inherit(xp)
-                    with wandb_run.joined(xp):
+                    with wandb_run.joined(xp), evaluation.guarding(self.registry, xp.sig):
                         return self.schema.call(self.main, xp, values)
             finally:
                 if "link" in vars(xp):

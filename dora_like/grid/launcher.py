@@ -8,6 +8,7 @@ from copy import deepcopy
 from operator import is_
 from typing import Any
 
+from dora_like.directions import required_direction
 from dora_like.errors import XPError
 from dora_like.grid.binding import Binding, located
 from dora_like.grid.listing import Handle, Listing, Template
@@ -124,7 +125,7 @@ class Launcher:
     def early_stop(
         self,
         metric: str | None,
-        mode: str = "min",
+        mode: str | None = None,
         grace: int = 1,
         factor: int = 3,
         count: str = "rows",
@@ -134,14 +135,16 @@ class Launcher:
     def early_stop_(
         self,
         metric: str | None,
-        mode: str = "min",
+        mode: str | None = None,
         grace: int = 1,
         factor: int = 3,
         count: str = "rows",
     ) -> "Launcher":
         """Compare the XPs listed from here on, and stop the worse ones. None ends that."""
         with _blaming_the_caller():
-            rule = None if metric is None else StopRule(metric, mode, grace, factor, count)
+            rule = None
+            if metric is not None:
+                rule = StopRule(metric, required_direction(metric, mode), grace, factor, count)
         bracket = Bracket(rule, []) if rule else None
         if bracket:
             self._listing.brackets.append(bracket)
@@ -153,7 +156,7 @@ class Launcher:
         *,
         metric: str,
         trials: int,
-        mode: str = "min",
+        mode: str | None = None,
         parallel: int | None = None,
         sampler: str = "tpe",
         seed: int = 0,

@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
+from dora_like.directions import required_direction
 from dora_like.errors import XPError
 from dora_like.grid.listing import Listing, SearchCall, Template
 from dora_like.identity.names import name_of
 from dora_like.identity.signature import delta_text, digest
 from dora_like.registry.packs import Pack
+from dora_like.registry.rungs import StopRule
 from dora_like.registry.searches import Search
 from dora_like.report.extras import require
 from dora_like.search import space
@@ -29,6 +31,8 @@ def checked_call(
     if given["parallel"] is None:
         given["parallel"] = min(pack.slots * pack.jobs, _MOST_AT_ONCE) if pack else 1
     _check_settings(**given)
+    rule = template.bracket.rule if template.bracket else None
+    given["mode"] = _direction(given["metric"], given["mode"], rule)
     dimensions = space.checked(given_space)
 
     probes = Probes(
@@ -42,13 +46,23 @@ def checked_call(
     search = Search(
         f"{listing.name}/{name}", base, dimensions, argv=bound, excluded=probes.first.excluded,
         extends=extends, defaults=probes.defaults, label=name_of(others),
-        rule=template.bracket.rule if template.bracket else None, budget=given.pop("trials"),
+        rule=rule, budget=given.pop("trials"),
         **given,
     )  # fmt: skip
     if any(call.search.name == search.name for call in listing.searches):
         raise XPError("this search is listed twice. Raise the first one's `trials`.")
     feed, pack = Feed(search.name), _pack_for(search.parallel, pack)
     return SearchCall(search, probes, feed, template._replace(pack=pack, feed=feed))
+
+
+def _direction(metric: str, mode: str | None, rule: StopRule | None) -> str:
+    if not rule or rule.metric != metric:
+        return required_direction(metric, mode)
+    if (found := required_direction(metric, mode or rule.mode)) != rule.mode:
+        raise XPError(
+            f"mode={mode!r} contradicts early stopping, which has mode={rule.mode!r} for {metric}."
+        )
+    return found
 
 
 def _check_settings(**given: Any) -> None:
@@ -59,7 +73,6 @@ def _check_settings(**given: Any) -> None:
     metric = given["metric"]
     for key, wanted, fine in (
         ("metric", "a metric's dotted name", isinstance(metric, str) and bool(metric)),
-        ("mode", "'min' or 'max'", given["mode"] in ("min", "max")),
         ("sampler", "'tpe', 'random' or 'qmc' (quasi-random)", given["sampler"] in _SAMPLERS),
         is_count("trials", 1, _MOST_TRIALS),
         is_count("parallel", 1, _MOST_AT_ONCE),

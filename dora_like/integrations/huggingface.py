@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from dora_like.integrations import _check_world_size, _claim
 from dora_like.registry import files
+from dora_like.runtime.evaluation import refuse_if_evaluating
 from dora_like.runtime.xp import get_xp, is_xp
 
 __all__ = ["XPCallback"]
@@ -47,6 +48,10 @@ class XPCallback(TrainerCallback):
         # A baseline at step 0 has been recorded, and would replace all that came after it.
         if is_xp() and logs and not self._is_before_resuming:
             get_xp().link.push_metrics(logs, state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if is_xp():
+            refuse_if_evaluating(get_xp().folder, "train")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if is_xp() and state.global_step < state.max_steps and get_xp().should_stop():

@@ -10,6 +10,7 @@ from dora_like import distrib
 from dora_like.integrations import _check_world_size, _claim
 from dora_like.registry import disk, files
 from dora_like.registry.steps import nested
+from dora_like.runtime.evaluation import refuse_if_evaluating
 from dora_like.runtime.xp import get_xp, is_xp
 
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -80,6 +81,7 @@ class _Saver(pl.callbacks.Checkpoint):
             self._is_leaving = True  # Not yet: Lightning logs the step after this hook.
 
     def on_train_batch_start(self, *_args: Any) -> None:
+        refuse_if_evaluating(get_xp().folder, "train")
         if self._is_leaving:
             raise SystemExit  # What follows `fit` must not take the model for a trained one.
 

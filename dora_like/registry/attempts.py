@@ -6,7 +6,7 @@ Creating attempt N is one rename, which only one process can win. That is the cl
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +20,7 @@ from dora_like.registry.causes import ECHOES, Cause, cause_in, stop_rules_in
 from dora_like.registry.history import History
 from dora_like.registry.store import Registry
 
+Delta = Sequence[tuple[str, Any]]
 UNKNOWN_TOKEN = "?"  # Of an attempt whose start cannot be read.
 End = Literal[
     "completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled",
@@ -54,6 +55,7 @@ class Start:
     notes_pushes: bool = False  # The first release did not.
     slot: int | None = None  # Of a pack's job.
     asked: dict[str, float] = field(default_factory=dict)  # A rank's `memory_gb` and `cpus`.
+    evaluates: bool = False  # Then it saves no checkpoint, and never completes the XP.
 
 
 @dataclass
@@ -93,6 +95,7 @@ class Outcome:
     cause: Cause = Cause.NONE
     stopped_by: list[str] = field(default_factory=list)
     node: str = ""  # One that it blames.
+    changed: str = ""  # Outside a job: one of the files of earlier work that it changed.
 
     def __post_init__(self) -> None:
         self.cause = self.cause or cause_in(self.reason)
@@ -164,11 +167,15 @@ class Attempt:
     def all_ranks_succeeded(self) -> bool:
         return [report.result for report in self.reports()] == ["ok"] * self.start.world_size
 
-    def completes(self, excluded: dict[str, Any] | None) -> bool:
-        """Whether it did the work of a job with these excluded arguments (None: with any).
-        A foreground run with others, such as `show=true`, may have exited at once."""
-        same = bool(self.start.token) or excluded is None or self.start.excluded == excluded
-        return same and self.outcome is not None and self.outcome.end == "completed"
+    def completes(self, excluded: dict[str, Any] | None, delta: Delta = ()) -> bool:
+        """Return True if it did the work of a job with these excluded arguments (None: with any).
+
+        A foreground run with others, such as `show=true`, may have exited at once.
+        """
+        if self.start.evaluates or not self.outcome or self.outcome.end != "completed":
+            return False
+        is_free = bool(self.start.token) or excluded is None
+        return is_free or same_excluded(self.start.excluded, excluded or {}, delta)
 
     def last_progress(self, registry: Registry) -> float:
         """When a rank last wrote to its log or, unless a later attempt may have, its metrics."""
@@ -236,6 +243,31 @@ class Attempt:
     def end(self, outcome: Outcome) -> None:
         files.write_record(f"{self.folder}/outcome.json", vars(outcome))
         self.outcome = outcome
+
+
+def same_excluded(ours: dict[str, Any], theirs: dict[str, Any], delta: Delta) -> bool:
+    """An attempt from before a key was excluded had the value that is in the XP's delta."""
+    return ours == theirs or {**dict(delta), **ours} == {**dict(delta), **theirs}
+
+
+def deciding(
+    attempts: Sequence[Attempt], excluded: dict[str, Any] | None, delta: Delta = ()
+) -> Attempt | None:
+    """Return the last attempt that completed the XP, or that left its work half changed."""
+    finished = []  # A later run with the same arguments has finished what such an attempt began.
+    for one in reversed(attempts):
+        if one.completes(excluded, delta):
+            return one
+        if one.completes(None):
+            finished.append(one.start.excluded)
+        elif one.outcome and one.outcome.changed and one.start.excluded not in finished:
+            return one
+    return None
+
+
+def have_completed(attempts: Sequence[Attempt], excluded: dict[str, Any] | None) -> bool:
+    last = deciding(attempts, excluded)
+    return bool(last and last.completes(excluded))
 
 
 def attempt_numbers(registry: Registry, sig: str) -> list[int]:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +22,16 @@ _CHUNK = 1 << 20
 
 
 @dataclass
+class Kept:
+    """The arguments of `keep`. An empty `mode` keeps both ends."""
+
+    last: int = 2
+    best: int = 0
+    metric: str = ""
+    mode: str = ""
+
+
+@dataclass
 class Record:
     rows: int  # How many rows the history had.
     push_follows: bool  # Whether the program pushes a step's row after it saves that step.
@@ -30,6 +40,7 @@ class Record:
     size: int = 0
     crc32: int = 0
     shards: dict[str, tuple[int, int]] = field(default_factory=dict)  # Each size and checksum.
+    kept: Kept | None = None
 
 
 class _Checksummed:
@@ -70,7 +81,7 @@ def write(folder: Path, state: Any, record: Record) -> None:
 def seal(temporary: Path, folder: Path, record: Record) -> None:
     """Once all the state is written. Raises OSError."""
     with open(temporary / _RECORD, "wb") as file:
-        file.write(files.encode_record(vars(record)))
+        file.write(files.encode_record(asdict(record)))
         _sync(file)
     os.rename(temporary, folder)
 

@@ -1,5 +1,6 @@
 """Which attempt pushed which rows of an XP's metrics, and so which code made its numbers."""
 
+import os
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,11 @@ def note(attempt_folder: str, row: int) -> None:
     before = first_row(attempt_folder)
     if before is None or row < before:
         files.write_record(f"{attempt_folder}/pushed.json", {"first_row": row})
+
+
+def forget(attempt_folder: str) -> None:
+    """The attempt's rows have left the history."""
+    os.unlink(f"{attempt_folder}/pushed.json")
 
 
 def loaded(attempt_folder: str) -> int | None:

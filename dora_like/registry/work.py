@@ -8,7 +8,13 @@ from contextlib import suppress
 
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, pushes
-from dora_like.registry.attempts import Attempt, attempt_numbers, read_attempts
+from dora_like.registry.attempts import (
+    Attempt,
+    Start,
+    attempt_numbers,
+    have_completed,
+    read_attempts,
+)
 from dora_like.registry.records import ARGV_FILE, IDENTITY_FILES
 from dora_like.registry.store import Registry
 
@@ -16,7 +22,7 @@ _GAP = 4  # How many in a row the user may have deleted by hand.
 _EARLIER = re.compile(r"\.([0-9a-f]{8,40})\.earlier\d+")
 
 
-def _program_names(registry: Registry, sig: str) -> list[str]:
+def program_names(registry: Registry, sig: str) -> list[str]:
     """What is in the XP's folder, less what we, Dora and Hydra keep there."""
     dora, shep = registry.dora, registry.dora.shep
     ours = {".xp", ".hydra", ARGV_FILE, "code", shep.submitit_folder, shep.latest_submitit}
@@ -29,7 +35,7 @@ def _program_names(registry: Registry, sig: str) -> list[str]:
 
 
 def has_work(registry: Registry, sig: str) -> bool:
-    return bool(_program_names(registry, sig))
+    return bool(program_names(registry, sig))
 
 
 def clear(registry: Registry, sig: str, keep: bool = False) -> None:
@@ -68,6 +74,12 @@ def earlier(registry: Registry, sig: str) -> list[str]:
     return [f"{start}{number}" for number in numbers]
 
 
+def starts_in(run: str) -> list[Start]:
+    """Return those of the attempts in a folder that `--rerun` has set aside."""
+    paths = (f"{run}/.xp/attempts/{n}/start.json" for n in files.list_folder(f"{run}/.xp/attempts"))
+    return [start for path in paths if (start := files.read_if_sound(Start, path))]
+
+
 def _number(path: str) -> int:
     return int(path.rpartition("earlier")[2])
 
@@ -98,7 +110,7 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
         return
     source, target = os.path.realpath(registry.folder(parent)), registry.folder(sig)
     attempts = read_attempts(registry, parent)
-    is_done = any(one.completes(None) for one in attempts) and bool(attempts[-1].outcome)
+    is_done = have_completed(attempts, None) and bool(attempts[-1].outcome)
     is_done |= any(one.start.token and one.all_ranks_succeeded() for one in attempts[-1:])
     if not has_work(registry, parent) or (attempts and not is_done):
         raise XPError(f"XP {sig} extends {parent}, which has no completed work. Run that first.")
@@ -107,7 +119,7 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
         rf"\.?{re.escape(stem)}\.(old\d|(read\.)?dropped\d|.*summary).*|\..*\.tmp"
     )
     try:
-        for name in _program_names(registry, parent):
+        for name in program_names(registry, parent):
             if not passed_over.fullmatch(name):
                 _copy(source, target, name)
     except OSError as error:
@@ -118,7 +130,11 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
 def _pushers(registry: Registry, sig: str) -> list[Attempt]:
     """The attempts that did some of its work. A first one did, even if it has no metrics."""
     attempts = read_attempts(registry, sig)
-    return [one for one in attempts if one.number == 1 or pushes.first_row(one.folder) is not None]
+    return [one for one in attempts if one.number == 1 or _has_trained(one)]
+
+
+def _has_trained(attempt: Attempt) -> bool:
+    return not attempt.start.evaluates and pushes.first_row(attempt.folder) is not None
 
 
 def await_inheritance(registry: Registry, sig: str) -> None:

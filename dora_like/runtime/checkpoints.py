@@ -14,14 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from dora_like import console, env
+from dora_like.directions import direction_of, required_direction
 from dora_like.errors import XPError, did_you_mean
 from dora_like.process.ranks import rank
 from dora_like.registry import checkpoint_files, disk, files
 from dora_like.registry.attempts import Outcome
-from dora_like.registry.checkpoint_files import Record
+from dora_like.registry.checkpoint_files import Kept, Record
 from dora_like.registry.rows import Row, flatten, plain_row
 from dora_like.runtime import shards
 from dora_like.runtime.checkpoint_rows import ends_on_a_presumption, push_follows, rows_up_to
+from dora_like.runtime.evaluation import is_evaluating, refuse_if_evaluating
 from dora_like.runtime.link import Link
 
 _DAMAGED = ".damaged"
@@ -38,12 +40,20 @@ class Checkpoints:
 
     def __init__(self, folder: Path, link: Link) -> None:
         self.folder, self._link = Path(folder), link
-        self._last, self._best, self._metric, self._mode = 2, 0, "", "min"
+        self._kept: Kept | None = None
         self._previous: Record | None = None
         self._warned = False
 
-    def keep(self, last: int = 2, best: int = 0, metric: str = "", mode: str = "min") -> None:
-        """Keep the `last` newest checkpoints, and the `best` best by a dotted `metric`."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_kept" not in state:  # An earlier release pickled it.
+            self._kept = Kept(*(state[f"_{name}"] for name in vars(Kept())))
+
+    def keep(self, last: int = 2, best: int = 0, metric: str = "", mode: str | None = None) -> None:
+        """Keep the `last` newest checkpoints, and the `best` best by a dotted `metric`.
+
+        If neither `mode` nor the metric's name says which way is better, both ends are kept.
+        """
         if not (isinstance(last, int) and isinstance(best, int) and last >= 1 and best >= 0):
             raise XPError(
                 f"cannot keep last={last!r} and best={best!r} checkpoints: "
@@ -51,9 +61,13 @@ class Checkpoints:
             )
         if best and not metric:
             raise XPError("keeping the best checkpoints needs a metric, as in metric='valid.loss'.")
-        if mode not in ("min", "max"):
-            raise XPError(f"the checkpoints' mode={mode!r} must be 'min' or 'max'.")
-        self._last, self._best, self._metric, self._mode = last, best, metric, mode
+        self._kept = Kept(last, best, metric, direction_of(metric, mode))
+
+    def _to_keep(self) -> Kept:
+        """Until `keep` is called, go by the attempt that saved last, so that its best stay."""
+        if self._kept is None:
+            self._kept = next((one.kept for one in self._records().values() if one.kept), None)
+        return self._kept or Kept()
 
     def save(self, state: Any, metrics: Mapping[str, Any] | None = None) -> Path | None:
         """Write the next checkpoint, and delete those no longer kept. Rank 0 gets its folder."""
@@ -67,8 +81,7 @@ class Checkpoints:
             if rank() != 0:
                 return None
             self._previous = checkpoint_files.read_record(folder)
-            self._warn_of_missing_metric(row)
-            self._prune()
+            self._prune(row)
             return folder
 
     def load_latest(self, into: Any = None) -> Any:
@@ -99,10 +112,15 @@ class Checkpoints:
 
     def load_best(self, into: Any = None) -> Any:
         """The best intact state by the metric given to `keep`, or None. The history stays."""
-        if not self._metric:
+        kept = self._to_keep()
+        if not kept.metric:
             raise XPError("there is no best checkpoint without a metric. Call `keep` with one.")
+        try:
+            mode = required_direction(kept.metric, kept.mode or None)
+        except XPError as error:
+            raise XPError(f"load_best: {str(error).rstrip('.')} to `keep`.") from None
         loaded = self._load_despite_pruning(
-            lambda: self._first_intact(self._ranked(self._records())), into
+            lambda: self._first_intact(_ranked(self._records(), kept.metric, mode)), into
         )
         return loaded and loaded[1]
 
@@ -123,9 +141,11 @@ class Checkpoints:
         )
 
     def _begin(self, row: Row) -> tuple[Path, Record]:
+        refuse_if_evaluating(self.folder.parent, "save a checkpoint")
         self._link._commit_to_resuming()
         history = self._link.history
         record = Record(len(history), push_follows(self._previous, history, row), row)
+        record.kept = self._to_keep()
         numbers = [name.removesuffix(_DAMAGED) for name in files.list_folder(self.folder)]
         number = max((int(name) for name in numbers if name.isdecimal()), default=0) + 1
         folder = self.folder / f"{number:06}"
@@ -144,7 +164,7 @@ class Checkpoints:
         path = f"{attempt}/resumed-{_loads[attempt]}.json"
         if rank() == 0:
             try:
-                folder = self._newest_intact(tidy=True)
+                folder = self._newest_intact(tidy=not is_evaluating(self.folder.parent))
             except XPError as error:
                 files.write_record(path, {"error": str(error)})
                 raise
@@ -195,28 +215,31 @@ class Checkpoints:
                 records[folder] = checkpoint_files.read_record(folder)
         return records
 
-    def _ranked(self, records: dict[Path, Record]) -> list[Path]:
-        """Best first, and the older of two equals. NaN is never among the best."""
-        sign, scores = 1 if self._mode == "min" else -1, {}
-        for folder, record in reversed(records.items()):
-            value = flatten(record.metrics).get(self._metric)
-            if isinstance(value, int | float) and value == value:
-                scores[folder] = sign * value
-        return sorted(scores, key=scores.__getitem__)
-
-    def _prune(self) -> None:
-        records = self._records()
-        kept = {*list(records)[: self._last], *self._ranked(records)[: self._best]}
-        for folder in records.keys() - kept:
+    def _prune(self, row: Row) -> None:
+        records, kept = self._records(), self._to_keep()
+        modes = [kept.mode] if kept.mode else ["min", "max"]
+        best = [one for mode in modes for one in _ranked(records, kept.metric, mode)[: kept.best]]
+        if kept.best and not any(kept.metric in flatten(one.metrics) for one in records.values()):
+            # The name may be misspelt, and any of them the best.
+            if not self._warned:
+                self._warned = True
+                console.warn(
+                    f"no checkpoint is deleted until one is saved with the metric {kept.metric}."
+                    f"{did_you_mean(kept.metric, flatten(row))}"
+                )
+            return
+        for folder in records.keys() - {*list(records)[: kept.last], *best}:
             checkpoint_files.delete(folder)
 
-    def _warn_of_missing_metric(self, row: Row) -> None:
-        if self._best and not self._warned and self._metric not in flatten(row):
-            self._warned = True
-            console.warn(
-                f"a checkpoint was saved without the metric {self._metric}, so it cannot be kept "
-                f"as one of the best.{did_you_mean(self._metric, flatten(row))}"
-            )
+
+def _ranked(records: dict[Path, Record], metric: str, mode: str) -> list[Path]:
+    """Put the best first, and the older of two equals. NaN is never among the best."""
+    sign, scores = 1 if mode == "min" else -1, {}
+    for folder, record in reversed(records.items()):
+        value = flatten(record.metrics).get(metric)
+        if isinstance(value, int | float) and value == value:
+            scores[folder] = sign * value
+    return sorted(scores, key=scores.__getitem__)
 
 
 def _load(folder: Path | None, into: Any) -> tuple[Record, Any] | None:

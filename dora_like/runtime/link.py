@@ -28,6 +28,7 @@ from dora_like.registry.rows import (
 )
 from dora_like.runtime import turns
 from dora_like.runtime.annotations import ANNOTATION, Annotator
+from dora_like.runtime.evaluation import is_evaluating
 
 _SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
 _ALWAYS_COMPARED = 256  # Rows. See `_only_grew`.
@@ -82,7 +83,7 @@ class Link:
 
     def _resume(self, rows: list[Row], is_presumed: bool, was_completed: bool) -> None:
         """Go on from these rows, after `load`. A program that only evaluates changes nothing."""
-        if self._reached:  # Steps say what is replaced, so the checkpoint need not.
+        if self._reached or self._is_evaluating():  # Steps, if any, say what is replaced.
             return
         if _is_a_child() and self._saver != os.getpid() and self._first_row() is not None:
             return  # It evaluates, while another process trains on.
@@ -169,6 +170,8 @@ class Link:
         """Add one row. With a `step`, it goes on from the rows of earlier attempts."""
         row = plain_row(metrics)
         with self._turn():
+            if self._is_evaluating():
+                return self._only_add([row], None if step is None else plain_step(step))
             later, self._later_rows = self._later_rows, []
             if (
                 later
@@ -189,6 +192,12 @@ class Link:
         """Replace all rows. `history` may be `self.history`, changed in place."""
         if isinstance(history, str) or not isinstance(history, Sequence):
             raise XPError(f"a history must be a list of dicts, not {type(history).__name__}.")
+        if self._is_evaluating():
+            rows = list(map(plain_row, history))
+            with self._turn():
+                self.load()
+                known = set(map(_without_annotation, self.history))
+                return self._only_add([r for r in rows if _without_annotation(r) not in known])
         with self._turn(replaces=True):
             self._presumed = None
             if not self._only_grew(history):
@@ -199,6 +208,15 @@ class Link:
             for row in new:
                 self._add(row, None)
             self._uncompared, self._calls_uncompared = history, self._calls_uncompared + 1
+
+    def _is_evaluating(self) -> bool:
+        return self.history_file is not None and is_evaluating(self.history_file.parent)
+
+    def _only_add(self, rows: list[Row], step: float | None = None) -> None:
+        if not self._loaded:
+            self.load()
+        for row in rows:
+            self._add(row, step)
 
     def _only_grew(self, history: Sequence[Mapping[str, Any]]) -> bool:
         """Judging by its last old rows. To compare all rows at every step would be quadratic, so
@@ -299,6 +317,8 @@ class Link:
 
     def _read(self, reader: History) -> list[Row]:
         added = journal.read(reader.journal, journal.Place())
+        if added is None and self._is_evaluating():  # Its rows must not hide those that were read.
+            added = journal.read(reader.copied, journal.Place())
         if added is None and os.path.lexists(reader.copied):
             # A program may count its epochs by its rows, so it sees only those that it pushed.
             rows = [] if self._is_ours(env.ATTEMPT.get()) else History(reader.path).rows()
@@ -391,6 +411,10 @@ def _only_adds_metrics(row: Row, rows: list[Row]) -> bool:
     return not any(flatten(old).keys() <= names for old in rows) and bool(
         names - {key for old in rows for key in flatten(old)}
     )
+
+
+def _without_annotation(row: Row) -> str:
+    return json.dumps({key: value for key, value in row.items() if key != ANNOTATION})
 
 
 def _encode(row: Row, step: float | None) -> str:

@@ -44,6 +44,7 @@ class XP:
 
     origin = Origin()
     is_inherited = False  # An ancestor of this process has entered it.
+    is_borrowed = False  # The program that found it shares the XPs of another.
 
     def __init__(
         self,

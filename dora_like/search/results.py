@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dora_like.errors import did_you_mean
 from dora_like.registry import files
-from dora_like.registry.attempts import read_attempts
+from dora_like.registry.attempts import deciding, read_attempts
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.history import History
 from dora_like.registry.recovery import read_or_recover_job
@@ -73,8 +73,11 @@ def _state(registry: Registry, search: Search, sig: str) -> tuple[State, str]:
         return dora_end_state(registry, doras) or State.UNKNOWN, ""
     before = job.attempts_before if job else 0
     since = [attempt for attempt in read_attempts(registry, sig) if attempt.number > before]
-    if any(attempt.completes(search.excluded) for attempt in since):
-        return State.COMPLETED, ""
+    if decided := deciding(since, search.excluded):
+        if decided.completes(search.excluded):
+            return State.COMPLETED, ""
+        if job:
+            return State.CANCELLED, "`xp run` has changed its work"
     if job is None:
         return State.NEW, ""
     outcomes = [attempt.outcome for attempt in since if attempt.start.token]

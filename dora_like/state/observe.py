@@ -16,7 +16,7 @@ from dora_like.backends import get_backend
 from dora_like.backends.protocol import Backend, JobStatus, NotInstalled, Unreachable
 from dora_like.graphs import all_parents, once_each, parents_before_children
 from dora_like.registry import disk, files, jobs, stacks
-from dora_like.registry.attempts import Attempt, Outcome, attempt_numbers, read_attempts
+from dora_like.registry.attempts import Attempt, attempt_numbers, read_attempts
 from dora_like.registry.copies import original_of, shared_with_original
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.jobs import Job
@@ -244,10 +244,7 @@ class Observer:
             if run.outcome is None:  # Jobs on other hosts cannot see that it is dead: tell them.
                 original = original_of(self.registry, facts.xp.sig, "", run.start.registry)
                 why = f"it was copied from {original} as it ran"
-                why = why if original else "its process was killed"
-                run.outcome = Outcome("failed", why, ended=run.last_sign_of_life(self.registry))
-                with suppress(files.CannotWrite):
-                    run.end(run.outcome)
+                claim.close_killed(self.registry, run, why if original else claim.KILLED)
 
     def _check_silence(self, facts: Facts) -> None:
         last, limit = facts.last, self.registry.dora.silent_minutes * 60

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dora_like.backends.protocol import JobStatus
 from dora_like.registry import jobs
-from dora_like.registry.attempts import UNKNOWN_TOKEN
+from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, deciding
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import ENDED, LIVE, RETRYABLE, SUCCEEDED, State
@@ -230,19 +230,36 @@ def _after_runs(sheep: Sheep, facts: Facts) -> Sheep:
         reason = f"`xp run` on {start.host} cannot be checked from here"
         hint = "Look from that host. If the run is gone, `xp cancel --force` frees the XP."
         return _with(sheep, Status(State.UNKNOWN, reason, hint=hint, stuck=True))
-    if sheep.live_ids or sheep.status in (State.UNKNOWN, State.COMPLETED):
+    if sheep.live_ids or sheep.status is State.UNKNOWN:
         return sheep
-    if done := [run for run in facts.runs if run.completes(facts.excluded)]:
-        sheep = replace(sheep, log_pattern=done[-1].start.log, rank=0, done_by_hand=True)
+    before = facts.job.attempts_before if facts.job else 0
+    since = [one for one in facts.attempts if one.number > before]
+    decided = deciding(since, facts.excluded, facts.xp.delta)
+    if decided and not decided.start.token and decided.completes(None):
+        if sheep.status is State.COMPLETED:
+            return sheep
+        sheep = replace(sheep, log_pattern=decided.start.log, rank=0, done_by_hand=True)
         return _with(sheep, Status(State.COMPLETED))
-    last = facts.runs[-1]
-    if last.outcome and not facts.for_grid and not facts.job:
-        outcome = last.outcome
-        state = State.CANCELLED if outcome.end == "cancelled" else State.FAILED
-        sheep = replace(sheep, log_pattern=last.start.log, rank=outcome.rank or 0)
-        hint = HINTS.get(outcome.cause, "")
-        return _with(sheep, Status(state, outcome.reason, outcome.cause, hint))
-    return sheep
+    if sheep.status is State.COMPLETED:
+        return _ended_by(sheep, decided) if decided and not decided.start.token else sheep
+    if facts.job or facts.for_grid:
+        return sheep
+    counted = [one for one in facts.runs if not one.start.evaluates or one is decided]
+    return _ended_by(sheep, counted[-1]) if counted and counted[-1].outcome else sheep
+
+
+def _ended_by(sheep: Sheep, run: Attempt) -> Sheep:
+    """Give the XP the state of an `xp run` that did not complete it."""
+    outcome, reason = run.outcome, ""
+    assert outcome
+    if run.start.evaluates:
+        reason = f"an evaluation has replaced {outcome.changed}"
+    elif sheep.status is State.COMPLETED:
+        reason = f"`xp run` changed {outcome.changed}, and did not finish"
+    reason = ": ".join(filter(None, [reason, outcome.reason]))
+    state = State.CANCELLED if outcome.end == "cancelled" else State.FAILED
+    sheep = replace(sheep, log_pattern=run.start.log, rank=outcome.rank or 0)
+    return _with(sheep, Status(state, reason, outcome.cause, HINTS.get(outcome.cause, "")))
 
 
 def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:

@@ -51,6 +51,12 @@ class Sheep:
         return waits and not self.stuck
 
     @property
+    def is_under_way(self) -> bool:
+        """Return True if its live job has started, even if it is back in the queue for now."""
+        is_leaving = self.job and self.job.cancelled and not self.job.resubmit
+        return bool(self.live_ids) and not is_leaving and (self.ran or self.status != State.PENDING)
+
+    @property
     def may_be_sent(self) -> bool:
         """By a monitor. A pack that has given up, or was cancelled, would be sent for ever."""
         return self.status is State.WAITING and self.cause is not Cause.PACK_ENDED

@@ -9,7 +9,14 @@ from dora_like.backends import get_inside
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, jobs, packages
-from dora_like.registry.attempts import Attempt, Outcome, Start, read_attempts
+from dora_like.registry.attempts import (
+    Attempt,
+    Outcome,
+    Start,
+    deciding,
+    have_completed,
+    read_attempts,
+)
 from dora_like.registry.dora_jobs import read_dora_job
 from dora_like.registry.jobs import Job, Ticket, read_job
 from dora_like.registry.recovery import read_or_recover_job
@@ -87,7 +94,7 @@ class RunningJob:
             raise XPError(f"it was cancelled ({record.cancelled}).")
         attempts = self.attempts() if attempts is None else attempts
         since = [attempt for attempt in attempts if attempt.number > record.attempts_before]
-        if any(attempt.completes(self.excluded) for attempt in since):
+        if have_completed(since, self.excluded):
             return False
         for attempt in since:
             end = attempt.outcome.end if attempt.outcome else None
@@ -123,15 +130,14 @@ def check_parents(job: RunningJob) -> None:
 def has_completed(registry: Registry, sig: str) -> bool:
     disk.refresh(registry.folder(sig))  # The child will look for the parent's files.
     record = read_job(registry, sig)
-    if record is None and read_dora_job(registry, sig):
-        return True  # Dora ran it, and the plan saw it completed.
     before = record.attempts_before if record else 0
     since = [attempt for attempt in read_attempts(registry, sig) if attempt.number > before]
-    final = jobs.read_final(registry, sig)  # A purge may have spared it, and not the attempts.
-    if record and final and final.token == record.token and final.state is State.COMPLETED:
+    if any(one.start.token and not one.outcome and one.all_ranks_succeeded() for one in since):
         return True
-    return any(
-        attempt.completes(record.excluded if record else None)
-        or (attempt.start.token and not attempt.outcome and attempt.all_ranks_succeeded())
-        for attempt in since
-    )
+    excluded = record.excluded if record else None
+    if last := deciding(since, excluded):
+        return last.completes(excluded)
+    if record is None:
+        return bool(read_dora_job(registry, sig))  # Dora ran it, and the plan saw it completed.
+    final = jobs.read_final(registry, sig)  # A purge may have spared it, and not the attempts.
+    return bool(final and final.token == record.token and final.state is State.COMPLETED)

@@ -12,6 +12,7 @@ from harness import clean_environment
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.registry import checkpoint_files
 from dora_like.registry.history import History
 from dora_like.runtime.xp import XP
 
@@ -271,3 +272,45 @@ def test_a_waiting_rank_learns_that_rank_0_found_nothing_intact(start):
         with pytest.raises(XPError):
             xp.checkpoints.load_latest()
         assert process.communicate()[0].startswith("every checkpoint is damaged")
+
+
+def save_all(xp, metric, values):
+    for value in values:
+        xp.checkpoints.save(value, {metric: value})
+    return sorted(state_in(folder) for folder in xp.checkpoints.folder.glob("0*"))
+
+
+def state_in(folder):
+    return checkpoint_files.load(folder, checkpoint_files.read_record(folder))
+
+
+@pytest.mark.parametrize(
+    "metric, mode, kept",
+    [("acc", None, [5, 9]), ("loss", None, [1, 5]), ("acc", "min", [1, 5]), ("q", "max", [5, 9])],
+)
+def test_the_best_goes_by_mode_or_else_by_the_name(start, metric, mode, kept):
+    xp = start()
+    xp.checkpoints.keep(last=1, best=1, metric=metric, mode=mode)
+    assert save_all(xp, metric, [3, 9, 1, 4, 5]) == kept
+    assert {xp.checkpoints.load_best(), 5} == set(kept)
+
+
+def test_with_no_direction_both_ends_are_kept_and_none_is_called_best(start):
+    xp = start()
+    xp.checkpoints.keep(last=1, best=1, metric="score")
+    assert save_all(xp, "score", [3, 9, 1, 4, 5]) == [1, 5, 9]
+    with pytest.raises(XPError, match="mode='max' to `keep`"):
+        xp.checkpoints.load_best()
+
+
+def test_a_misspelt_metric_deletes_no_checkpoint(start):
+    xp = start()
+    xp.checkpoints.keep(last=1, best=1, metric="val_acc")
+    assert save_all(xp, "valid_acc", [3, 9, 1]) == [1, 3, 9]
+
+
+def test_an_attempt_that_saves_before_it_calls_keep_leaves_the_best(start):
+    xp = start()
+    xp.checkpoints.keep(last=1, best=1, metric="acc")
+    save_all(xp, "acc", [9, 1])
+    assert save_all(start(), "acc", [2, 3]) == [3, 9]

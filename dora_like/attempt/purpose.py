@@ -1,0 +1,140 @@
+"""Whether an attempt outside a job trains its XP, evaluates it, or must not start.
+
+A result that a job made, or that is tagged, is replaced only if the user says so.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dora_like.backends import allocation
+from dora_like.errors import XPError
+from dora_like.registry import changes, files, jobs, labels, records
+from dora_like.registry.attempts import (
+    Attempt,
+    Outcome,
+    deciding,
+    own_attempt,
+    read_attempts,
+    same_excluded,
+)
+from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
+from dora_like.registry.recovery import read_or_recover_job
+from dora_like.registry.states import State
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
+
+
+@dataclass
+class PriorWork:
+    """What an XP holds already. `excluded` has the excluded arguments that it was made with."""
+
+    excluded: dict[str, Any]
+    is_complete: bool = False
+    by_a_job: bool = False
+    tags: Sequence[str] = ()
+
+
+def decide(registry: Registry, xp: XP, replace_done: bool = False) -> bool:
+    """Return True if an attempt that starts now evaluates the XP. It may raise instead."""
+    if own_attempt(registry, xp.sig):
+        return False  # An ancestor of this process has decided.
+    return is_evaluation(xp, prior_work(registry, xp.sig), replace_done)
+
+
+def is_evaluation(xp: XP, prior: PriorWork | None, replace_done: bool) -> bool:
+    """Decide what the attempt is for, and raise if it would overwrite a result unasked."""
+    if xp.is_borrowed:
+        return not (replace_done and prior and prior.is_complete)
+    if prior is None or replace_done or not (prior.is_complete or prior.tags):
+        return False
+    if not same_excluded(prior.excluded, xp.excluded, xp.delta):
+        return True
+    if prior.by_a_job or prior.tags:
+        why = f"is tagged {', '.join(prior.tags)}" if prior.tags else "was completed by a job"
+        raise XPError(
+            f"XP {xp.sig} {why}, and running it again would overwrite its work.\n"
+            "`xp run --rerun` starts from nothing, and keeps the old work aside.\n"
+            "`xp run --replace_done` goes on from the old work, in place."
+        )
+    return False
+
+
+def prior_work(registry: Registry, sig: str) -> PriorWork | None:
+    """Read it from the files alone, so that every rank gets the same answer."""
+    registry.refresh(sig)
+    job, attempts = read_or_recover_job(registry, sig), read_attempts(registry, sig)
+    since = [one for one in attempts if one.number > (job.attempts_before if job else 0)]
+    for one in since:
+        if one.start.token and not one.outcome and one.all_ranks_succeeded():
+            one.outcome = Outcome("completed")  # Its job's last step was lost.
+    trainings = [one for one in attempts if not one.start.evaluates]
+    if _is_requeued(trainings):
+        return None
+    tags = labels.read(registry).tags.get(sig, [])
+    by_a_job = any(one.start.token and one.completes(None) for one in since)
+    by_a_job = by_a_job or _job_completed_without_attempts(registry, sig, job)
+    last = deciding(since, None)
+    is_complete = last.completes(None) if last else by_a_job
+    by_a_job &= is_complete
+    if not (by_a_job or ((is_complete or tags) and changes.stamps(registry, sig))):
+        return None
+    maker = last if last and is_complete else next(reversed(trainings), None)
+    record = None if maker else records.read_record(registry, sig)
+    excluded = maker.start.excluded if maker else record.excluded if record else {}
+    return PriorWork(excluded, is_complete, by_a_job, tags)
+
+
+def _job_completed_without_attempts(registry: Registry, sig: str, job: jobs.Job | None) -> bool:
+    """Dora's jobs record no attempts, and a purge may have deleted those of ours."""
+    job = job or read_dora_job(registry, sig)
+    if job is None:
+        return False
+    final = jobs.read_final(registry, sig)
+    if final and final.token == (job.token or job.job_id):
+        return final.state is State.COMPLETED
+    return not job.token and dora_end_state(registry, job) is State.COMPLETED
+
+
+def _is_requeued(trainings: Sequence[Attempt]) -> bool:
+    """Return True in a hand-written batch job that goes on with its own unfinished attempt."""
+    if not trainings or trainings[-1].completes(None) or not (job := allocation()):
+        return False
+    last = trainings[-1].start
+    return (last.cluster, last.job_id) == (job.cluster, job.job_id) and last.restart < job.restart
+
+
+def note_work(registry: Registry, attempt: Attempt) -> None:
+    """Record the work that an attempt finds, once it has the claim."""
+    sig = attempt.sig
+    changes.forget_found(registry, sig)
+    if attempt.start.evaluates:
+        found = changes.of_the_training(registry, sig, read_attempts(registry, sig))
+    else:
+        found = changes.stamps(registry, sig)
+    changes.note_found(registry, sig, found)
+
+
+def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
+    """Add to the outcome of an attempt outside a job what became of the work that it found."""
+    with suppress(files.DamagedFile, files.CannotWrite):
+        changed = changes.changed_since(registry, attempt)
+        outcome.changed = (changed or [""])[0]
+        if attempt.start.evaluates:
+            if not outcome.is_success:
+                changes.withdraw_rows(registry, attempt)
+        elif changed == [] and outcome.is_success and _has_new_arguments(registry, attempt):
+            # It only looked, as one with an excluded `show=true` does.
+            attempt.amend(replace(attempt.start, evaluates=True))
+    changes.forget_found(registry, attempt.sig)
+
+
+def _has_new_arguments(registry: Registry, attempt: Attempt) -> bool:
+    """Return True if the XP was trained before, and never with these excluded arguments."""
+    earlier = [
+        one.start.excluded
+        for one in read_attempts(registry, attempt.sig)
+        if one.number < attempt.number and not one.start.evaluates
+    ]
+    return bool(earlier) and attempt.start.excluded not in earlier

@@ -1,0 +1,93 @@
+"""Keeping an evaluation from changing the work that it evaluates."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from dora_like import env
+from dora_like.errors import XPError
+from dora_like.registry import changes, files
+from dora_like.registry.attempts import Start, read_attempts
+from dora_like.registry.store import Registry
+
+_REMOVING = {"os.rename": 2, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1}  # Their paths.
+_guarded: list[tuple[str, set[str]]] = []  # An XP's folder, and the real paths to keep in it.
+
+
+def is_evaluating(xp_folder: files.PathLike) -> bool:
+    """Return True if this process is part of an evaluation of that XP."""
+    return _evaluates(env.ATTEMPT.get(), os.fspath(xp_folder))
+
+
+@functools.lru_cache(maxsize=16)
+def _evaluates(attempt: str, xp_folder: str) -> bool:
+    if not attempt or Path(xp_folder).resolve() not in Path(attempt).resolve().parents:
+        return False
+    start = files.read_if_sound(Start, f"{attempt}/start.json")
+    return bool(start and start.evaluates)
+
+
+def refuse_if_evaluating(xp_folder: files.PathLike, deed: str) -> None:
+    if is_evaluating(xp_folder):
+        raise XPError(
+            f"this is an evaluation of XP {os.path.basename(xp_folder)}, so it cannot {deed}.\n"
+            "It is another program, or has other excluded arguments than the XP's training had.\n"
+            "To train a completed XP on, use `xp run --replace_done`."
+        )
+
+
+@contextmanager
+def guarding(registry: Registry, sig: str) -> Iterator[None]:
+    """In an evaluation, fail a call that would overwrite or delete one of the training's files."""
+    folder = registry.folder(sig)
+    if not is_evaluating(folder):
+        yield
+        return
+    top, own = os.path.realpath(folder), int(os.path.basename(env.ATTEMPT.get()))
+    attempts = [one for one in read_attempts(registry, sig) if one.number <= own]
+    names = [Path(name) for name in changes.of_the_training(registry, sig, attempts)]
+    _install_hooks()
+    _guarded.append((folder, {str(top / p) for name in names for p in (name, *name.parents)}))
+    try:
+        yield
+    finally:
+        _guarded.pop()
+
+
+@functools.cache
+def _install_hooks() -> None:
+    sys.addaudithook(_audit)
+    if torch := sys.modules.get("torch"):  # It opens the file in native code, with no audit event.
+        save = torch.save
+
+        @functools.wraps(save)
+        def checked_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+            _check(f, follows_links=True)
+            return save(obj, f, *args, **kwargs)
+
+        torch.save = checked_save  # type: ignore[attr-defined]
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        flags = arguments[2]
+        if flags & os.O_TRUNC or (flags & os.O_WRONLY and not flags & (os.O_APPEND | os.O_EXCL)):
+            _check(arguments[0], follows_links=True)
+    elif event in _REMOVING and not (event == "os.remove" and arguments[1] not in (None, -1)):
+        for path in arguments[: _REMOVING[event]]:
+            _check(path, follows_links=False)
+
+
+def _check(path: Any, follows_links: bool) -> None:
+    if not _guarded or not isinstance(path, str | bytes | os.PathLike):
+        return
+    with suppress(OSError):
+        parent, name = os.path.split(os.path.abspath(os.fsdecode(path)))
+        real = os.path.join(os.path.realpath(parent), name)
+        for folder, kept in _guarded:
+            if (os.path.realpath(real) if follows_links else real) in kept:
+                refuse_if_evaluating(folder, f"overwrite or delete {name}")
