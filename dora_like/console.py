@@ -208,7 +208,9 @@ def _erase_progress() -> None:
 
 def confirm(question: str, flag: str = "--yes") -> bool:
     """Ask on stderr and read the answer from stdin. No answer is a no."""
-    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    _erase_progress()
+    text = "\n".join(map(printable, question.split("\n")))
+    print(f"{text} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
         say(f"\nNo answer. In a script, pass {flag}.")

@@ -5,7 +5,7 @@ import argparse
 from dora_like import console
 from dora_like.cli import options
 from dora_like.project import Project
-from dora_like.registry import files, searches
+from dora_like.registry import files, grids, searches
 from dora_like.registry.states import State
 from dora_like.report import entries
 from dora_like.report.rows import print_json, row_json
@@ -25,7 +25,10 @@ def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry_to_change()
     for grid in set(args.targets).intersection(searches.grid_names(registry)):
         halt(registry, grid)
-    xps = [entries.read_any_xp(registry, sig)[0] for sig in entries.select(registry, args.targets)]
+    sigs = entries.select(registry, args.targets)
+    for grid in (word for word in args.targets if entries.is_grid(registry, word)):
+        sigs += grids.in_no_other(registry, grid, grids.read_grid(registry, grid).dropped)
+    xps = [entries.read_any_xp(registry, sig)[0] for sig in dict.fromkeys(sigs)]
     named = {registry.find(word) for word in args.targets if not entries.is_grid(registry, word)}
     result = cancel(registry, xps, end_runs_of=named, force=args.force)
     for sheep in result.others:

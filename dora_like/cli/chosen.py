@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from dora_like.entry.command.line import CommandLine, checked
 from dora_like.entry.command.main import main_for
+from dora_like.entry.command.overriding import overridden
 from dora_like.entry.location import NoProject
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
@@ -18,17 +19,19 @@ from dora_like.runtime.xp import COMMAND
 def program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, list[str]]:
     """And its arguments."""
     if args.from_sig and COMMAND in dict((earlier := project.xp(args.from_sig)).delta):
-        attempts = read_attempts(project.registry, earlier.sig)  # Its options may have changed.
-        argv = (attempts[-1].start.argv if attempts else []) or earlier.argv
-        main = main_for(project.host.dora, project.root, CommandLine.parse(argv))
-        return main, main.schema.merge(argv, args.argv)
+        # Its options may have changed since it was registered.
+        starts = [one.start for one in read_attempts(project.registry, earlier.sig)]
+        argv = next((s.argv for s in reversed(starts) if s.argv and not s.evaluates), earlier.argv)
+        line = overridden(CommandLine.parse(argv), args.argv)
+        return main_for(project.host.dora, project.root, line), line.argv()
     if args.from_sig:
         main = project.main
         return main, main.schema.merge(main.get_argv_from_sig(args.from_sig), args.argv)
     if not _is_command(args.argv, project):
         return project.main, args.argv
     project.start_here_if_none()
-    line = checked(args.argv, cwd=os.path.relpath(".", project.root))
+    options = {**project.host.command_options, "cwd": os.path.relpath(".", project.root)}
+    line = checked(args.argv, **options)
     return main_for(project.host.dora, project.root, line), line.argv()
 
 

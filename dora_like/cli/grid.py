@@ -22,7 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(*flags, action="store_true", help=help)
 
     add("name", nargs="?", metavar="NAME", help="the grid; with none, list the grids")
-    add("patterns", nargs="*", metavar="PATTERN", help="part of a name, !part, or a row's index")
+    add(
+        "patterns",
+        nargs="*",
+        metavar="PATTERN",
+        help="key=value, !key=value, a word or an index",
+    )
     add(
         "-w", "--where", action="append", default=[], metavar="FILTER",
         help="only these XPs, as in `xp ls`: act=gelu, or 'lr<1e-3'",

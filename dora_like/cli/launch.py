@@ -5,12 +5,15 @@ from contextlib import suppress
 
 from dora_like import console
 from dora_like.cli import chosen, options
+from dora_like.conf import SlurmConfig
+from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.grid import monitor
-from dora_like.grid.flags import restart_of
 from dora_like.grid.request import Request
 from dora_like.grid.submission import Submission
 from dora_like.project import Project
+from dora_like.registry.dora_jobs import read_dora_job
+from dora_like.registry.jobs import Job
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import SUCCEEDED
 from dora_like.registry.store import Registry
@@ -19,6 +22,7 @@ from dora_like.report.details import describe, details
 from dora_like.report.rows import print_json
 from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.plan import Wanted
+from dora_like.shepherd.restart import restart_of
 from dora_like.state.sheep import Sheep
 
 
@@ -46,7 +50,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
     xp = lookup.find(argv, extends := main.extended_by(args.from_sig))
     if restart_of(args) or not args.cancel:  # Drift must not keep anyone from stopping a job.
         lookup.check()
-    slurm, rules = main.schema.slurm(argv).updated(options.resources(args)), options.rules(args)
+    slurm, rules = _slurm(args, main, argv, xp.sig), options.rules(args)
     parents = tuple(sorted({*_parents(main.registry, xp.sig), extends} - {""}))
     wanted = [Wanted(xp, slurm, parents, in_full=False)]
     submission = Submission(
@@ -71,6 +75,30 @@ def run(args: argparse.Namespace, project: Project) -> int:
     if args.json:
         print_json(details(sheep))
     return int(args.check and sheep.status not in SUCCEEDED)
+
+
+def _slurm(args: argparse.Namespace, main: DecoratedMain, argv: list[str], sig: str) -> SlurmConfig:
+    """An XP that is sent again keeps its last job's settings, apart from those that are typed."""
+    todays, job = main.schema.slurm(argv).updated(options.resources(args)), None
+    again = args.from_sig or args.retry or args.replace or args.replace_done or restart_of(args)
+    if again and not (args.update or args.update_pending):
+        with suppress(XPError):  # The XP's state will name a damaged file.
+            job = _last_job(main.registry, sig)
+            if job is None and args.from_sig:
+                job = _last_job(main.registry, main.registry.find(args.from_sig))
+    if job is None:
+        return todays.consistent()
+    keys = [word.lstrip("+").partition("=")[0] for word in args.argv]
+    typed = [key.split(".")[1] for key in keys if key.startswith("slurm.")]
+    typed += options.typed_resources(args)
+    slurm = job.slurm_of_one_xp().updated({k: v for k, v in vars(todays).items() if k in typed})
+    if kept := [f"{k}={v}" for k, v in vars(slurm).items() if v != getattr(todays, k)]:
+        console.say(f"As in its last job: {', '.join(kept)}. --update takes the project's instead.")
+    return slurm
+
+
+def _last_job(registry: Registry, sig: str) -> Job | None:
+    return read_or_recover_job(registry, sig) or read_dora_job(registry, sig)
 
 
 def _parents(registry: Registry, sig: str) -> tuple[str, ...]:

@@ -43,7 +43,7 @@ def add_submission(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max_gpu_hours", type=hours, metavar="H", help="ask before a plan that could use more"
     )
-    switch("-y", "--yes", help="answer yes to --clear and to max_gpu_hours")
+    switch("-y", "--yes", help="answer yes to every question")
     group = parser.add_argument_group("resources")
     group.add_argument("--backend", choices=("local", "slurm"), help="by default, Slurm if set up")
     group.add_argument("-g", "--gpus", type=int, metavar="N", help="GPUs for each XP, in all")
@@ -57,15 +57,19 @@ def rules(args: argparse.Namespace) -> SubmitRules:
     return SubmitRules(**{rule.name: getattr(args, rule.name) for rule in fields(SubmitRules)})
 
 
-def resources(args: argparse.Namespace) -> dict[str, Any]:
+def typed_resources(args: argparse.Namespace) -> dict[str, Any]:
     if args.dev and args.partition:
         raise UsageError("--dev and --partition contradict each other. Give one.")
     values = {key: getattr(args, key) for key in ("gpus", "partition", "comment", "constraint")}
     values["partition"] = "devlab" if args.dev else args.partition
-    typed = {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def resources(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the Slurm settings of the flags, on top of those of a remote."""
     overrides = {word.lstrip("+").partition("=")[0] for word in getattr(args, "argv", ())}
     site = {key: v for key, v in env.SITE.get().items() if f"slurm.{key}" not in overrides}
-    return {**site, **typed}
+    return {**site, **typed_resources(args)}
 
 
 def add_on_drift(parser: argparse._ActionsContainer) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dora_like import console
-from dora_like.attempt import claim, foreground
+from dora_like.attempt import claim, foreground, purpose
 from dora_like.attempt.run_supervisor import RunSupervisor
 from dora_like.cli import chosen, options, run_flags
 from dora_like.conf import DoraConfig
@@ -20,6 +20,9 @@ from dora_like.errors import UsageError, XPError
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec, launch_id
 from dora_like.project import Project
+from dora_like.registry import labels
+from dora_like.registry.states import State
+from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.snapshots import git
 
@@ -39,7 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-f", "--from_sig", "--sig", metavar="SIG", help="start from this XP's arguments")
     add("--script", metavar="FILE", help="run a plain Python script, not the project's `main`")
     add("--git_save", action="store_true", help="run from a snapshot of the code")
-    add("--clear", action="store_true", help="delete the XP's work first")
+    add("--clear", action="store_true", help="delete the XP's work first; asks if it matters")
+    add("--rerun", action="store_true", help="start from nothing, and keep the old work aside")
+    add("-D", "--replace_done", action="store_true", help="train a completed or tagged XP on")
+    add("-y", "--yes", action="store_true", help="answer yes to --clear and --rerun")
     add("--force", action="store_true", help="run even beside another attempt of the XP")
     options.add_on_drift(parser)
     run_flags.configure(parser)
@@ -57,23 +63,28 @@ def run(args: argparse.Namespace, project: Project) -> int:
     if xp.sig in lookup.damaged:
         raise XPError(lookup.damaged[xp.sig])
     hosts, elastic = _arrange(args, main, xp)
+    restarts = args.clear or args.rerun
+    if restarts and xp.is_borrowed:
+        raise XPError(f"only its own program can start XP {xp.sig} again. Nothing was changed.")
+    args.evaluates = not restarts and purpose.decide(main.registry, xp, args.replace_done)
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
         return _launch(args, _run_spec(args, main, xp, root), hosts) if hosts else 0
     if get_distrib_spec().rank == 0:
         lookup.commit()
-        if args.clear:
-            from dora_like.shepherd.shepherd import Shepherd
-
-            Shepherd(main.registry).clear([xp])
+        if restarts:
+            _restart(args, main.registry, xp)
             main.init_xp(xp)
-    elif args.clear:
+        elif args.evaluates:
+            console.say(f"xp: evaluating XP {xp.sig}. Its checkpoints and its state stay.")
+    elif restarts:
         args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
     if not (elastic or args.git_save):
         pose_as_program(xp.argv)
         attempt = partial(
             foreground.run, main.registry, xp, partial(main.run_xp, xp), force=args.force,
             commit=git.describe(root, main.dora.dir), supervisor=supervisor,
+            evaluates=args.evaluates,
         )  # fmt: skip
         return foreground.exit_status(attempt, main.dora.shutdown_timeout)
     spec = replace(_run_spec(args, main, xp, root), elastic=elastic)
@@ -85,6 +96,24 @@ def run(args: argparse.Namespace, project: Project) -> int:
     from dora_like.elastic.agent import serve
 
     return serve(spec)
+
+
+def _restart(args: argparse.Namespace, registry: Registry, xp: XP) -> None:
+    """Ask first, unless only earlier runs by hand are at stake."""
+    from dora_like.shepherd import restart
+    from dora_like.shepherd.shepherd import Shepherd
+
+    shepherd, deletes = Shepherd(registry), restart.restart_of(args) == "deleted"
+    sheep = shepherd.observe([xp])[xp.sig]
+    is_tagged = xp.sig in labels.read(registry).tags
+    is_a_jobs = sheep.job and (sheep.live_ids or sheep.status is State.COMPLETED or sheep.ran)
+    if deletes and (is_a_jobs or is_tagged):
+        restart.kept_from_clear(registry, [xp.sig])
+        if not args.yes:
+            restart.confirm_clear(registry, [sheep], "run it here")
+    elif not args.yes:
+        restart.confirm_rerun(registry, [sheep])
+    shepherd.clear([xp], keep=not deletes)
 
 
 def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, Path, list[str]]:
@@ -147,7 +176,7 @@ def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path)
     return RunSpec(
         main.target, xp.sig, xp.argv, xp.excluded, settings, str(root), os.getcwd(),
         {**git.describe(root, dora.dir), "code": code}, code, args.force, console.verbose,
-        master_addr=args.master_addr, master_port=args.master_port,
+        master_addr=args.master_addr, master_port=args.master_port, evaluates=args.evaluates,
     )  # fmt: skip
 
 

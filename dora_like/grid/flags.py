@@ -1,11 +1,9 @@
 """What `xp grid` was asked to do."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from dora_like.errors import UsageError
-
-Restart = Literal["", "deleted", "set aside"]
+from dora_like.conf import DoraConfig
 
 
 @dataclass
@@ -40,14 +38,8 @@ class RunGridArgs:
     rerun: bool = False
     where: list[str] = field(default_factory=list)
 
-
-def restart_of(args: Any) -> Restart:
-    """What becomes of the XPs' work before anything else: nothing, or what these flags say."""
-    if args.clear and args.rerun:
-        raise UsageError("--clear deletes the old work, and --rerun keeps it. Give one.")
-    if args.clear:
-        return "deleted"
-    return "set aside" if args.rerun else ""
+    def __post_init__(self) -> None:
+        DoraConfig(max_gpu_hours=self.max_gpu_hours)  # It refuses a value that guards nothing.
 
 
 def opens_a_row(args: Any) -> bool:

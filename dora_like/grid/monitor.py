@@ -106,7 +106,7 @@ def follow(submission: Submission, screen: Screen | None, minutes: float | None)
             longest = minutes * 60 if minutes else max(usual, default=_FIRST_PAUSE)
             pause, live_before = min(pause, longest), _live(submission)
             if screen:
-                screen.show_for(submission.flock, pause)
+                screen.show_for(submission.rows, pause)
             else:
                 time.sleep(pause)
             pause *= _BACK_OFF
@@ -118,7 +118,7 @@ def follow(submission: Submission, screen: Screen | None, minutes: float | None)
                 tried = time.monotonic()
                 tend(submission)
         if screen:
-            screen.show_whole(submission.flock)
+            screen.show_whole(submission.rows)
 
 
 def tend(submission: Submission) -> None:

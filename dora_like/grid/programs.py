@@ -11,10 +11,11 @@ from dora_like.entry.command.main import main_for
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.identity.lookup import Lookup
+from dora_like.registry.states import State
 from dora_like.runtime.xp import COMMAND, XP
-from dora_like.shepherd.plan import Entry, Wanted
+from dora_like.shepherd.plan import Action, Entry, Wanted, wanted_of
 
-_OF_A_PROGRAM = ("metrics", "wandb", "devices", "shutdown_timeout")
+_OF_A_PROGRAM = ("metrics", "wandb", "devices", "shutdown_timeout", "silent_minutes")
 
 
 @dataclass(eq=False)
@@ -34,11 +35,17 @@ class Programs:
 
     def get(self, program: Any, options: dict[str, Any]) -> Program:
         if not isinstance(program, DecoratedMain):
+            options = {**self.first.main.command_options, **options}
             return self._of_command(checked(program, **options))
         if options:
             raise XPError(f"{next(iter(options))} is for a command. A decorated main has settings.")
         if program.target.startswith("__main__:"):
             raise XPError("a job imports `main` by name. Define it in a module of your project.")
+        if program.dora.git_save and not self.first.main.dora.git_save:
+            raise XPError(
+                f"{program.target} sets git_save, but a grid's jobs go by the project's setting. "
+                "Set it there too."
+            )
         return self._known.get(program) or self._add(program, program, [])
 
     def of_xp(self, xp: XP) -> Program:
@@ -68,6 +75,18 @@ def commands_of(wanted: Sequence[Wanted]) -> list[tuple[CommandLine, list[Wanted
         if one.xp.delta and one.xp.delta[0][0] == COMMAND:
             by_entry.setdefault(one.entry, []).append(one)
     return [(CommandLine.parse(some[0].xp.argv), some) for some in by_entry.values()]
+
+
+def check_owners(actions: Sequence[Action]) -> None:
+    """A job completes its XP, so one that borrows the XP may only follow a completed training."""
+    for action in actions:
+        xp = wanted_of(action).xp
+        is_done = action.sheep.status is State.COMPLETED and not action.restarts
+        if xp.is_borrowed and not is_done:
+            raise XPError(
+                f"only its own program, {xp.dora.share_xps_with}, can train XP {xp.sig}. "
+                "Nothing was submitted.\nEvaluate it with `xp run`, or once it has completed."
+            )
 
 
 def check_commands(wanted: Sequence[Wanted], root: Path) -> None:

@@ -10,7 +10,7 @@ from dora_like.errors import XPError
 from dora_like.graphs import all_parents, once_each
 from dora_like.grid import patterns
 from dora_like.grid.explorer import Explorer
-from dora_like.grid.flags import RunGridArgs, opens_a_row, restart_of
+from dora_like.grid.flags import RunGridArgs, opens_a_row
 from dora_like.grid.launcher import Launcher
 from dora_like.grid.listing import Listing
 from dora_like.grid.record import GridRecord, checksums
@@ -18,7 +18,6 @@ from dora_like.grid.searches import Searches
 from dora_like.grid.submission import Submission
 from dora_like.identity import messages
 from dora_like.identity.lookup import Lookup
-from dora_like.identity.names import name_of
 from dora_like.registry import grids, rungs
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report import entries
@@ -27,6 +26,7 @@ from dora_like.report.keys import Keys
 from dora_like.runtime.xp import read_xp
 from dora_like.shepherd import on_done
 from dora_like.shepherd.plan import Wanted, parents_first
+from dora_like.shepherd.restart import restart_of
 
 
 def read(
@@ -108,8 +108,8 @@ def _selected(
     """What the patterns and filters leave of each."""
     wanted, declared, stored = listed, lookup.declared, lookup.all_declared()
     if args.patterns:
-        names = [name_of(declared.translated(dict(one.xp.delta)).items()) for one in listed]
-        wanted = [listed[row] for row in patterns.select(names, args.patterns)]
+        deltas = [list(declared.translated(dict(one.xp.delta)).items()) for one in listed]
+        wanted = [listed[row] for row in patterns.select(deltas, args.patterns)]
         dropped = [sig for sig in dropped if _matches(registry, sig, args.patterns)]
     if args.where:
         rows = entries.of_xps(registry, [one.xp for one in listed], stored, lookup.staged.config)
@@ -120,10 +120,10 @@ def _selected(
 
 def _matches(registry: Registry, sig: str, wanted: list[str]) -> bool:
     try:
-        name = name_of(read_xp(registry, sig).delta)
+        delta = read_xp(registry, sig).delta
     except XPError:
         return False
-    return patterns.matches(name, wanted) and not any(map(str.isdecimal, wanted))
+    return patterns.matches(delta, wanted) and not any(map(str.isdecimal, wanted))
 
 
 def _warn_if_nothing_stops(

@@ -1,17 +1,19 @@
 """What `xp grid` or `xp launch` is asked: to submit or cancel, perhaps after a clearing."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from dora_like import console
 from dora_like.conf import SubmitRules
 from dora_like.console import plural
-from dora_like.errors import XPError
-from dora_like.grid.flags import restart_of
 from dora_like.grid.submission import Submission
+from dora_like.identity import messages
 from dora_like.runtime.xp import XP
+from dora_like.shepherd import restart
 from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.plan import Action, Verb, can_cancel
+from dora_like.shepherd.restart import kept_from_clear, restart_of
 from dora_like.shepherd.searches import halt
 
 
@@ -23,6 +25,17 @@ class Request:
 
     def __post_init__(self) -> None:
         self._restart = restart_of(self.args)
+        if self.args.yes or self.args.cancel:
+            self.submission.may_end.update(self.submission.dropped)
+
+    @cached_property
+    def _kept(self) -> dict[str, str]:
+        """Why `--clear` skips each XP that it does."""
+        submission = self.submission
+        if self._restart != "deleted":
+            return {}
+        sigs = [one.xp.sig for one in submission.wanted]
+        return kept_from_clear(submission.registry, sigs, submission.name)
 
     @property
     def only_submits(self) -> bool:
@@ -33,6 +46,9 @@ class Request:
         submission = self.submission
         if self.only_submits:
             return submission.plan(self.rules)
+        dropped, usual = self._plan_for_dropped(), {}
+        if self._kept and not self.args.cancel:
+            usual = {action.sheep.xp.sig: action for action in submission.plan(self.rules)}
         submission.observe(with_dropped=False)
         actions = []
         for one, sheep in zip(submission.wanted, submission.flock, strict=True):
@@ -41,8 +57,12 @@ class Request:
             else:
                 verb = Verb.REPLACE if sheep.live_ids else Verb.SUBMIT
             reason = f"its work is {self._restart} first" if self._restart else sheep.status.lower()
-            actions.append(Action(verb, sheep, reason, one))
-        return actions + self._plan_for_dropped()
+            action = Action(verb, sheep, reason, one, restarts=bool(self._restart))
+            if why := self._kept.get(one.xp.sig):
+                action = usual.get(one.xp.sig, action)
+                action.reason, action.restarts = f"it is not cleared: {why}", False
+            actions.append(action)
+        return actions + dropped
 
     def carry_out(self) -> None:
         if self._restart and self.submission.wanted:
@@ -61,15 +81,23 @@ class Request:
 
     def _clear(self) -> None:
         submission, deletes = self.submission, self._restart == "deleted"
-        wanted = submission.wanted
+        registry, actions = submission.registry, self.plan()
         if not self.args.cancel:  # No work is deleted for jobs that would then be refused.
-            submission.check(self.plan(), self._max_gpu_hours)
-        which = f"XP {wanted[0].xp.sig}" if len(wanted) == 1 else plural(len(wanted), "XP")
-        then = "cancel what is live" if self.args.cancel else "start again"
-        question = f"Delete the checkpoints and metrics of {which}, and {then}?"
-        if deletes and not (self.args.yes or console.confirm(question)):
-            raise XPError("nothing was cleared.")
-        submission.shepherd.clear(self._halted(), keep=not deletes)
+            submission.check(actions, self._max_gpu_hours)
+        notes = {sig: [f"not cleared, since {why}"] for sig, why in self._kept.items()}
+        for message in messages.summary(notes):
+            console.say(message)
+        flock = [action.sheep for action in actions if action.restarts]
+        if not flock:
+            return
+        if deletes and not self.args.yes:
+            then = "cancel what is live" if self.args.cancel else "start again"
+            restart.confirm_clear(registry, flock, then, submission.name)
+        elif not (self.args.yes or self.args.cancel):
+            restart.confirm_rerun(registry, flock, submission.name)
+        xps = [xp for xp in self._halted() if xp.sig not in self._kept]
+        submission.shepherd.clear(xps, keep=not deletes)
+        which = restart.named(flock)
         console.say(f"Cleared {which}." if deletes else f"Set aside the work of {which}.")
 
     def _cancel(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from dora_like import console, env
 from dora_like.conf import SlurmConfig, SubmitRules
 from dora_like.entry.main import DecoratedMain
-from dora_like.errors import XPError
+from dora_like.errors import UsageError, XPError
 from dora_like.grid import patterns, reading
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.flags import RunGridArgs, opens_a_row
@@ -65,7 +65,8 @@ def run(
     explorer = explorer if isinstance(explorer, Explorer) else Explorer(explorer)
     submission = reading.read(main, explorer, grids.check_name(name), rules, slurm, args, root)
     submission.grid_folders = grid_folders
-    _warn_of_beaten_flags(submission, typed or {})
+    if not (args.cancel or opens_a_row(args)):
+        _check_typed(submission, typed or {})
     view = _view_of(submission, explorer, args)
     for index in (args.trim, args.folder, args.log, args.tail):
         if index is not None:
@@ -86,11 +87,18 @@ def run(
     return submission.flock
 
 
-def _warn_of_beaten_flags(submission: Submission, typed: dict[str, Any]) -> None:
+def _check_typed(submission: Submission, typed: dict[str, Any]) -> None:
+    """Refuse a flag that the grid file overrules for every XP."""
     for key, value in typed.items():
-        is_of_the_site = value == env.SITE.get().get(key)
-        if not is_of_the_site and any(getattr(w.slurm, key) != value for w in submission.wanted):
-            console.warn(f"the grid file sets {key}, and that beats --{key} {value}.")
+        beaten = sum(getattr(one.slurm, key) != value for one in submission.wanted)
+        if not beaten or value == env.SITE.get().get(key):
+            continue
+        if beaten == len(submission.wanted):
+            raise UsageError(
+                f"the grid file sets {key} for every XP, so --{key} {value} would have no effect. "
+                "Change it there, or leave out the flag."
+            )
+        console.say(f"The grid file sets {key} for {console.plural(beaten, 'XP')}, which keep it.")
 
 
 def _view_of(submission: Submission, explorer: Explorer, args: RunGridArgs) -> View:
@@ -112,9 +120,14 @@ def _tell_if_done(submission: Submission) -> None:
 
 def _show(submission: Submission, view: View, args: RunGridArgs) -> None:
     if args.json:
-        print_json(view.json(submission.flock))
+        print_json(_json_rows(submission, view))
     elif not args.silent:
-        print(view.text(submission.flock))
+        print(view.text(submission.rows))
+
+
+def _json_rows(submission: Submission, view: View) -> list[dict[str, Any]]:
+    dropped = set(submission.going_on)
+    return [{**row, "dropped": row["sig"] in dropped} for row in view.json(submission.rows)]
 
 
 def _open(submission: Submission, args: RunGridArgs) -> None:

@@ -23,7 +23,9 @@ from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.report.differences import Differences
 from dora_like.runtime.xp import XP, read_xp
-from dora_like.shepherd.plan import Action, Verb, Wanted, coming, wanted_of
+from dora_like.shepherd import consent
+from dora_like.shepherd.cancel import owners_only
+from dora_like.shepherd.plan import DROPPED, Action, Verb, Wanted, coming, wanted_of
 from dora_like.shepherd.send import Sender
 from dora_like.shepherd.shepherd import Shepherd, has_effect
 from dora_like.shepherd.tickets import Codebase
@@ -48,6 +50,8 @@ class Submission:
     dropped: Sequence[str] = ()  # Those to cancel, if they are live and in no other grid.
     observed: dict[str, Sheep] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)  # A later command asked otherwise for these.
+    may_end: set[str] = field(default_factory=set)  # The dropped XPs that the user has given up.
+    going_on: list[str] = field(default_factory=list)  # Those that run on all the same.
 
     def __post_init__(self) -> None:
         self.registry = self.main.registry
@@ -57,6 +61,13 @@ class Submission:
     @property
     def flock(self) -> list[Sheep]:
         return [self.observed[one.xp.sig] for one in self.wanted]
+
+    @property
+    def rows(self) -> list[Sheep]:
+        """Return the table's: the wanted XPs, then the dropped ones that were left running."""
+        dropped = (self.observed[sig] for sig in self.going_on)
+        reasons = ((one, "; ".join(filter(None, [DROPPED, one.reason]))) for one in dropped)
+        return [*self.flock, *(replace(one, reason=reason) for one, reason in reasons)]
 
     @property
     def is_whole(self) -> bool:
@@ -85,7 +96,7 @@ class Submission:
         listed = {one.xp.sig: one.xp for one in self.listed}
         sigs = [one.xp.sig for one in self.wanted]
         sigs += all_parents(one.parents for one in self.wanted)
-        sigs += self.dropped if with_dropped else ()
+        sigs += self.dropped if with_dropped else self.going_on
         others = list(set(sigs).difference(listed))
         xps = listed | dict(zip(others, files.overlapped(self._stored, others), strict=True))
         self.observed = self.shepherd.observe(xps[sig] for sig in dict.fromkeys(sigs))
@@ -104,12 +115,9 @@ class Submission:
 
     def plan(self, rules: SubmitRules) -> list[Action]:
         self.observe()
-        others = [name for name in grids.names(self.registry) if name != self.name]
-        elsewhere = files.overlapped(
-            lambda sig: any(grids.lists(self.registry, name, sig) for name in others), self.dropped
-        )
-        unlisted = [sig for sig, kept in zip(self.dropped, elsewhere, strict=True) if not kept]
-        actions = self.shepherd.plan(self.wanted, self.observed, rules, unlisted)
+        unlisted = grids.in_no_other(self.registry, self.name, self.dropped)
+        actions = self.shepherd.plan(self.wanted, self.observed, rules, unlisted, self.may_end)
+        self.going_on = [a.sheep.xp.sig for a in actions if not a.wanted and a.verb is Verb.KEEP]
         held = [wanted_of(action) for action in actions if action.verb is Verb.HOLD]
         needed = set(all_parents(one.parents for one in held))
         for sig in needed.difference(one.xp.sig for one in self.listed):
@@ -137,9 +145,19 @@ class Submission:
 
     def check(self, actions: list[Action], max_gpu_hours: float | None) -> None:
         """Raises if the backend or the guard on cost refuses these actions. Writes nothing."""
+        programs.check_owners(coming(actions))
         programs.check_commands(list(map(wanted_of, coming(actions))), self.root)
         self.shepherd.check(actions, self.observed, self.sender)
         self._guard_cost(actions, max_gpu_hours)
+
+    def _ask_about_dropped(self) -> None:
+        running = [self.observed[sig] for sig in self.going_on]
+        running = [sheep for sheep in running if not owners_only(sheep)]
+        count = plural(len(running), "running XP")
+        them = "them" if running[1:] else "it"
+        question = f"The grid {self.name} no longer lists {count}. Cancel {them}?"
+        if running and consent.ask(self.registry, running, question, self.name):
+            self.may_end.update(sheep.xp.sig for sheep in running)
 
     def submit(self, rules: SubmitRules, max_gpu_hours: float | None) -> None:
         """Everything that can refuse does so before the first write."""
@@ -149,7 +167,9 @@ class Submission:
             self._ready_for(actions)  # A snapshot may be slow, so it is made before the lock.
         elif self.shares([]):  # A search has been given more trials.
             self._guard_cost([], max_gpu_hours)
-        if not has_effect(actions, self.observed.values()) and self._is_recorded():
+        self._ask_about_dropped()
+        has_news = self.may_end.intersection(self.going_on) or not self._is_recorded()
+        if not (has_news or has_effect(actions, self.observed.values())):
             self.lookup.commit()
             _report(actions, [])
             return

@@ -4,7 +4,7 @@
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -37,6 +37,13 @@ def names(registry: Registry) -> list[str]:
 
 def lists(registry: Registry, name: str, sig: str) -> bool:
     return disk.exists(f"{registry.dir}/grids/{name}/{sig}")
+
+
+def in_no_other(registry: Registry, name: str, sigs: Sequence[str]) -> list[str]:
+    """Return those of these XPs that no grid but this one lists."""
+    others = [other for other in names(registry) if other != name] if sigs else []
+    listed = files.overlapped(lambda sig: any(lists(registry, one, sig) for one in others), sigs)
+    return [sig for sig, is_listed in zip(sigs, listed, strict=True) if not is_listed]
 
 
 def linked(registry: Registry, name: str) -> list[str]:

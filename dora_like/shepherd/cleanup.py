@@ -12,7 +12,18 @@ from typing import NamedTuple, TypeVar
 
 from dora_like import console
 from dora_like.attempt import claim
-from dora_like.registry import files, garbage, grids, jobs, labels, pushes, records, searches, work
+from dora_like.registry import (
+    changes,
+    files,
+    garbage,
+    grids,
+    jobs,
+    labels,
+    pushes,
+    records,
+    searches,
+    work,
+)
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import ENDED, State
@@ -166,8 +177,14 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     going = {os.path.basename(item.path) for item in plan.items}
     staying = [sig for sig in survey.sigs if sig not in going]
     referred = dict(zip(staying, _each(survey.tokens, staying), strict=True))
-    tokens = set().union(*referred.values())
+    aside = _earlier_runs_to_delete(survey, plan, tagged, going)
+    kept_runs = set(work.all_earlier(registry, survey.sigs)).difference(
+        aside, (item.path for item in plan.items)
+    )
+    starts = [start for starts in _each(work.starts_in, kept_runs) for start in starts]
+    tokens = set().union(*referred.values(), (start.token for start in starts))
     used = _each(lambda sig: garbage.snapshot_of(registry, sig), staying)
+    used += [start.git.get("code") for start in starts]
     used += [code for codes in _each(survey.codes, staying) for code in codes]
     used += [job.code for sig in staying if (job := survey.flock[sig].job)]
     # An XP that may be live, or whose records are damaged, keeps every ticket that lists it.
@@ -187,8 +204,6 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     if any(survey.flock[s].in_foreground and garbage.snapshot_of(registry, s) for s in survey.busy):
         unused = []
     idle = [sig for sig in staying if sig not in survey.busy]
-    spared = files.overlapped(partial(work.earlier, registry), tagged)
-    aside = set(work.all_earlier(registry, survey.sigs)).difference(*spared)
     plan.items += [
         *sorted({Item("earlier", path) for path in aside}.difference(plan.items)),
         *(Item("snapshot", path) for path in unused),
@@ -201,6 +216,24 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
         *(Item("temporary", path) for path in garbage.abandoned(registry, idle)),
     ]
     return plan
+
+
+def _earlier_runs_to_delete(
+    survey: Survey, plan: Plan, tagged: Collection[str], going: Collection[str]
+) -> set[str]:
+    """An earlier run stays until the one that replaces it has completed. `plan` gets the reason."""
+    registry, found = survey.registry, set(work.all_earlier(survey.registry, survey.sigs))
+    unsure = [sig for sig in survey.sigs if sig not in going] if found else []
+    for sig, runs in zip(unsure, _each(partial(work.earlier, registry), unsure), strict=True):
+        if not runs:
+            continue
+        is_replaced = survey.flock[sig].status is State.COMPLETED
+        if not (is_replaced and (survey.flock[sig].job or changes.stamps(registry, sig))):
+            plan.kept.setdefault(sig, "its earlier runs stay until the new one has completed")
+        elif sig not in tagged:
+            continue
+        found.difference_update(runs)
+    return found
 
 
 def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> list[Item]:

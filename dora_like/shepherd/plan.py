@@ -1,6 +1,6 @@
 """The submit rules, as a pure function: what to do about each XP, and why."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from graphlib import CycleError
@@ -17,6 +17,7 @@ from dora_like.runtime.xp import XP
 from dora_like.state.sheep import Sheep
 
 _DEFAULTS = vars(SlurmConfig())
+DROPPED = "dropped from the grid"
 _NOT_IN_THE_JOB = ("max_pending",)
 
 
@@ -68,6 +69,7 @@ class Action:
     reason: str
     wanted: Wanted | None = None  # None for an XP that the grid dropped.
     differs: bool = False  # It is kept, with another Slurm config than the one asked for.
+    restarts: bool = False  # Its work is deleted or set aside first.
 
 
 def wanted_of(action: Action) -> Wanted:
@@ -87,10 +89,12 @@ def plan(
     dropped: Iterable[str] = (),
     backend: str = "",
     now: float = 0.0,
+    may_end: Container[str] = (),
 ) -> list[Action]:
-    """One action for each wanted XP, parents first, then one for each dropped XP to cancel.
+    """Return one action for each wanted XP, parents first, then one for each live dropped XP.
 
-    `observed` covers them all, and their parents. `dropped` XPs are in no grid any more.
+    `observed` covers them all, and their parents. `dropped` XPs are in no grid any more. One that
+    is under way goes on, unless it is in `may_end`.
     """
     actions: dict[str, Action] = {}
     pipeline = _Pipeline(actions, observed, backend)
@@ -101,8 +105,14 @@ def plan(
     leaving = (observed[sig] for sig in dropped if sig not in actions)
     return [
         *actions.values(),
-        *(Action(Verb.CANCEL, s, "dropped from the grid") for s in leaving if can_cancel(s)),
+        *(_for_dropped(sheep, may_end) for sheep in leaving if can_cancel(sheep)),
     ]
+
+
+def _for_dropped(sheep: Sheep, may_end: Container[str]) -> Action:
+    if sheep.is_under_way and sheep.xp.sig not in may_end:
+        return Action(Verb.KEEP, sheep, f"{DROPPED}, and goes on unless you agree to cancel it")
+    return Action(Verb.CANCEL, sheep, DROPPED)
 
 
 def can_cancel(sheep: Sheep) -> bool:

@@ -1,7 +1,7 @@
 """The Shepherd: observes, plans, and applies the plan under the registry's lock."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from dora_like import console
@@ -53,9 +53,10 @@ class Shepherd:
         observed: Mapping[str, Sheep],
         rules: SubmitRules,
         dropped: Iterable[str] = (),
+        may_end: Container[str] = (),
     ) -> list[Action]:
         backend = self.backend.name if any(one.parents for one in wanted) else ""
-        actions = plan(wanted, observed, rules, dropped, backend, time.time())
+        actions = plan(wanted, observed, rules, dropped, backend, time.time(), may_end)
         for action in actions:
             ends_a_job = action.verb is not Verb.KEEP and action.sheep.live_ids
             if ends_a_job and (why := cancel.owners_only(action.sheep)):

@@ -145,7 +145,8 @@ def test_a_plan_is_always_safe(grid, rules):
         assert sig not in done and action.reason
         assert state is not State.UNKNOWN or action.verb is Verb.KEEP
         assert action.verb is not Verb.SUBMIT or state not in LIVE
-        assert (action.verb is Verb.CANCEL) == (sig in dropped)
+        has_started = observed[sig].status in (State.RUNNING, State.SUSPENDED)
+        assert (action.verb is Verb.CANCEL) == (sig in dropped and not has_started)
         for parent in action.wanted.parents if action.verb in SENDS else ():
             coming = done.get(parent) in SENDS or observed[parent].status in LIVE
             assert coming or observed[parent].status is State.COMPLETED

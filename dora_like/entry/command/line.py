@@ -2,7 +2,7 @@
 
 An XP's arguments hold all of it, so that a job or `xp run -f` needs no grid file:
 
-    [OPTION=VALUE ...] -- WORD ... [--xp_set=KEY=JSON ...] [--xp_arg=TEXT ...]
+    [OPTION=VALUE ...] -- WORD ... [--xp_set=KEY=JSON ...] [--xp_arg=TEXT ...] [--xp_last=TEXT ...]
 """
 
 import json
@@ -22,7 +22,7 @@ from dora_like.identity.signature import jsonable, refuse_if_unstable
 from dora_like.registry.rows import flatten
 
 STYLES = ("--key=value", "--key value", "--dashed-key=value", "--dashed-key value", "key=value")
-SET, RAW = "--xp_set=", "--xp_arg="
+SET, RAW, LAST = "--xp_set=", "--xp_arg=", "--xp_last="
 _SHELL_WORDS = re.compile(r"\|\|?|&&?|;|[12&]?>>?(&[12])?|<")
 
 
@@ -44,6 +44,7 @@ class CommandLine:
     options: Options = field(default_factory=Options)
     keywords: dict[str, Any] = field(default_factory=dict)
     raw: list[str] = field(default_factory=list)  # Words that a grid adds after the command.
+    last: list[str] = field(default_factory=list)  # Flags that were typed on top of the keywords.
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> "CommandLine":
@@ -61,6 +62,8 @@ class CommandLine:
             if word.startswith(SET):
                 key, _, text = word.removeprefix(SET).partition("=")
                 line.keywords[key.replace("-", "_") if line._is_dashed else key] = json.loads(text)
+            elif word.startswith(LAST):
+                line.last.append(word.removeprefix(LAST))
             else:
                 (line.raw if word.startswith(RAW) else line.words).append(word.removeprefix(RAW))
         return line
@@ -71,7 +74,7 @@ class CommandLine:
         return [
             *(f"{key}={json.dumps(value)}" for key, value in options.items()), "--", *self.words,
             *(f"{SET}{key}={json.dumps(value)}" for key, value in self.keywords.items()),
-            *(RAW + word for word in self.raw),
+            *(RAW + word for word in self.raw), *(LAST + word for word in self.last),
         ]  # fmt: skip
 
     @property
@@ -92,7 +95,7 @@ class CommandLine:
         filled = {"{folder}": folder, "{sig}": sig}
         words = [re.sub(r"\{(folder|sig)\}", lambda found: filled[found[0]], w) for w in self.words]
         flags = [word for pair in self.keywords.items() for word in self._spelt(*pair)]
-        return [*words, *self.raw, *flags]
+        return [*words, *self.raw, *flags, *self.last]
 
     def _spelt(self, key: str, value: Any) -> list[str]:
         if self.options.style == "key=value":
@@ -126,7 +129,9 @@ def checked(command: Any, **given: Any) -> CommandLine:
     patterns = [options.exclude] if isinstance(options.exclude, str) else options.exclude
     if not (isinstance(patterns, list | tuple) and all(isinstance(one, str) for one in patterns)):
         raise XPError(f"exclude={patterns!r} must be a list of keys or patterns.")
-    options.exclude, options.wandb = list(patterns), bool(options.wandb)
+    options.exclude = list(patterns)
+    if not isinstance(options.wandb, bool):
+        raise XPError(f"wandb={options.wandb!r} must be True or False.")
     if options.metrics is not None:
         options.metrics = getattr(options.metrics, "pattern", options.metrics)
         check_metrics(options.metrics)
@@ -154,7 +159,7 @@ def _words(command: Any) -> list[str]:
         words = list(map(fspath, command))
     else:
         raise XPError(f"program() takes a command line or a decorated main, not {command!r}.")
-    if not words or any(word.startswith((SET, RAW)) or "\0" in word for word in words):
+    if not words or any(word.startswith((SET, RAW, LAST)) or "\0" in word for word in words):
         raise XPError(f"{command!r} is not a command.")
     return words
 
@@ -165,13 +170,13 @@ def keyword_argv(values: Mapping[str, Any]) -> list[str]:
         if not re.fullmatch(r"[^\s=\0-][^\s=\0]*", key) or key.startswith("xp."):
             raise XPError(f"{key!r} cannot be a keyword of a command.")
         refuse_if_unstable(key, value)
-        if "\\u0000" in (text := json.dumps(_as_it_is_spelt(jsonable(value)))):
+        if "\\u0000" in (text := json.dumps(as_it_is_spelt(jsonable(value)))):
             raise XPError(f"{key} holds a NUL character, which no command line can.")
         argv.append(f"{SET}{key}={text}")
     return argv
 
 
-def _as_it_is_spelt(value: Any) -> Any:
+def as_it_is_spelt(value: Any) -> Any:
     """The text "1" and the number 1 give one command line, so they are one XP."""
     if isinstance(value, str) and re.fullmatch(r"-?\d[\d.e+-]*", value):
         with suppress(ValueError):
