@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from bench.results import add_history, add_job, add_xp, new_registry
 from playwright.sync_api import sync_playwright
-from sweeps import HOSTILE, NAN
+from sweeps import HOSTILE, INF, NAN
 
 from dora_like.registry import grids
 from dora_like.registry.attempts import Outcome
@@ -19,7 +19,7 @@ PATIENCE_MS = 240_000
 # The first opens a page for a third of the CPU time.
 BROWSERS = ["chromium-headless-shell", "chromium", "chromium-browser"]
 FLAGS = ["--disable-gpu", "--disable-software-rasterizer"]
-INF, BIG = float("inf"), 2**53 + 1
+BIG = 2**53 + 1
 FIRST_END = 1772323200  # 2026-03-01 00:00 UTC. The others end a minute apart.
 LONG = "/datasets/speech/english/{}/manifests/train.jsonl"
 DEFAULTS = {

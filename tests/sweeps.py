@@ -9,7 +9,7 @@ from dora_like.registry.attempts import Outcome
 from dora_like.report import entries
 from dora_like.report.query import Query
 
-NAN = float("nan")
+NAN, INF = float("nan"), float("inf")
 DEFAULTS = {"lr": 0.1, "seed": 0, "text": "", "optim.name": "adam", "init": ""}
 HOSTILE = "=1+1|</script><img src=x onerror=\"document.title='owned'\"> *a* $x^$ \x1b]0;t\x07\n"
 
@@ -49,3 +49,27 @@ def add_dora_folder(registry, sig, argv, losses):
     (folder / ".argv.json").write_text(json.dumps(argv))
     (folder / "history.json").write_text(json.dumps([{"valid": {"loss": x}} for x in losses]))
     return folder
+
+
+def misleading_sweep(project):
+    """Each `lr` but 0.1 and 0.2 has a way to look better than it is. Returns the registry, and the
+    signatures of the grid `g` by `lr` and seed. `acc` is 1 - `loss`, and `foo` is `acc`."""
+    done, failed = Outcome("completed"), Outcome("failed", "RuntimeError: boom")
+    runs = {
+        0.1: [([0.9, 0.25], done), ([0.9, 0.125, 0.25], done), ([2.0], failed)],
+        0.2: [([0.8, 0.5], done), ([0.8, 0.5], done), ([], done)],
+        0.3: [([0.7, 0.0625], Outcome("stopped"))],
+        1.0: [([0.9, 0.1875], done), ([0.03125, NAN], done)],
+        2.0: [([0.9, 0.21875], done), ([0.9, -INF], failed)],
+    }
+    registry, sigs, outcomes = new_registry(project.root), {}, {}
+    for lr, seeds in runs.items():
+        for seed, (losses, outcome) in enumerate(seeds):
+            sig = sigs[lr, seed] = add_xp(registry, {"lr": lr, "seed": seed}, DEFAULTS)
+            rows = [{"loss": loss, "acc": 1 - loss, "foo": 1 - loss} for loss in losses]
+            if rows:
+                add_history(registry, sig, list(map(json.dumps, rows)))
+            outcomes[sig] = [outcome]
+    add_job(registry, outcomes)
+    grids.write_grid(registry, "g", grids.Grid(list(sigs.values())))
+    return registry, sigs

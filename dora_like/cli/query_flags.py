@@ -44,7 +44,7 @@ def add_query(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     add("-s", "--sort", metavar="KEY", help="a metric or an argument, ascending")
     add("--reverse", action="store_true", help="descending")
-    add("--best", action="store_true", help="sort by each XP's best value, and not its last")
+    add("--best", action="store_true", help="sort by each XP's best value, with the best XP first")
     add("-n", "--top", type=count, metavar="N", help="only the first N")
 
 

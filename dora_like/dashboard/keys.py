@@ -48,7 +48,7 @@ tab          go to the grids, the XPs, or the log or details
 ↑ ↓ j k      move; also PgUp, PgDn, Home, End and the wheel
 ← → h l      show other columns
 /            filter, as `xp ls --where` does
-s            sort, as `xp ls --sort` does
+s            sort, as `xp ls --sort` does; * marks unfinished values
 esc          clear the filter and the order
 1 2 3        curves, log, details
 z            give them the whole screen, or take it back

@@ -17,7 +17,8 @@ from dora_like.registry.states import ENDED, RETRYABLE, SUCCEEDED, State
 from dora_like.report import curves, formats
 from dora_like.report.entries import Entry
 from dora_like.report.filters import filtered, sign_of
-from dora_like.report.keys import Key, Keys, values_of, varying
+from dora_like.report.keys import Key, Keys, marked_values_of, varying
+from dora_like.report.marks import bare
 from dora_like.report.query import Query
 from dora_like.state.sheep import Sheep
 
@@ -68,10 +69,12 @@ class Overview:
         entry = self.entries[number]
         marks = Text("●", pins[entry.sig]) if entry.sig in pins else Text(" ")
         cells = [marks, Text(entry.sig), state_text(entry.sheep)]
-        for key, value in zip(self.columns, values_of(entry, self.columns), strict=True):
+        for key, marked in zip(self.columns, marked_values_of(entry, self.columns), strict=True):
+            value = bare(marked)
             text = formats.cell(value, exact=key.kind == "config")
             is_number = isinstance(value, int | float)
             style = RED if key.is_metric and text in ("nan", "inf", "-inf") else ""
+            text += formats.mark(marked)
             cells.append(Text(text, style, justify="right" if is_number else "left"))
         if entry.problem:
             cells[2].append("!", f"bold {RED}")

@@ -23,6 +23,7 @@ from dora_like.registry.states import State
 from dora_like.report import curves, formats, plot
 from dora_like.report.details import describe, details
 from dora_like.report.entries import Entry
+from dora_like.report.marks import marked
 
 PIN_STYLES = [f"color({number})" for number in plot.COLORS[1:]]
 _LOG_TAIL = 1 << 16  # Bytes.
@@ -102,7 +103,9 @@ class Chart(NamedTuple):
 
 
 def metrics_changed_at(entries: Sequence[Entry]) -> list[object]:
-    return [(History(e.sheep.xp.history).modified(), e.summary.rows) for e in entries]
+    return [
+        (History(e.sheep.xp.history).modified(), e.summary.rows, e.sheep.status) for e in entries
+    ]
 
 
 def chart_lines(chart: Chart, entries: Sequence[Entry]) -> list[Text]:
@@ -133,4 +136,4 @@ def _last_value(entry: Entry, metric: str, curve: curves.Curve) -> str:
     last = curve.values[-1]
     if math.isnan(last):
         last = History(entry.xp.history).summary().last.get(metric, last)
-    return formats.cell(last)
+    return formats.cell(last) + formats.mark(marked(entry.sheep, last, last))

@@ -5,11 +5,11 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from dora_like import console
-from dora_like.errors import did_you_mean
+from dora_like.errors import XPError, did_you_mean
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.patterns import checked_index
 from dora_like.identity.names import names_of
@@ -20,7 +20,9 @@ from dora_like.registry.rows import Row, Summary, flatten
 from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import State
 from dora_like.report import table
-from dora_like.report.rows import row_json, sorted_rows
+from dora_like.report.best import best_end
+from dora_like.report.marks import is_unfinished
+from dora_like.report.rows import metric_ranking, row_json
 from dora_like.report.searches import Seen
 from dora_like.runtime.xp import XP
 from dora_like.state.sheep import Sheep
@@ -42,6 +44,14 @@ def _up_to_step(last: float, rows: list[Row], steps: Sequence[float | None]) -> 
     return rows[:first] + [row for row in late if flatten(row).keys() <= on_the_axis]
 
 
+def _with_state(meta: Sequence[Any], rows: Sequence[table.Row]) -> list[Any]:
+    """An Explorer may leave out the state, which is what marks the values of an unfinished XP."""
+    is_needed = any(row.metrics and is_unfinished(row.sheep) for row in rows)
+    if not is_needed or any(node.key == "state" for node in meta):
+        return list(meta)
+    return [*meta, *(node for node in table.meta_columns() if node.key == "state")]
+
+
 class View:
     def __init__(
         self,
@@ -55,8 +65,14 @@ class View:
         name: Namer = _by_deltas,
         created: Container[str] = (),
         searches: Callable[[Seen], list[str]] = lambda seen: [],
+        search_modes: Iterable[tuple[str, str]] = (),
     ) -> None:
-        self._explorer, self._stop_rules, self._best = explorer, stop_rules or {}, best
+        """A `best` that has no direction is refused here, before the grid sends anything."""
+        self._explorer, self._stop_rules = explorer, stop_rules or {}
+        if best and sort:
+            declared = {(rule.metric, rule.mode) for rule in self._stop_rules.values()}
+            end = best_end(sort, declared.union(search_modes), reverse)
+            sort, reverse = f"{sort}:{end}", end == "max"
         self._trim, self._trim_last, self._sort, self._reverse = trim, trim_last, sort, reverse
         self._readers: dict[str, History] = {}
         self._cut: list[list[Row]] = []  # The histories, as they were last trimmed.
@@ -116,12 +132,21 @@ class View:
         return files.overlapped(lambda sheep: self._reader(sheep).rows(), flock)
 
     def _order(self, flock: Sequence[Sheep], summaries: Sequence[Summary]) -> list[int]:
-        values = [summary.last for summary in summaries]
-        if self._best:
-            for last, summary in zip(values, summaries, strict=True):
-                last.update(summary.max if self._reverse else summary.min)
-        is_to_come = any(s.may_change for s in flock) and all(self._sort not in v for v in values)
-        return sorted_rows(values, None if is_to_come else self._sort, self._reverse)
+        lasts, rows = [summary.last for summary in summaries], list(range(len(flock)))
+        known = {name for last in lasts for name in last}
+        metric, _, end = (self._sort or "").rpartition(":")
+        if self._sort in known or end not in ("min", "max"):
+            metric, end = self._sort or "", ""
+        if metric in known:
+            by_xp = [getattr(summary, end) for summary in summaries] if end else lasts
+            values = [one.get(metric) for one in by_xp]
+            return metric_ranking(values, [last.get(metric) for last in lasts], self._reverse)
+        if not metric:
+            return rows[::-1] if self._reverse else rows
+        if known and not any(sheep.may_change for sheep in flock):
+            advice = did_you_mean(metric, known) or f" There are: {', '.join(sorted(known)[:12])}."
+            raise XPError(f"no XP has the metric {metric}.{advice}")
+        return rows
 
     def json(self, flock: Sequence[Sheep]) -> list[dict[str, Any]]:
         summaries = self._summaries(flock)
@@ -153,7 +178,7 @@ class View:
         text = table.render(
             rows,
             base,
-            explorer.get_grid_meta(),
+            _with_state(explorer.get_grid_meta(), rows),
             explorer.get_grid_metrics(),
             problems,
             colors=explorer.get_colors() if console.is_fancy(sys.stdout) else None,

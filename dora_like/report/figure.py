@@ -9,7 +9,7 @@ from typing import Any
 from dora_like.console import cut, printable
 from dora_like.report.curves import Band, Curve
 from dora_like.report.extras import require
-from dora_like.report.panels import Line, Panels
+from dora_like.report.panels import Line, Panels, Series
 
 # From matplotlib's style `petroff10`, for colour-blind readers. Its older releases lack it.
 _COLORS = (
@@ -51,7 +51,7 @@ def _draw_panel(axes: Any, panels: Panels, metric: str) -> None:
     if panels.log:
         axes.set_yscale("log", nonpositive="mask")
     for number, line in lines:
-        _draw_line(axes, line, number)
+        _draw_line(axes, line, number, _dashes(panels.series[number]))
     if panels.log:  # A band that reaches below 0 is cut off at the bottom.
         axes.set_ylim(axes.get_ylim())
     for number, line in lines:
@@ -79,7 +79,12 @@ def _color(number: int) -> str:
     return _COLORS[number] if number < len(_COLORS) else _OTHERS
 
 
-def _draw_line(axes: Any, line: Line, number: int) -> None:
+def _dashes(series: Series) -> str:
+    """A line that the legend does not name must show by itself that its XP is unfinished."""
+    return "--" if series.is_unfinished else "-"
+
+
+def _draw_line(axes: Any, line: Line, number: int, dashes: str) -> None:
     (steps, values), is_named = line.curve, number < len(_COLORS)
     style = {"color": _color(number), "zorder": 3 + is_named, "linewidth": 1.4 if is_named else 0.7}
     if line.raw and is_named:
@@ -89,7 +94,7 @@ def _draw_line(axes: Any, line: Line, number: int) -> None:
         most = max(counts)
         whole = [v if n == most else math.nan for v, n in zip(values, counts, strict=True)]
         axes.plot(steps, values, linestyle=":", **style)
-    axes.plot(steps, whole, marker=".", markersize=4, markevery=_dotted(whole), **style)
+    axes.plot(steps, whole, dashes, marker=".", markersize=4, markevery=_dotted(whole), **style)
     if end := _divergence(line.curve):
         axes.plot(*end, marker="x", markersize=7, markeredgewidth=1.6, **style)
     if line.band and axes.get_yscale() == "log":  # So that the limits take in the band.
@@ -128,9 +133,14 @@ def _add_legend(figure: Any, panels: Panels) -> Any:
     """Below, so that the axes have the same width whatever the names."""
     sample = require("matplotlib.lines", "plot").Line2D
     named = panels.series[: len(_COLORS)]
-    keys = [(sample([], [], color=_color(n)), one.label) for n, one in enumerate(named)]
+    keys = [
+        (sample([], [], color=_color(n), linestyle=_dashes(one)), one.label)
+        for n, one in enumerate(named)
+    ]
     if rest := len(panels.series) - len(named):
         keys.append((sample([], [], color=_OTHERS), f"{rest:,} more"))
+    if any(one.is_unfinished for one in panels.series[len(named) :]):
+        keys.append((sample([], [], color=_OTHERS, linestyle="--"), "unfinished"))
     lines = [line for one in panels.series for line in one.lines.values()]
     if any(one.shorter for one in panels.series):
         keys.append((sample([], [], color="0.2", linestyle=":"), "fewer runs"))

@@ -5,14 +5,16 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dora_like.console import cut, narrowed, plural, printable, widened
 from dora_like.report.listing import Listing
-from dora_like.report.means import Mean
+from dora_like.report.marks import Marked, bare
+from dora_like.report.means import Mean, coverage
 from dora_like.report.values import Names, Size
 
 _LONGEST_CELL = 40
+_STAR = "*"
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 # An underscore inside a word means nothing in Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -29,10 +31,24 @@ def cell(value: Any, exact: bool = False) -> str:
     return printable(json.dumps(value, ensure_ascii=False) if kind in (list, dict) else value)
 
 
-def _caveat(mean: Mean, count: int) -> str:
-    """What follows a mean that is not over all `count` XPs of its row."""
-    fewer = f" (n={mean.n})" if 0 < mean.n < count else ""
-    return fewer + (f", {len(mean.diverged)} diverged" if mean.diverged else "")
+def _remark(value: Any) -> str:
+    """Say what a mean leaves out, or that a value which looks fine is of a run that diverged."""
+    if type(value) is Mean and value.n < value.size:
+        return coverage(value.n, value.size, len(value.diverged))
+    return "diverged" if type(value) is Marked and value.diverged else ""
+
+
+def mark(value: Any, in_words: bool = False) -> str:
+    """Return what follows a value's text. A star saves a terminal's width, but needs a legend."""
+    unfinished = type(value) is Marked and value.unfinished
+    words = ", ".join(filter(None, ["unfinished" * (unfinished and in_words), _remark(value)]))
+    return _STAR * (unfinished and not in_words) + (f" ({words})" if words else "")
+
+
+class _Column(NamedTuple):
+    cells: list[str]  # The label comes first.
+    marks: list[str]  # One for each cell, or none at all.
+    is_numeric: bool
 
 
 def _cells(column: Sequence[Any], kinds: set[type], exact: bool) -> list[str]:
@@ -42,58 +58,81 @@ def _cells(column: Sequence[Any], kinds: set[type], exact: bool) -> list[str]:
     return [cell(value, exact) for value in column]
 
 
-def _columns(listing: Listing) -> list[tuple[list[str], bool]]:
-    """Each column's label and cells, and whether it holds numbers."""
-    values = list(zip(*listing.rows, strict=True))
+def _columns(listing: Listing, in_words: bool) -> list[_Column]:
+    values = zip(*listing.rows, strict=True)
     columns = []
     for number, (label, column) in enumerate(zip(listing.labels, values, strict=False)):
-        exact, kinds = number < listing.exact, set(map(type, column))
-        cells = _cells(column, kinds, exact)
-        for row, mean in enumerate(column if Mean in kinds else ()):
-            cells[row] = (cells[row] + _caveat(mean, values[listing.exact - 1][row])).lstrip(", ")
-        columns.append(([printable(label), *cells], kinds <= {int, float, Size, type(None)}))
+        kinds, marks = set(map(type, column)), []
+        if kinds & {Mean, Marked}:
+            marks = ["", *(mark(value, in_words) for value in column)]
+            column = tuple(map(bare, column))
+            kinds = set(map(type, column))
+        cells = [printable(label), *_cells(column, kinds, number < listing.exact)]
+        columns.append(_Column(cells, marks, kinds <= {int, float, Size, type(None)}))
     return columns
+
+
+def _with_marks(cells: list[str], marks: list[str]) -> list[str]:
+    if not marks:
+        return cells
+    return [text + end if text else end.lstrip() for text, end in zip(cells, marks, strict=True)]
+
+
+def _padded(column: _Column, cuts: bool) -> list[str]:
+    """A mark is never cut, and does not push its number out of line."""
+    cells, marks, is_numeric = column
+    cells = cells if all(map(str.isascii, cells)) else list(map(widened, cells))
+    if cuts and max(map(len, cells)) > _LONGEST_CELL:
+        cells = [cut(text, _LONGEST_CELL) for text in cells]
+    if is_numeric:
+        size = max(map(len, cells))
+        cells = [text.rjust(size) for text in cells]
+    cells = _with_marks(cells, marks)
+    size = max(map(len, cells))
+    return [text.ljust(size) for text in cells]
 
 
 def as_table(listing: Listing, width: int | None = None) -> list[str]:
     """Columns that do not fit in `width` leave from the right."""
     padded: list[Sequence[str]] = []
-    columns, used = _columns(listing), 0
-    for cells, is_numeric in columns:
-        cells = cells if all(map(str.isascii, cells)) else list(map(widened, cells))
-        if width and max(map(len, cells)) > _LONGEST_CELL:
-            cells = [cut(text, _LONGEST_CELL) for text in cells]
-        size = max(map(len, cells))
-        used += size + 2
+    columns, used = _columns(listing, in_words=False), 0
+    for column in columns:
+        cells = _padded(column, cuts=bool(width))
+        used += len(cells[0]) + 2
         if width and padded and used - 2 > width:
             break
-        padded.append([text.rjust(size) if is_numeric else text.ljust(size) for text in cells])
+        padded.append(cells)
     lines = [narrowed("  ".join(row).rstrip()) for row in zip(*padded, strict=True)]
     if hidden := len(columns) - len(padded):
         lines.append(
             f"({plural(hidden, 'more column')}: choose with --columns, or pipe to less -S)"
         )
+    if any(_STAR in end for column in columns[: len(padded)] for end in column.marks):
+        lines.append(f"{_STAR} from an unfinished XP")
     return lines
 
 
 def as_markdown(listing: Listing) -> list[str]:
-    columns = [
-        [_MARKUP.sub(r"\\\g<0>", text) for text in (label, "---:" if is_numeric else "---", *cells)]
-        for (label, *cells), is_numeric in _columns(listing)
-    ]
+    columns = []
+    for cells, marks, is_numeric in _columns(listing, in_words=True):
+        label, *texts = (_MARKUP.sub(r"\\\g<0>", text) for text in _with_marks(cells, marks))
+        columns.append([label, "---:" if is_numeric else "---", *texts])
     return [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
 
 
 def as_csv(listing: Listing) -> str:
-    """Numbers keep all their digits. A mean takes three columns."""
+    """Numbers keep all their digits, and stay numbers. A mean takes three columns. Remarks get
+    columns of their own at the end, so that they move no other."""
     rows, labels = list(listing.rows), []
     for label, value in zip(listing.labels, rows[0] if rows else listing.labels, strict=True):
         labels += [f"{label}.{part}" for part in value.json()] if type(value) is Mean else [label]
+    remarked = [n for n, column in enumerate(zip(*rows, strict=True)) if any(map(_remark, column))]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for row in [labels, *rows]:
-        parts = (part for value in row for part in (value[:3] if type(value) is Mean else [value]))
-        writer.writerow(map(_csv_cell, parts))
+    writer.writerow(map(_csv_cell, labels + [f"{listing.labels[n]}.remark" for n in remarked]))
+    for row in rows:
+        parts = (part for one in row for part in (one[:3] if type(one) is Mean else [bare(one)]))
+        writer.writerow([*map(_csv_cell, parts), *(_remark(row[n]) for n in remarked)])
     return text.getvalue()
 
 

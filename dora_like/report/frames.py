@@ -15,6 +15,7 @@ from dora_like.registry.store import Registry
 from dora_like.report import entries, pulled
 from dora_like.report.extras import require
 from dora_like.report.keys import COSTLY, FIELDS, values_of, varying
+from dora_like.report.marks import is_unfinished
 from dora_like.report.query import Found, Query
 from dora_like.report.values import Moment, Names, Size
 
@@ -45,7 +46,8 @@ def results(*targets: str, where: Words = (), columns: Words = (), dir: Folder =
 
 def histories(*targets: str, where: Words = (), metrics: Words = (), dir: Folder = None) -> Any:
     """One row for each row of metrics: `sig`, `step` (the program's, or else from 1), the
-    arguments that vary, and `metrics`, by default all. The rest is as in `results`."""
+    arguments that vary, and `metrics`, by default all. If some rows are of an unfinished XP, a
+    last column has each XP's `state`. The rest is as in `results`."""
     pandas, found = require("pandas", "pandas"), _find(targets, where, dir)
     keys = found.keys
     arguments = [keys.config(name) for name in varying(found.matching)[0]]
@@ -65,10 +67,13 @@ def histories(*targets: str, where: Words = (), metrics: Words = (), dir: Folder
         return pandas.concat([pandas.DataFrame(ours), frame], axis=1)
 
     read = console.tracked("Reading metrics", frame_of, found.matching)
-    frames = [frame for frame in read if frame is not None]
+    frames = {e: frame for e, frame in zip(found.matching, read, strict=True) if frame is not None}
     if not frames:
         return pandas.DataFrame(columns=["sig", "step"])
-    return pandas.concat(frames, ignore_index=True).infer_objects()
+    whole = pandas.concat(frames.values(), ignore_index=True).infer_objects()
+    if any(is_unfinished(entry.sheep) for entry in frames):
+        whole["state"] = [e.sheep.status.value for e, frame in frames.items() for _ in frame.index]
+    return whole
 
 
 def _plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from dora_like.registry import files, pushes
 from dora_like.registry.pulled import Copy
 from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.entries import Entry, differences
+from dora_like.report.marks import marked
 from dora_like.report.values import Names
 
 FIELDS: dict[str, Callable[[Entry], Any]] = {
@@ -75,6 +76,14 @@ def values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
     """Reads the config once at most."""
     config = iter(entry.arguments([key.name for key in keys if key.kind == "config"]))
     return [next(config) if key.kind == "config" else key.of(entry) for key in keys]
+
+
+def marked_values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
+    """Return the values for people to read, with the marks that the metrics among them need."""
+    return [
+        marked(entry.sheep, entry.last.get(key.name), value) if key.is_metric else value
+        for key, value in zip(keys, values_of(entry, keys), strict=True)
+    ]
 
 
 def column_of(key: Key, entries: Sequence[Entry]) -> list[Any]:
@@ -151,7 +160,7 @@ class Keys:
         if word.removeprefix("xp.") in FIELDS:
             return self.field(word.removeprefix("xp."))
         if kind in ("min", "max"):
-            return self._extreme(stem, "min" if kind == "min" else "max")
+            return self.extreme(stem, "min" if kind == "min" else "max")
         known = {*self._in_any_config, PROGRAM}
         if word in known or (prefix == "config" and rest in known):
             return self.config(word if word in known else rest)
@@ -168,13 +177,7 @@ class Keys:
         is_used = word in LABELS and any(map(FIELDS[word], self._entries))
         return is_used and self.find(word).kind != "field"
 
-    def order(self, word: str, best: bool, reverse: bool) -> Key:
-        """The best value is the one that this order puts first."""
-        if not best:
-            return self.find(word)
-        return self._extreme(word, "max" if reverse else "min")
-
-    def _extreme(self, word: str, kind: Literal["min", "max"]) -> Key:
+    def extreme(self, word: str, kind: Literal["min", "max"]) -> Key:
         name = self.find_metric(word).name
         if not any(entry.has_numbers(name) for entry in self._entries):
             raise XPError(f"{word} is not a number in any XP here, so it has no {kind}.")

@@ -8,6 +8,7 @@ from typing import Any
 from dora_like.console import cut, plural, printable
 from dora_like.report.formats import cell
 from dora_like.report.listing import Listing
+from dora_like.report.marks import Marked, bare
 from dora_like.report.means import Mean
 
 _LONGEST_TEXT = 120  # TeX refuses a line that is some metres long.
@@ -38,14 +39,14 @@ _ACCENTS = {
 def as_latex(listing: Listing) -> list[str]:
     values = list(zip(*listing.rows, strict=True))
     columns, alignment, footnotes = [], "", dict[str, int]()
-    for number, (label, column) in enumerate(zip(listing.labels, values, strict=False)):
+    for number, (label, marked) in enumerate(zip(listing.labels, values, strict=False)):
+        column = list(map(bare, marked))
         if type(column[0]) is Mean:
-            counts = values[listing.exact - 1]
-            marks = (_mark(*pair, footnotes) for pair in zip(column, counts, strict=True))
-            cells = [text + mark for text, mark in zip(_means(column), marks, strict=True)]
+            cells = _means(column)
         else:
             decimals = None if number < listing.exact else _decimals_of_metric(column)
             cells = [_value(value, decimals) for value in column]
+        cells = [text + _mark(one, footnotes) for text, one in zip(cells, marked, strict=True)]
         is_text = any(isinstance(value, str | list | dict) for value in column)
         alignment += "l" if is_text else "r"
         cells = [escaped(label), *cells]
@@ -62,19 +63,23 @@ def as_latex(listing: Listing) -> list[str]:
     ]  # fmt: skip
 
 
-def _mark(mean: Mean, count: int, footnotes: dict[str, int]) -> str:
-    """For a mean that is not over `count` completed XPs. It takes no room in the column."""
-    sentences = []
-    if mean.diverged:
-        sentences.append(f"Over {mean.n} of {count} runs: {len(mean.diverged)} diverged.")
-    elif 0 < mean.n < count:
-        sentences.append(f"Over {mean.n} of {count} runs.")
-    if mean.unfinished:
-        sentences.append(f"Includes {plural(mean.unfinished, 'unfinished run')}.")
-    if not sentences:
+def _mark(value: Any, footnotes: dict[str, int]) -> str:
+    """Return the sign of the value's footnote, if it has one. It takes no room in the column."""
+    if not (text := _footnote(value)):
         return ""
-    number = footnotes.setdefault(" ".join(sentences), len(footnotes))
-    return f"\\rlap{{{_sign(number)}}}"
+    return f"\\rlap{{{_sign(footnotes.setdefault(text, len(footnotes)))}}}"
+
+
+def _footnote(value: Any) -> str:
+    if type(value) is Marked:
+        run = "an unfinished run" if value.unfinished else "a run"
+        return f"From {run}{' that diverged' * value.diverged}."
+    if type(value) is not Mean or value.n == value.size:
+        return ""
+    counts = {"diverged": len(value.diverged), "unfinished": value.unfinished}
+    counts["without this value"] = value.size - value.n - sum(counts.values())
+    reasons = ", ".join(f"{count} {why}" for why, count in counts.items() if count)
+    return f"Over {value.n} of {plural(value.size, 'run')}: {reasons}."
 
 
 def _sign(number: int) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 
 from dora_like import console
 from dora_like.registry import files, grids
-from dora_like.registry.states import SUCCEEDED
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
-from dora_like.report.keys import COSTLY, Key, column_of, values_of, varying
-from dora_like.report.means import Group, Mean, grouped, mean_of_key, name_some
+from dora_like.report.keys import COSTLY, Key, column_of, marked_values_of, values_of, varying
+from dora_like.report.marks import is_not_finite, is_unfinished
+from dora_like.report.means import Group, Mean, grouped, left_out, mean_of_key, name_some
 from dora_like.report.query import Found
 from dora_like.report.rows import ranking, row_json
 from dora_like.report.values import Names, Size
@@ -47,6 +47,10 @@ def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
     if chosen:
         first = [first[0], *(key for key in rest if key.kind == "config")]
     columns = list(dict.fromkeys([*first, *rest]))
+    unfinished = (entry for entry in shown if is_unfinished(entry.sheep))
+    if any(k.is_metric and k.of(entry) is not None for entry in unfinished for k in columns):
+        # CSV has no other place for the mark, since its numbers must stay numbers.
+        columns = list(dict.fromkeys([*columns, keys.field("state")]))
     asked = rest if chosen else list(filter(None, [found.order]))
 
     def as_json(entry: Entry) -> dict[str, Any]:
@@ -55,6 +59,8 @@ def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
             **row_json(entry.sheep, entry.summary),
             "arguments": dict(zip(names, values, strict=False)),
             "columns": {key.label: v for key, v in zip(asked, values[len(names) :], strict=True)},
+            "unfinished": is_unfinished(entry.sheep),
+            "diverged": [name for name, last in entry.last.items() if is_not_finite(last)],
             "problem": entry.problem,
             "tags": entry.tags,
             "note": entry.note,
@@ -66,7 +72,7 @@ def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
         return console.tracked("Listing", describe, shown, mapper)
 
     def rows() -> Iterator[list[Any]]:
-        yield from each(lambda entry: values_of(entry, columns))
+        yield from each(lambda entry: marked_values_of(entry, columns))
 
     return Listing([k.label for k in columns], rows(), lambda: each(as_json), len(first), shared)
 
@@ -80,7 +86,9 @@ def ranked_means(
     )
     if found.order in columns:
         place = columns.index(found.order)
-        order = ranking([means[place].mean for _, means in rows], found.query.reverse)
+        ranked = [means[place] for _, means in rows]
+        diverged = [bool(one.diverged) for one in ranked]
+        order = ranking([one.mean for one in ranked], found.descending, diverged)
         rows = [rows[row] for row in order]
     return rows[: found.query.top]
 
@@ -108,6 +116,7 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
             "count": len(group.entries),
             "metrics": {label: mean.json() for label, mean in by_label.items()},
             "diverged": {label: m.diverged for label, m in by_label.items() if m.diverged},
+            "unfinished": [entry.sig for entry in group.entries if is_unfinished(entry.sheep)],
         }
 
     return Listing(
@@ -116,7 +125,7 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
         lambda: [as_json(*row) for row in rows],
         len(arguments) + 1,
         shared,
-        _caveats(rows),
+        _notes(rows),
     )
 
 
@@ -130,27 +139,18 @@ def _all_values(key: Key, entries: Sequence[Entry]) -> Names:
     return Names(sorted(set(map(str, parts))))
 
 
-def _caveats(rows: Sequence[tuple[Group, list[Mean]]]) -> list[str]:
-    """What a reader of the means must know."""
-    unfinished, shorter, notes = [], [], []
+def _notes(rows: Sequence[tuple[Group, list[Mean]]]) -> list[str]:
+    """Name the XPs that the cells only count, and those that completed in fewer steps."""
+    notes, shorter = left_out(entry for group, _ in rows for entry in group.entries), []
+    if diverged := [sig for _, means in rows for mean in means for sig in mean.diverged]:
+        notes.append(f"The means leave out {name_some(diverged, 'diverged')}.")
     for group, _ in rows:
-        lengths = {e: e.summary.step or e.summary.rows for e in group.entries if e.summary.rows}
+        completed = (e for e in group.entries if e.summary.rows and not is_unfinished(e.sheep))
+        lengths = {entry.sig: entry.summary.step or entry.summary.rows for entry in completed}
         longest = max(lengths.values(), default=0)
-        for entry, length in lengths.items():
-            if entry.sheep.status not in SUCCEEDED:
-                unfinished.append(entry.sig)
-            elif length < longest:
-                shorter.append(entry.sig)
-    if unfinished:
-        some = name_some(unfinished, "unfinished")
-        notes.append(f"The means include {some}: see --where state=completed.")
+        shorter += [sig for sig, length in lengths.items() if length < longest]
     if shorter:
         notes.append(f"The means include {name_some(shorter, 'shorter')}, with fewer steps.")
-    if diverged := [sig for _, means in rows for mean in means for sig in mean.diverged]:
-        notes.append(
-            f"The means leave out the NaN or infinite values of {name_some(diverged, 'diverged')}, "
-            "so they may look better than they are."
-        )
     return notes
 
 

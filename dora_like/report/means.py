@@ -1,17 +1,16 @@
 """Means over seeds: which XPs belong together, and what their values come to."""
 
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dora_like.console import plural
 from dora_like.errors import UsageError, XPError
 from dora_like.identity.names import name_of
-from dora_like.registry.states import State
 from dora_like.report.differences import Differences
 from dora_like.report.entries import Entry, differences
 from dora_like.report.keys import Key, Keys, values_of, varying
+from dora_like.report.marks import has_diverged, is_not_finite, is_unfinished
 from dora_like.report.rows import is_number
 from dora_like.runtime.xp import EXTENDS
 
@@ -19,13 +18,16 @@ _NAMED_IN_A_NOTE = 5
 
 
 class Mean(NamedTuple):
-    """`std` is the sample's deviation, and `n` how many XPs had a finite value. `diverged` has the
-    XPs that are left out for NaN or an infinity: whatever shows the mean must say so.
-    `unfinished` counts the XPs in it that have not completed."""
+    """The mean of `n` XPs out of a row's `size`, and the sample's deviation.
+
+    It covers the XPs that completed with a finite value. `diverged` names those that ended in NaN
+    or an infinity, in any state, and `unfinished` counts the others that have not completed.
+    """
 
     mean: float | None
     std: float | None
     n: int
+    size: int
     diverged: tuple[str, ...] = ()
     unfinished: int = 0
 
@@ -92,31 +94,37 @@ def mean_and_deviation(numbers: Sequence[float]) -> tuple[float, float | None]:
     return mean, spread / math.sqrt(count - 1) if count > 1 else None
 
 
-def mean_of(values: Iterable[Any]) -> Mean:
-    numbers = [float(value) for value in values if _counts(value)]
-    return Mean(*mean_and_deviation(numbers), len(numbers)) if numbers else Mean(None, None, 0)
+def mean_of(numbers: Sequence[float]) -> Mean:
+    mean, std = mean_and_deviation(numbers) if numbers else (None, None)
+    return Mean(mean, std, len(numbers), len(numbers))
 
 
 def mean_of_key(key: Key, entries: Sequence[Entry]) -> Mean:
-    values = [key.of(entry) for entry in entries]
-    pairs = list(zip(entries, values, strict=True)) if key.is_metric else []
-    diverged = tuple(
-        entry.sig
-        for entry, value in pairs
-        # A metric that was always NaN has no lowest or highest value.
-        if _has_diverged(entry.last.get(key.name) if value is None else value)
+    numbers, diverged, unfinished = [], [], 0
+    for entry in entries:
+        value = key.of(entry)
+        # A seed often crashes, or is stopped, because it has diverged. So its state is no excuse.
+        if key.is_metric and has_diverged(entry.last.get(key.name), value):
+            diverged.append(entry.sig)
+        elif is_unfinished(entry.sheep):
+            unfinished += 1
+        elif is_number(value) and not is_not_finite(value):
+            numbers.append(float(value))
+    mean = mean_of(numbers)
+    return mean._replace(size=len(entries), diverged=tuple(diverged), unfinished=unfinished)
+
+
+def coverage(count: int, size: int, diverged: int) -> str:
+    """Say how many of a row's XPs a mean covers, as in `1 of 3, 2 diverged`."""
+    return (f"{count} of {size}" if count < size else f"n={count}") + (
+        f", {diverged} diverged" if diverged else ""
     )
-    states = [entry.sheep.status for entry, value in pairs if _counts(value)]
-    unfinished = len(states) - states.count(State.COMPLETED)
-    return mean_of(values)._replace(diverged=diverged, unfinished=unfinished)
 
 
-def _counts(value: Any) -> bool:
-    return is_number(value) and not _has_diverged(value)
-
-
-def _has_diverged(value: Any) -> bool:
-    return type(value) in (float, int) and not abs(value) <= sys.float_info.max
+def left_out(entries: Iterable[Entry]) -> list[str]:
+    """Return a note that names the unfinished XPs, if there are any."""
+    sigs = [entry.sig for entry in entries if is_unfinished(entry.sheep)]
+    return [f"The means leave out {name_some(sigs, 'unfinished')}."] if sigs else []
 
 
 def name_some(sigs: Iterable[str], adjective: str) -> str:

@@ -1,6 +1,5 @@
 """What a plot shows: for each metric, the curve of each XP or the mean of each set of seeds."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ from dora_like.report.curves import Band, Curve
 from dora_like.report.entries import Entry
 from dora_like.report.formats import cell
 from dora_like.report.keys import Key
-from dora_like.report.means import Group, name_some
+from dora_like.report.marks import is_not_finite, is_unfinished, legend_of
+from dora_like.report.means import Group, coverage, left_out, name_some
 
 _POINTS = 2000
 
@@ -27,6 +27,7 @@ class Series:
     """One name in the legend."""
 
     label: str
+    is_unfinished: bool = False  # It is one XP, which has not completed.
     lines: dict[str, Line] = field(default_factory=dict)  # By metric.
     json: list[dict[str, Any]] = field(default_factory=list)
     diverged: set[str] = field(default_factory=set)
@@ -41,6 +42,7 @@ class Panels:
     smooth: float = 0.0
     over: Sequence[str] = ()
     series: list[Series] = field(default_factory=list)
+    seeds: list[Entry] = field(default_factory=list)  # Of all the means, whether they count or not.
 
     def add_xps(self, entries: Sequence[Entry]) -> None:
         labelled = list(zip(entries, curves.labels_of(entries), strict=True))
@@ -50,6 +52,7 @@ class Panels:
         with console.Progress("Reading metrics", sum(len(one.entries) for one in groups)) as bar:
             for group in groups:
                 self.series.append(self._mean(group, arguments))
+                self.seeds += group.entries
                 bar.advance(len(group.entries))
 
     def _curves(self, entry: Entry) -> dict[str, Curve]:
@@ -60,42 +63,46 @@ class Panels:
         return curves.smoothed(curve, self.smooth) if self.smooth else curve
 
     def _xp(self, entry: Entry, label: str) -> Series:
-        series = Series(label)
+        series = Series(legend_of(label, entry.sheep), is_unfinished(entry.sheep))
         for metric, whole in self._curves(entry).items():
             steps, values = curve = curves.thinned(self._smoothed(whole), _POINTS)
             series.lines[metric] = Line(
                 curve, curves.thinned(whole, _POINTS) if self.smooth else None
             )
             series.json.append(
-                {"sig": entry.sig, "metric": metric, "steps": steps, "values": values}
-            )
+                {"sig": entry.sig, "metric": metric, "steps": steps, "values": values,
+                 "state": entry.sheep.status.value, "unfinished": series.is_unfinished}
+            )  # fmt: skip
         return series
 
     def _mean(self, group: Group, arguments: Sequence[Key]) -> Series:
-        series, members = Series(""), {entry.sig: self._curves(entry) for entry in group.entries}
+        """A group with no completed XP has no line, and keeps its place in the legend."""
+        series, unfinished = Series(""), [e.sig for e in group.entries if is_unfinished(e.sheep)]
+        members = {e.sig: self._curves(e) for e in group.entries if not is_unfinished(e.sheep)}
         chosen = {key.name: value for key, value in zip(arguments, group.values, strict=True)}
         counts = set()
         for metric in self.metrics:
+            if not any(metric in entry.last for entry in group.entries):
+                continue
             own = {
                 sig: of[metric] for sig, of in members.items() if metric in of and of[metric].steps
             }
-            counts.add(len(own) or len(members))
-            if not own:
-                continue
+            counts.add(len(own))
             band = curves.mean_curve(list(map(self._smoothed, own.values())), _POINTS)
-            diverged = [sig for sig, curve in own.items() if math.isnan(curve.values[-1])]
-            series.lines[metric] = Line(Curve(band.steps, band.means), band=band)
+            diverged = [e.sig for e in group.entries if is_not_finite(e.last.get(metric))]
+            if own:
+                series.lines[metric] = Line(Curve(band.steps, band.means), band=band)
             series.diverged.update(diverged)
             for sig, curve in own.items():
                 is_whole = (min(curve.steps), max(curve.steps)) == (band.steps[0], band.steps[-1])
                 series.shorter.update([] if is_whole or sig in diverged else [sig])
             series.json.append(
                 {"arguments": chosen, "sigs": list(own), "metric": metric, "steps": band.steps,
-                 "values": band.means, "std": band.stds, "count": band.counts, "diverged": diverged}
+                 "values": band.means, "std": band.stds, "count": band.counts, "diverged": diverged,
+                 "unfinished": unfinished, "size": len(group.entries)}
             )  # fmt: skip
         parts = [f"{key}={cell(value, True)}" for key, value in chosen.items() if value is not None]
-        size = f"n={min(counts)}" + (f" of {len(members)}" if min(counts) < len(members) else "")
-        size += f", {len(series.diverged)} diverged" if series.diverged else ""
+        size = coverage(min(counts), len(group.entries), len(series.diverged))
         series.label = f"{' '.join(parts) or 'mean'} ({size})"
         if any(other.label == series.label for other in self.series):  # As 1 and "1" would be.
             series.label += f" {group.entries[0].sig}"
@@ -105,9 +112,9 @@ class Panels:
         """What a reader of the means must know."""
         diverged = sorted(sig for one in self.series for sig in one.diverged)
         shorter = sorted(sig for one in self.series for sig in one.shorter)
-        notes = []
+        notes = left_out(self.seeds)
         if diverged:
-            notes.append(f"A mean ends early, at the NaN of {name_some(diverged, 'diverged')}.")
+            notes.append(f"The seeds include {name_some(diverged, 'diverged')}.")
         if shorter:
             notes.append(
                 f"Part of a mean lacks {name_some(shorter, 'shorter')}. A file draws that dotted."

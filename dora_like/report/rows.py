@@ -1,13 +1,13 @@
 """An XP as one row of JSON, and the order of rows."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dora_like import console
-from dora_like.errors import XPError, did_you_mean
 from dora_like.identity.names import name_of
 from dora_like.registry.rows import Summary
+from dora_like.report.marks import has_diverged
 from dora_like.report.values import Moment, Size
 from dora_like.state.sheep import Sheep
 
@@ -42,25 +42,21 @@ def is_number(value: Any) -> bool:
     return type(value) in (float, int, Moment, Size) and value == value
 
 
-def ranking(values: Sequence[Any], reverse: bool) -> list[int]:
-    """Row numbers: numbers first, then text. Gaps and NaN come last either way."""
+def ranking(values: Sequence[Any], reverse: bool, diverged: Sequence[bool] = ()) -> list[int]:
+    """Return the rows' numbers: numbers first, then text. In either direction, the rows that have
+    `diverged` come after those, and gaps and NaN at the very end."""
     gaps = [row for row, value in enumerate(values) if value is None or value != value]
     numbers = [row for row, value in enumerate(values) if is_number(value)]
     texts = sorted(set(range(len(values))).difference(gaps, numbers))
     numbers.sort(key=values.__getitem__, reverse=reverse)
     texts.sort(key=lambda row: str(values[row]), reverse=reverse)
-    return numbers + texts + gaps
+    if not any(diverged):
+        return numbers + texts + gaps
+    sound = [row for row in numbers + texts if not diverged[row]]
+    rest = [row for row in numbers + texts + gaps if diverged[row]]
+    return sound + rest + [row for row in gaps if not diverged[row]]
 
 
-def sorted_rows(
-    metrics: Sequence[Mapping[str, Any]], key: str | None, reverse: bool = False
-) -> list[int]:
-    """Row numbers, in the `ranking` of a metric."""
-    rows = list(range(len(metrics)))
-    if key is None:
-        return rows[::-1] if reverse else rows
-    known = {name for row in metrics for name in row}
-    if known and key not in known:
-        advice = did_you_mean(key, known) or f" There are: {', '.join(sorted(known)[:12])}."
-        raise XPError(f"no XP has the metric {key}.{advice}")
-    return ranking([row.get(key) for row in metrics], reverse)
+def metric_ranking(values: Sequence[Any], lasts: Sequence[Any], reverse: bool) -> list[int]:
+    """Rank XPs by some value of one metric. `lasts` has each XP's last value of that metric."""
+    return ranking(values, reverse, list(map(has_diverged, lasts, values)))

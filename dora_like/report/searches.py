@@ -138,7 +138,7 @@ class Progress:
         return 0
 
 
-def _listed(registry: Registry, grid: str) -> list[Search]:
+def listed_in(registry: Registry, grid: str) -> list[Search]:
     """`xp grid` reports a damaged record. A table does without it."""
     with suppress(files.DamagedFile):
         return [search for search in searches.of_grid(registry, grid) if search.is_listed]
@@ -154,12 +154,12 @@ def _progress(registry: Registry, listed: list[Search], seen: Seen) -> list[Prog
 
 
 def of_grid(registry: Registry, grid: str, entries: Iterable[Entry] = ()) -> list[Progress]:
-    listed = _listed(registry, grid)
+    listed = listed_in(registry, grid)
     return _progress(registry, listed, _seen(entries) if listed else {})
 
 
 def lines(registry: Registry, grid: str, seen: Seen) -> list[str]:
-    return [one.line for one in _progress(registry, _listed(registry, grid), seen)]
+    return [one.line for one in _progress(registry, listed_in(registry, grid), seen)]
 
 
 def of_entries(entries: Sequence[Entry]) -> list[Progress]:
@@ -171,7 +171,7 @@ def of_entries(entries: Sequence[Entry]) -> list[Progress]:
 
 
 def _of_registry(registry: Registry, entries: Sequence[Entry]) -> list[Progress]:
-    listed = [one for grid in searches.grid_names(registry) for one in _listed(registry, grid)]
+    listed = [one for grid in searches.grid_names(registry) for one in listed_in(registry, grid)]
     seen = _seen(entries) if listed else {}
     ours = [one for one in listed if any(trial.sig in seen for trial in one.trials)]
     found = _progress(registry, ours, seen)

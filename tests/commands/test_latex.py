@@ -6,11 +6,9 @@ import shutil
 import string
 
 import pytest
-from bench.results import add_job
 from sweeps import HOSTILE, add, small_sweep
 
 from dora_like.registry import labels
-from dora_like.registry.attempts import Outcome
 from dora_like.report.latex import as_latex
 from dora_like.report.listing import Listing
 from dora_like.report.means import Mean, mean_of
@@ -32,8 +30,9 @@ def test_tables_compile_with_any_text_and_any_number(project):
         ["lr", "count", "valid.loss"],
         ["$0.1$", "$2$", r"$0.500 \pm 0.141$"],
         ["$0.01$", "$2$", r"$0.700$\rlap{$^{\dagger}$}"],
-        ["$5$", "$1$", "--"],
+        ["$5$", "$1$", r"--\rlap{$^{\ddagger}$}"],
         [r"\multicolumn{3}{l}{\footnotesize $^{\dagger}$ Over 1 of 2 runs: 1 diverged.}"],
+        [r"\multicolumn{3}{l}{\footnotesize $^{\ddagger}$ Over 0 of 1 run: 1 unfinished.}"],
     ]
     assert f"1 diverged XP ({sigs['diverged']})" in means.stderr
 
@@ -65,20 +64,6 @@ def test_tables_compile_with_any_text_and_any_number(project):
         assert text in page
 
 
-@pytest.mark.slow
-def test_a_mean_says_which_of_its_seeds_fell_short(project):
-    registry, sigs = small_sweep(project)
-    crashed = add(registry, [2.0], seed=2)
-    add_job(registry, {crashed: [Outcome("failed", "RuntimeError: boom")]})
-    means = project.xp("ls", "--where", "lr=0.1", "--mean_over", "seed", "--latex")
-    assert cells(means.stdout.splitlines())[1:] == [
-        ["$3$", r"$1.00 \pm 0.87$\rlap{$^{\dagger}$}"],
-        [r"\multicolumn{2}{l}{\footnotesize $^{\dagger}$ Includes 1 unfinished run.}"],
-    ]
-    assert f"1 unfinished XP ({crashed})" in means.stderr
-    assert f"1 shorter XP ({sigs['base1']})" in means.stderr
-
-
 @pytest.mark.parametrize(
     ("column", "expected"),
     [
@@ -87,10 +72,10 @@ def test_a_mean_says_which_of_its_seeds_fell_short(project):
         ([12.345, 15.0, 0.00123], ["$12.35$", "$15.00$", "$0.0012$"]),
         ([-0.5, math.nan, 3.2e12], ["$-0.5000$", "NaN", r"$3.20 \times 10^{12}$"]),
         (
-            [Mean(76.1234, 0.2345, 2), Mean(75.0, 1.5, 2)],
+            [Mean(76.1234, 0.2345, 2, 2), Mean(75.0, 1.5, 2, 2)],
             [r"$76.12 \pm 0.23$", r"$75.00 \pm 1.50$"],
         ),
-        ([mean_of([0.51] * 10)._replace(n=2)], [r"$0.5100 \pm 0.0000$"]),
+        ([mean_of([0.51] * 10)], [r"$0.5100 \pm 0.0000$"]),
         ([0.99913, 0.99912, 0.99914], ["$0.99913$", "$0.99912$", "$0.99914$"]),
         (
             [2e-5, 3e-5, 2.9999999],
@@ -101,10 +86,10 @@ def test_a_mean_says_which_of_its_seeds_fell_short(project):
             [mean_of([123456789] * 2), mean_of([123111111] * 2), mean_of([])],
             [r"$123456789 \pm 0$", r"$123111111 \pm 0$", "--"],
         ),
-        ([Mean(0.98761, 0.00012, 2)], [r"$0.98761 \pm 0.00012$"]),
-        ([Mean(2.5e-8, 3e-10, 2)], [r"$(2.50 \pm 0.03) \times 10^{-8}$"]),
+        ([Mean(0.98761, 0.00012, 2, 2)], [r"$0.98761 \pm 0.00012$"]),
+        ([Mean(2.5e-8, 3e-10, 2, 2)], [r"$(2.50 \pm 0.03) \times 10^{-8}$"]),
         (
-            [Mean(5.0, 1.0, 2), Mean(6.0, 2.0, 2), Mean(7.0, 0.0003, 2)],
+            [Mean(5.0, 1.0, 2, 2), Mean(6.0, 2.0, 2, 2), Mean(7.0, 0.0003, 2, 2)],
             [r"$5.00 \pm 1.00$", r"$6.00 \pm 2.00$", r"$7.0000 \pm 0.0003$"],
         ),
     ],

@@ -42,7 +42,10 @@ def test_sort_takes_the_last_or_the_best_value_and_puts_gaps_last(project, sweep
     assert order() == "base base1 overfit diverged failed"
     assert order("--reverse") == "overfit base1 base diverged failed"
     assert order("--best", "--top", "2") == "overfit base"
-    assert order("--best", "--reverse", "--top", "1") == "diverged"
+    assert listed(project, sweep, "-s", "valid.loss:max", "--reverse")[-2:] == [
+        "diverged",
+        "failed",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -94,9 +97,9 @@ def test_mean_over_gives_mean_deviation_and_count(project, sweep):
         {"mean": None, "std": None, "count": 0},
     ]
     table = project.xp(*args).stdout
-    assert "0.5 ± 0.1414" in table and "0.7 (n=1)" in table
+    assert "0.5 ± 0.1414" in table and "0.7 (1 of 2, 1 diverged)" in table
     header = project.xp(*args, "--csv").stdout.splitlines()[0]
-    assert header == "lr,count,valid.loss.mean,valid.loss.std,valid.loss.count"
+    assert header == "lr,count,valid.loss.mean,valid.loss.std,valid.loss.count,valid.loss.remark"
 
 
 def test_grids_are_listed_with_their_gpu_hours(project, sweep):

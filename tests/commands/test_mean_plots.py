@@ -22,7 +22,7 @@ def test_a_mean_curve_has_the_groups_of_ls_and_never_hides_a_diverged_seed(proje
 
     drawn, table = project.xp("plot", *args), project.xp("ls", *args)
     assert "lr=0.01 (n=2, 1 diverged)" in drawn.stdout and "mean ± s.d. over seed" in drawn.stdout
-    assert "0.7 (n=1), 1 diverged" in table.stdout
+    assert "0.7 (1 of 2, 1 diverged)" in table.stdout and sigs["base1"] in table.stderr
     assert sigs["diverged"] in drawn.stderr and sigs["base1"] in drawn.stderr
     assert sigs["diverged"] in project.xp("ls", *args, "--csv").stderr
     [best] = project.json("plot", *args, "--top", "1")
@@ -33,7 +33,7 @@ def test_a_seed_that_was_always_nan_counts_as_diverged_for_the_best_value_too(pr
     registry, _ = small_sweep(project)
     sig = add(registry, [float("nan")], seed=2)
     rows = project.json("ls", "--mean_over", "seed", "--sort", "valid.loss", "--best")
-    assert rows[0]["diverged"]["valid.loss:min"] == [sig]
+    assert [row["diverged"]["valid.loss:min"] for row in rows if sig in row["sigs"]] == [[sig]]
 
 
 def test_a_legend_has_the_machine_dependent_value_that_the_table_has(project):

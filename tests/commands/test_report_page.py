@@ -9,14 +9,15 @@ from itertools import accumulate, product
 from pathlib import Path
 
 import pytest
-from bench.results import add_history, add_xp, new_registry
+from bench.results import add_history, add_job, add_xp, new_registry
 from browser import BIG, LONG, chromium, odd_sweep
-from harness import wait_until
+from harness import Project, wait_until
 from numpy import interp
-from sweeps import HOSTILE, NAN
+from sweeps import HOSTILE, NAN, misleading_sweep
 
 from dora_like.console import printable
 from dora_like.registry import records, rungs
+from dora_like.registry.attempts import Outcome
 from dora_like.report.curves import along, mean_curve
 from dora_like.report.entries import load
 
@@ -33,8 +34,8 @@ def page_of(project, *args):
 
 
 def markdown_rows(project, *args):
-    """The cells of `xp ls`, each by heading."""
-    lines = project.xp("ls", *args, "--markdown").stdout.splitlines()
+    """The cells of `xp ls`, each by heading, with a star where the page has one."""
+    lines = project.xp("ls", *args, "--markdown").stdout.replace(" (unfinished)", "*").splitlines()
     head, _, *rows = (
         [re.sub(r"\\(.)", r"\1", cell) for cell in line[2:-2].split(" | ")] for line in lines
     )
@@ -61,14 +62,15 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
         assert str(BIG) in [row["seed"] for row in table]
         assert page.locator("main :is(img, script, a[href], i), table b").count() == 0
         best = report.text("#best")
-        assert best.startswith("Best valid.loss (lowest)\n0.3\n") and "FAILED RuntimeError" in best
-        assert f"Of those that completed and did not diverge: 0.4, by {sigs['base']}" in best
+        assert best.startswith(f"Best valid.loss (lowest)\n0.4\n{sigs['base']}")
+        assert f"Unfinished: 0.3*, by {sigs['lucky']} FAILED RuntimeError" in best
         assert report.text("#cost").endswith("24\n33% in failed attempts")
 
         # Diverged XPs are drawn, and every label can be read.
         assert report.lines("#parallel") == set(sigs)
         for chart in ("#parallel", "#curves"):
             assert report.lines(chart, "diverged") == {"diverged", "exploded"}
+        assert report.lines("#parallel", "unfinished") == {"lucky", "hostile"}
         labels = page.locator("#parallel :is(.annotation-text, .xtick text)")
         wanted = {"nan", "inf", "(none)", f"{BIG:,}", "…clean/…", "…noisy/…"}
         assert wanted < set(labels.all_text_contents()) and not labels.evaluate_all(OVERLAPS)
@@ -84,14 +86,13 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
 
         # The direction belongs to each metric.
         page.select_option("#metric", "valid.acc")
-        assert report.text("#best").startswith("Best valid.acc (highest)\n0.7692")
+        assert report.text("#best").startswith("Best valid.acc (highest)\n0.7143")
         page.select_option("#metric", "grad")
         assert "No XP has a number" in report.text("#best")
         page.select_option("#metric", "foo")
-        assert report.text("#best").startswith("Lowest foo\n-inf")
-        assert f"did not diverge: -0.8, by {sigs['slow']}" in report.text("#best")
+        assert report.text("#best").startswith(f"Lowest foo\n-0.8\n{sigs['slow']}")
         page.select_option("#better", "max")
-        assert report.text("#best").startswith("Best foo (highest)\n-0.3")
+        assert report.text("#best").startswith("Best foo (highest)\n-0.4")
         page.select_option("#metric", "valid.loss")
         page.select_option("#value", "min")
         assert report.text("#best").startswith("Best valid.loss:min (lowest)\n0.1")
@@ -99,6 +100,13 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
         report.stop_drawing()
         page.select_option("#metric", "valid.acc")
         assert report.text("#best").startswith("Best valid.acc:max (highest)\n0.9091")
+        page.click("#xps th button:text-is('valid.acc:max')")
+        page.click("#xps th button:text-is('valid.acc:max')")
+        assert_same_cells(report.table(), markdown_rows(project, "g", "-s", "valid.acc", "--best"))
+        assert [row["valid.acc:max"] for row in report.table()[1:9:7]] == [
+            "0.7692*",
+            "0.5128 (diverged)",
+        ]
         page.select_option("#value", "last")
         for flags in ([], ["--reverse"]):
             page.click("#xps th button:text-is('valid.loss')")
@@ -108,13 +116,13 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
         in_ls = project.json("ls", "g", "--sort", "tags", "--top", "2")
         assert report.rows().startswith(report.named(row["sig"] for row in in_ls))
 
-        # --best puts the worst accuracy first, and no curve can be drawn over text.
+        # --best puts the highest accuracy first, and no curve can be drawn over text.
         asked = ["g", "--sort", "valid.acc", "--best"]
         made = project.xp("report", *asked, "--x", "phase")
         assert "no curve can be drawn over it" in made.stderr
         report = opened(project.root / "report.html", sigs)
-        assert_same_cells(report.table(), markdown_rows(project, *asked))
-        assert report.text("#best").startswith("Best valid.acc:min (highest)\n0.625")
+        assert report.rows().startswith("overfit lucky base")
+        assert report.text("#best").startswith("Best valid.acc:max (highest)\n0.9091")
         assert "9 XPs with no phase cannot be drawn" in report.text("#curves-note")
         assert "Nothing to show" in report.page.text_content("#curves")
 
@@ -122,8 +130,8 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
         rule = rungs.StopRule("foo", "max")
         rungs.write_brackets(registry, "g", [rungs.Bracket(rule, list(sigs.values()))])
         report = opened(page_of(project, *worst_first), sigs)
-        assert report.rows() == "exploded hostile slow"
-        assert report.text("#best").startswith("Best valid.loss (lowest) of these 3\n0.8")
+        assert report.rows() == "hostile slow overfit"
+        assert report.text("#best").startswith("Best valid.loss (lowest) of these 3\n0.7")
         assert "first 3 of 11 XPs: --top left out 8" in report.text("#left-out")
         assert report.text("#total") == "XPs\n11\n7 completed, 4 failed"
         assert "\n24\n" in report.text("#cost") and sigs["killed"] in report.text("#failures")
@@ -131,13 +139,18 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
         report.stop_drawing()
         report.page.select_option("#metric", "foo")
         assert report.text("#best").startswith("Best foo (highest)")
-        report.filter("lr<1")
+        report.filter("lr<0.1")
         assert "cover only these 3" in report.text("#left-out")
         assert report.text("#total").startswith("XPs\n2\n")
 
         # The lowest value of one metric was asked for, and not that of another.
         file = page_of(project, "g", "--sort", "valid.loss", "--best", "--metric", "valid.acc")
         assert '"opening":{"metric":"valid.acc","value":"last"' in Path(file).read_text()
+
+        # An order alone does not say which end is the best.
+        file = page_of(project, sigs["base"], "--sort", "rate", "--reverse")
+        data = json.loads(re.search('application/json">(.*?)</script>', Path(file).read_text())[1])
+        assert data["directions"][data["metrics"].index("rate")] == ""
 
         # No metrics, and a damaged XP.
         Path(registry.own_file(sigs["killed"], "config.json")).write_text("{")
@@ -226,6 +239,7 @@ def assert_a_swipe_scrolls(phone, chart):
 def assert_same_bands(report, project, *args):
     drawn, bands = report.traces("#bands", "mean"), report.traces("#bands", "band")
     plotted = project.json("plot", *args, "--mean_over", "seed", "--sort", "valid.loss")
+    plotted = [mean for mean in plotted if mean["steps"]]
     assert len(drawn) == len(plotted)
     for line, band, wanted in zip(drawn[::-1], bands[::-1], plotted, strict=True):
         means, stds = (
@@ -246,14 +260,15 @@ def test_the_means_are_those_of_ls_and_plot(project):
         losses = [NAN if (seed, n) == (0, 900) else chance.random() for n in range(rows)]
         lines = [{"valid": {"loss": x}, "xp.step": n * every} for n, x in enumerate(losses)]
         add_history(registry, long[-1], list(map(json.dumps, lines)))
+    add_job(registry, {sig: [Outcome("completed")] for sig in long})
     with chromium() as opened:
-        report = opened(page_of(project, "g"), sigs)
+        report = opened(page_of(project, "g", "--sort", "valid.loss"), sigs)
         asked = ["g", "--sort", "valid.loss", "--mean_over", "seed"]
         asked += ["--columns", "valid.acc,grad,foo,<b>m</b>,rate"]
         assert_same_cells(report.table("#means"), markdown_rows(project, *asked))
         assert "2 diverged" in report.text("#means") and "0.1 ± 0" in report.text("#means")
         note = report.text("#means-note")
-        assert "2 unfinished" in note and "1 shorter" in note and "dotted" in note
+        assert "leave out 4 unfinished" in note and "1 shorter" in note and "dotted" in note
         [of_all] = report.traces("#bands", "mean of all")  # One seed has only three steps.
         assert of_all["y"][2:4] == [pytest.approx(1.6 / 3), None]
         assert_same_bands(report, project, "g")
@@ -262,6 +277,14 @@ def test_the_means_are_those_of_ls_and_plot(project):
         report.page.check("#over input[value=lr]")
         in_ls = markdown_rows(project, *asked, "--mean_over", "lr", "--where", f"seed!={BIG}")
         assert_same_cells(report.table("#means"), in_ls)
+
+        # A lucky seed, a crashed one and a stopped one must not sway the order either.
+        other = Project(project.scratch / "other")
+        misleading_sweep(other)
+        asked = ["--sort", "acc", "--best"]
+        in_ls = markdown_rows(other, *asked, "--mean_over", "seed", "-c", "loss,foo")
+        assert [row["lr"] for row in in_ls] == ["0.1", "0.2", "1.0", "2.0", "0.3"]
+        assert_same_cells(opened(page_of(other, *asked)).table("#means"), in_ls)
 
         # Thinning keeps the spikes of long curves, which must not sway their mean.
         report = opened(page_of(project, *long))
@@ -282,6 +305,7 @@ def test_means_group_extended_xps_and_config_groups_as_ls_does(project):
         config.groups = {"model": config.values.pop("model")}  # It sets `batch`.
         Path(registry.own_file(sig, "config.json")).write_bytes(config.encode())
         add_history(registry, sig, [json.dumps({"loss": int(sig, 16) % 997 / 10})])
+        add_job(registry, {sig: [Outcome("completed")]})
         return sig
 
     for model, seed in product(["big", "small"], [0, 1]):

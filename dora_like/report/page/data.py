@@ -9,13 +9,13 @@ from dora_like import console
 from dora_like.process.forks import in_forks
 from dora_like.registry import disk
 from dora_like.registry.states import RETRYABLE, State
-from dora_like.report import curves, means, searches
+from dora_like.report import best, curves, means, searches
 from dora_like.report.command import command_of
 from dora_like.report.entries import Entry, differences
 from dora_like.report.formats import cell
 from dora_like.report.keys import varying
+from dora_like.report.marks import is_unfinished, legend_of
 from dora_like.report.page.columns import Columns, Row, row_of, written
-from dora_like.report.page.directions import directions, of_stop_rules
 from dora_like.report.page.thinning import packed
 from dora_like.report.query import Found
 from dora_like.report.table import cause_of
@@ -44,9 +44,7 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
     for xp, details in zip(xps, _details(found, columns, metrics, x), strict=False):
         xp.update(details)
     _add_failures(xps, found.matching)
-    registries = {entry.registry.dir: entry.registry for entry in shown}.values()  # Remotes' too.
     progress = searches.of_entries(found.matching)
-    declared = of_stop_rules(registries, shown) | {one.metric: one.mode for one in progress}
     ranked = order if order and order.is_metric and order.name in metrics else None
     suggested = [metric, ranked and ranked.name, *(one.metric for one in progress)]
     opened = next((name for name in suggested if name in metrics), curves.usual_metric(metrics))
@@ -64,12 +62,12 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
         "arguments": arguments,
         "measured": measured,
         "metrics": metrics,
-        "directions": directions(found, metrics, declared),
+        "directions": _directions(found, metrics),
         "opening": {
             "metric": opened or "",
             "value": ranked.kind if ranked and ranked.name == opened else "last",
             "sort": order.label if order else "",
-            "reverse": bool(order and found.query.reverse),
+            "reverse": found.descending,
         },
         "grouping": _grouping(found, arguments) if len(shown) == len(xps) else None,
         "columns": columns.json(),
@@ -79,12 +77,20 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
     }
 
 
+def _directions(found: Found, metrics: list[str]) -> list[str]:
+    """`--best` vouches for a direction. `--sort` alone may as well ask for the worst XPs first."""
+    declared, order = best.declared_for(found.matching), found.order
+    asked = {order.name: order.kind} if order and found.query.best else {}
+    return [asked.get(name) or best.direction(name, declared) for name in metrics]
+
+
 def _outline(entry: Entry) -> dict[str, Any]:
     """What the totals need, also of an XP that --top leaves out."""
     sheep = entry.sheep
     return {
         "sig": entry.sig,
         "state": sheep.status.value,
+        "unfinished": is_unfinished(sheep),
         "reason": console.printable(sheep.reason),
         "hours": sheep.gpu_hours,
         "failedHours": sheep.failed_gpu_hours,
@@ -107,7 +113,7 @@ def _details(
         drawn = {name for name, curve in whole.items() if curve.steps}
         lines = [packed(whole[name], points) if name in drawn else (None, 0) for name in metrics]
         return row, {
-            "label": console.printable(labels[number]),
+            "label": console.printable(legend_of(labels[number], entry.sheep)),
             "command": command_of(entry, for_others=True),
             "length": entry.summary.step or entry.summary.rows,
             "curves": [curve for curve, _ in lines],

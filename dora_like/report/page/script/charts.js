@@ -56,20 +56,21 @@ function drawCurves(xps, colors) {
   const unplaced = wanted.filter((xp) => !curveOf(xp) && lastColumn()?.of(xp)?.number !== undefined).length;
   const lines = wanted.filter(curveOf).map((xp) => {
     const [x, y] = curveOf(xp);
-    return { label: xp.label, x, y, color: colors.get(xp) };
+    return { label: xp.label, x, y, color: colors.get(xp), dash: xp.unfinished ? "dash" : "solid" };
   });
   let points = 0;
   const drawn = lines.slice(0, MOST_LINES).filter((line) => (points += line.x.length) <= MOST_POINTS);
-  const traces = grouped(drawn, (line) => line.color).reverse().map((group) => {
-    const [{ color }] = group;
-    if (color && group.length === 1) return colored(group[0], color);
-    return joined(group, { line: { color: color ?? themed("faint"), width: 1 } });
+  const traces = grouped(drawn, (line) => `${line.color} ${line.dash}`).reverse().map((group) => {
+    const [{ color, dash }] = group;
+    if (color && group.length === 1) return colored(group[0], color, dash);
+    return joined(group, { line: { color: color ?? themed("faint"), dash, width: 1 } });
   });
   const hasPoints = drawn.some(({ y }) => y.some((value) => value !== null));
   draw($("#curves"), hasPoints ? [...traces, ...crosses(drawn)] : [], curveAxes());
   const diverged = lines.filter((line) => line.y.at(-1) === null).length;
   $("#curves-note").textContent = remarks(
     isChoice ? "of the chosen XPs" : "the table's first rows are in colour",
+    drawn.some(({ dash }) => dash === "dash") && "dashed if unfinished",
     drawn.length < lines.length && `only the first ${counted(drawn.length)} are drawn`,
     view.log && drawn.some(({ y }) => y.some((value) => value !== null && value <= 0)) && "a log scale hides values up to 0",
     diverged && `✕ ${counted(diverged)} ended in NaN or inf`,

@@ -64,10 +64,10 @@ function drawPage() {
 
 // A table that is sorted by a metric goes on to show the best XPs first, and a best value stays one.
 function changeMetric(changes) {
-  const follows = ["last", "min", "max"].includes(byLabel.get(view.sort)?.kind);
+  const follows = isMetric(byLabel.get(view.sort));
   if (changes.metric && view.value === direction()) view.value = direction(changes.metric) || view.value;
   Object.assign(view, changes);
-  change(follows ? { sort: metricColumn().label, reverse: direction() === "max" } : {});
+  change(follows ? { sort: metricColumn().label, reverse: isHighestFirst() } : {});
 }
 
 function keepFilter() {

@@ -9,16 +9,17 @@ function meanOf(numbers) {
   return { mean, std: count > 1 ? spread / Math.sqrt(count - 1) : null, count };
 }
 
+const completed = (xps) => xps.filter((xp) => !xp.unfinished);
+
 function meanOfColumn(column, xps) {
-  const last = lastColumn(column.name);
-  const diverged = xps.filter((xp) => isNotFinite(column.of(xp) ?? last.of(xp))).length;
-  return { ...meanOf(xps.map(column.of).filter(isFiniteValue).map((value) => Number(value.number))), diverged };
+  const sound = xps.filter((xp) => !hasDiverged(xp, column)), values = completed(sound).map(column.of).filter(isFiniteValue);
+  return { ...meanOf(values.map((value) => Number(value.number))), diverged: xps.length - sound.length };
 }
 
 function meanCell({ mean, std, count, diverged }, size) {
   const numbers = [mean, std].filter((part) => part !== null).map(rounded).join(" ± ");
-  const text = numbers + (count && count < size ? ` (n=${count})` : "");
-  return make("td", { className: diverged ? "bad" : "" }, [text, diverged && `${diverged} diverged`].filter(Boolean).join(", "));
+  const coverage = count < size ? ` (${count} of ${size}${diverged ? `, ${diverged} diverged` : ""})` : "";
+  return make("td", { className: diverged ? "bad" : "" }, (numbers + coverage).trim());
 }
 
 // The columns that tell groups apart.
@@ -55,7 +56,7 @@ function placesOfMean(xps) {
 }
 
 function bandTraces({ xps, label }, color) {
-  const drawn = xps.filter(curveOf);
+  const drawn = completed(xps).filter(curveOf);
   if (!drawn.length) return [];
   const x = placesOfMean(drawn), rows = drawn.map((xp) => valuesAt(curveOf(xp), x));
   const means = x.map((_, i) => meanOf(rows.map((row) => row[i]).filter((value) => value !== null)));
@@ -84,15 +85,14 @@ function overBox(column) {
   return make("label", {}, box, ` ${cut(column.shown, LONGEST_CELL)}`);
 }
 
-function caveats(groups) {
-  const hasSucceeded = (xp) => ["COMPLETED", "STOPPED"].includes(xp.state);
-  const count = (test) => sum(groups.map(({ xps }) => {
-    const longest = Math.max(...xps.map((xp) => xp.length));
-    return xps.filter((xp) => xp.length && test(xp, longest)).length;
+function notesOnSeeds(groups) {
+  const unfinished = groups.flatMap(({ xps }) => xps).filter((xp) => xp.unfinished).length;
+  const shorter = sum(groups.map(({ xps }) => {
+    const lengths = completed(xps).map((xp) => xp.length), longest = Math.max(...lengths);
+    return lengths.filter((length) => length && length < longest).length;
   }));
-  const unfinished = count((xp) => !hasSucceeded(xp)), shorter = count((xp, longest) => hasSucceeded(xp) && xp.length < longest);
   return [
-    unfinished && `they include ${plural(unfinished, "unfinished XP")}: see state=completed`,
+    unfinished && `they leave out ${plural(unfinished, "unfinished XP")}`,
     shorter && `they include ${plural(shorter, "shorter XP")}, with fewer steps`,
   ];
 }
@@ -113,11 +113,11 @@ function drawMeans(xps) {
     xps: some, label: keys.map((key) => `${key.shown}=${whole(key.of(some[0]))}`).join(" "),
     ...meanOfColumn(metricColumn(), some),
   }));
-  const best = ranked(groups, ({ mean }) => (mean === null ? null : { number: mean }), direction() === "max");
+  const best = ranked(groups, ({ mean }) => (mean === null ? null : { number: mean }), isHighestFirst(), (one) => one.diverged);
   const head = [metricColumn(), ...keys, { shown: "count" }, ...others].map((column) => column.shown);
   const rows = best.slice(0, MOST_MEANS).map(({ xps: some, ...mean }, row) => make("tr",
     { style: `--color: ${lines[row] ?? "transparent"}` }, meanCell(mean, some.length),
-    ...keys.map((key) => cell(key, key.of(some[0]))), make("td", {}, some.length),
+    ...keys.map((key) => cell(key, some[0])), make("td", {}, some.length),
     ...others.map((column) => meanCell(meanOfColumn(column, some), some.length))));
   fillTable($("#means"), head.map((text) => make("th", { scope: "col", title: text }, cut(text, LONGEST_CELL))), rows);
   const traces = best.slice(0, lines.length).map((group, i) => bandTraces(group, lines[i])).reverse().flat();
@@ -127,6 +127,6 @@ function drawMeans(xps) {
     traces.some((trace) => trace.line?.dash === "dot") && "dotted where only some XPs have a value",
     best.length > lines.length && `of ${counted(best.length)}, the first ${lines.length} are drawn`,
     best.length > rows.length && `the first ${rows.length} are listed`,
-    ...caveats(groups),
+    ...notesOnSeeds(groups),
   );
 }

@@ -85,14 +85,16 @@ const spreadOut = (lines) => lines.filter((_, i) => i % Math.ceil(lines.length /
 
 function parallelTraces(lines) {
   const those = (test) => spreadOut(lines.filter(({ xp }) => test(xp)));
-  const sound = (test) => those((xp) => !hasDiverged(xp) && test(metricColumn().of(xp)));
-  const finite = sound(isFiniteValue), [best, worst] = [themed("accent"), themed("worst")];
+  const sound = (test) => those((xp) => !hasDiverged(xp) && test(xp));
+  const hasNumber = (xp) => isFiniteValue(metricColumn().of(xp));
+  const finite = sound((xp) => !xp.unfinished && hasNumber(xp)), [best, worst] = [themed("accent"), themed("worst")];
   const shades = grouped(finite.map((line, rank) => ({ ...line, shade: Math.floor(rank * SHADES / finite.length) })),
     (line) => line.shade);
   const chosen = new Set(view.chosen);
   const trace = (some, name, line) => (some.length ? [joined(some, { name, line, hoverinfo: "text" })] : []);
   return [
-    ...trace(sound((value) => value?.number === undefined), "no value", { color: themed("faint"), width: 1, dash: "dot" }),
+    ...trace(sound((xp) => !hasNumber(xp)), "no value", { color: themed("faint"), width: 1, dash: "dot" }),
+    ...trace(sound((xp) => xp.unfinished && hasNumber(xp)), "unfinished", { color: themed("muted"), width: 1, dash: "dash" }),
     ...shades.reverse().flatMap((some) => {
       const [{ shade }] = some;
       return trace(some, "finite", { color: mixed(best, worst, shade / SHADES), width: shade ? 1.3 : 2.6 });
@@ -126,9 +128,10 @@ function drawParallel(matching) {
       range: [-0.7, axes.length - 0.1], gridcolor: themed("border"), fixedrange: true },
     yaxis: { visible: false, range: [-0.06, 1.06], fixedrange: true },
   });
-  const diverged = xps.filter(hasDiverged).length;
+  const diverged = xps.filter((xp) => hasDiverged(xp)).length;
   $("#parallel-note").replaceChildren(
     diverged ? make("span", { className: "bad" }, `${counted(diverged)} with NaN or inf `) : "",
+    starNote(xps) ? make("span", {}, "dashed if unfinished ") : "",
     xps.length > MOST_LINES ? make("span", {}, "only some are drawn, evenly by rank ") : "",
     make("span", { className: "mouse" }, "drag over an axis to choose XPs"));
 }

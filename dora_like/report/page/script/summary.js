@@ -8,17 +8,18 @@ const card = (id, title, big, ...lines) => make("div", { id, className: "card" }
 function bestCard(xps) {
   const column = metricColumn(), isPart = data.leftOut.length > 0;
   if (!column || !xps.length) return "";
-  const candidates = bestFirst(xps).filter((xp) => isNumber(column.of(xp))), [best] = candidates;
-  const which = { min: " (lowest)", max: " (highest)", "": "" }[direction()];
-  const title = `${which ? "Best" : "Lowest"} ${column.shown}${which}${isPart ? ` of these ${counted(xps.length)}` : ""}`;
-  if (!best) return card("best", title, "none", ["No XP has a number for it."]);
-  const value = (xp) => shown(column, column.of(xp)), lines = [[cut(best.label, 140)]];
-  const last = lastColumn().of(best);
-  if (isNotFinite(last)) lines.push([make("span", { className: "bad" }, `Its last value is ${last.text}.`)]);
-  if (best.state !== "COMPLETED") lines.push([pill(best.state), ` ${cut(best.reason, 140)}`]);
-  const sound = candidates.find((xp) => xp.state === "COMPLETED" && !hasDiverged(xp));
-  if (sound && sound !== best) lines.push([`Of those that completed and did not diverge: ${value(sound)}, by ${sound.sig}.`]);
-  return card("best", title, value(best), ...lines);
+  // As in a search, only an XP that ran to its end can be the best.
+  const candidates = bestFirst(xps).filter((xp) => isNumber(column.of(xp))), [first] = candidates;
+  const best = candidates.find((xp) => !xp.unfinished && !hasDiverged(xp));
+  const end = isHighestFirst() ? "Highest" : "Lowest";
+  const name = direction() ? `Best ${column.shown} (${end.toLowerCase()})` : `${end} ${column.shown}`;
+  const title = name + (isPart ? ` of these ${counted(xps.length)}` : "");
+  if (!first) return card("best", title, "none", ["No XP has a number for it."]);
+  const lines = [[best ? cut(best.label, 140) : "No XP has completed without diverging."]];
+  if (first !== best && !hasDiverged(first)) {
+    lines.push([`Unfinished: ${marked(column, first)}, by ${first.sig} `, pill(first.state), ` ${cut(first.reason, 140)}`]);
+  }
+  return card("best", title, best ? marked(column, best) : "none", ...lines);
 }
 
 function drawCards(xps, counting) {

@@ -17,10 +17,12 @@ function tableColumns() {
   return usual;
 }
 
-function cell(column, value, isTextual) {
-  const className = isNotFinite(value) ? "bad" : isTextual ? "text" : "";
-  return make("td", { title: whole(value), className }, cut(shown(column, value), LONGEST_CELL));
+function cell(column, xp, isTextual) {
+  const value = column.of(xp), className = isNotFinite(value) ? "bad" : isTextual ? "text" : "";
+  return make("td", { title: whole(value), className }, cut(shown(column, value), LONGEST_CELL) + markOf(column, xp));
 }
+
+const starNote = (xps) => xps.some((xp) => xp.unfinished && xp.length) && "* from an unfinished XP";
 
 function heading(column) {
   const isSorted = column.label === view.sort;
@@ -57,7 +59,7 @@ function tableRow(xp, rest, color) {
   return make("tr", { className: checked ? "chosen" : "", style: `--color: ${color ?? "transparent"}` },
     make("td", { className: "sig text" }, make("label", {}, box, xp.sig)),
     make("td", { className: "text", title: xp.reason }, pill(xp.state)),
-    ...rest.map(({ column, isTextual }) => cell(column, column.of(xp), isTextual)),
+    ...rest.map(({ column, isTextual }) => cell(column, xp, isTextual)),
     make("td", {}, copy));
 }
 
@@ -67,7 +69,7 @@ function drawTable(xps, colors) {
   fillTable($("#xps"), [...all.map(heading), make("th", { scope: "col" }, "command")], rows);
   const capped = rows.length < xps.length ? `, of which the first ${counted(rows.length)} are listed` : "";
   const chosen = view.chosen.length ? `${counted(view.chosen.length)} chosen` : "tick rows to compare them";
-  $("#count").textContent = `${counted(xps.length)} of ${counted(data.xps.length)}${capped} · ${chosen}`;
+  $("#count").textContent = remarks(`${counted(xps.length)} of ${counted(data.xps.length)}${capped}`, chosen, starNote(xps));
   $("#more").hidden = !capped;
   $("#choice").hidden = !view.chosen.length;
 }
@@ -80,11 +82,12 @@ function drawComparison(colors) {
   const config = columns.filter((column) => column.kind === "config" && tells(column));
   const rows = [columnOf("field", "state"), ...config, ...metricColumns(data.measured)].map((column) => make("tr", {},
     make("th", { scope: "row" }, column.shown),
-    ...xps.map(column.of).map((value) => make("td", { className: isNotFinite(value) ? "bad" : "" }, shown(column, value)))));
+    ...xps.map((xp) => make("td", { className: isNotFinite(column.of(xp)) ? "bad" : "" }, marked(column, xp)))));
   const head = xps.map((xp) => make("th", { scope: "col", className: "sig", style: `--color: ${colors.get(xp)}` }, xp.sig));
   fillTable($("#compared"), [make("th", { scope: "col" }, "key"), ...head], rows);
   const capped = xps.length < view.chosen.length ? `, for the first ${xps.length}` : "";
-  $("#compared-note").textContent = xps.length === 1 ? "its whole config" : `the keys in which they differ${capped}`;
+  $("#compared-note").textContent =
+    remarks(xps.length === 1 ? "its whole config" : `the keys in which they differ${capped}`, starNote(xps));
 }
 
 // The arrow keys go from a row's control to the same control of the next row.

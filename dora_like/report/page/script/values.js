@@ -49,8 +49,8 @@ const isFloat = (value) => typeof value?.number === "number" && !value.shown;
 // An argument is never rounded.
 const shown = (column, value) => (isFloat(value) && column.kind !== "config" ? rounded(value.number) : whole(value));
 
-// Numbers first, then text. Gaps and NaN come last either way.
-function ranked(items, valueOf, reverse) {
+// `ranking` of rows.py: numbers, text, then in either direction what has diverged, and gaps.
+function ranked(items, valueOf, reverse, isDiverged = () => false) {
   const numbers = [], texts = [], gaps = [], sign = reverse ? -1 : 1;
   for (const item of items) {
     const value = valueOf(item);
@@ -59,5 +59,7 @@ function ranked(items, valueOf, reverse) {
     else texts.push([value.text, item]);
   }
   const order = ([a], [b]) => sign * (a < b ? -1 : a > b ? 1 : 0);
-  return [...numbers.sort(order), ...texts.sort(order), ...gaps].map(([, item]) => item);
+  const valued = [...numbers.sort(order), ...texts.sort(order)], isSound = ([, item]) => !isDiverged(item);
+  const diverged = [...valued, ...gaps].filter((pair) => !isSound(pair));
+  return [...valued.filter(isSound), ...diverged, ...gaps.filter(isSound)].map(([, item]) => item);
 }

@@ -45,19 +45,35 @@ const metricColumn = () => columnOf(view.value, view.metric);
 const lastColumn = (name = view.metric) => columnOf("last", name);
 // The page's metric comes first, so that no screen is too narrow for it.
 const metricColumns = (names) => [...new Set([metricColumn(), ...names.map((name) => lastColumn(name))])].filter(Boolean);
+const isMetric = (column) => ["last", "min", "max"].includes(column?.kind);
 // Also where its lowest or highest value is shown, and looks fine.
-const hasDiverged = (xp) => [metricColumn(), lastColumn()].some((column) => isNotFinite(column.of(xp)));
+const hasDiverged = (xp, column = metricColumn()) =>
+  isMetric(column) && [column, lastColumn(column.name)].some((one) => isNotFinite(one?.of(xp)));
+
+// What follows a metric's value: `mark` of formats.py.
+function markOf(column, xp) {
+  if (!isMetric(column) || column.of(xp) === null) return "";
+  return (xp.unfinished ? "*" : "") + (hasDiverged(xp, column) && !isNotFinite(column.of(xp)) ? " (diverged)" : "");
+}
+const marked = (column, xp) => shown(column, column.of(xp)) + markOf(column, xp);
 
 // "min", "max", or "" if nothing says which is better.
 const direction = (name = view.metric) =>
   new Map(view.better).get(name) ?? data.directions[data.metrics.indexOf(name)] ?? "";
 
-const bestFirst = (xps) => ranked(xps, metricColumn().of, direction() === "max");
+// A metric that has no direction follows the table, if that is sorted by it.
+function isHighestFirst() {
+  const sorted = byLabel.get(view.sort);
+  return direction() ? direction() === "max" : isMetric(sorted) && sorted.name === view.metric && view.reverse;
+}
+
+const bestFirst = (xps) => ranked(xps, metricColumn().of, isHighestFirst(), hasDiverged);
 
 function inOrder(xps) {
   if (!view.sort) return xps;
-  const { kind, name, of } = byLabel.get(view.sort), isLabel = kind === "field" && ["tags", "note", "grids"].includes(name);
-  return ranked(xps, (xp) => (isLabel && !of(xp).text ? null : of(xp)), view.reverse);
+  const column = byLabel.get(view.sort), { kind, name, of } = column;
+  const isLabel = kind === "field" && ["tags", "note", "grids"].includes(name);
+  return ranked(xps, (xp) => (isLabel && !of(xp).text ? null : of(xp)), view.reverse, (xp) => hasDiverged(xp, column));
 }
 
 // The chosen XPs, or else the first rows.
