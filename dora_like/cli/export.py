@@ -7,6 +7,8 @@ import textwrap
 import zlib
 
 from dora_like.errors import XPError
+from dora_like.identity.secrets import Secrets
+from dora_like.identity.sharing import public_argv
 from dora_like.project import Project
 
 
@@ -18,7 +20,16 @@ def run(args: argparse.Namespace, project: Project) -> None:
     for sig in args.sigs:
         if parent := project.main.extended_by(sig):
             raise XPError(f"XP {sig} extends {parent}, so its arguments alone do not describe it.")
-    print(encode([project.main.get_argv_from_sig(sig) for sig in args.sigs]))
+    secrets = Secrets.of_the_environment()
+    print(encode([_public(project, sig, secrets) for sig in args.sigs]))
+
+
+def _public(project: Project, sig: str, secrets: Secrets) -> list[str]:
+    argv = project.main.get_argv_from_sig(sig)
+    try:
+        return public_argv(project.main.schema, argv, secrets)
+    except XPError as error:
+        raise XPError(f"XP {sig} cannot be exported: {error}.") from None
 
 
 def encode(argvs: list[list[str]]) -> str:

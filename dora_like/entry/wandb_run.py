@@ -8,6 +8,7 @@ from typing import Any
 
 from dora_like import console
 from dora_like.identity.names import name_of
+from dora_like.identity.secrets import Secrets, named_words
 from dora_like.identity.signature import digest
 from dora_like.registry import records
 from dora_like.registry.attempts import read_attempts
@@ -26,7 +27,10 @@ def joined(xp: XP) -> Iterator[None]:
         return
     # W&B never frees an id, so the first attempt's time makes a new one after a clear.
     run_id = f"{xp.sig}-{digest(str(attempts[0].start.started))[:8]}"
-    name = name_of(pair for pair in xp.delta if pair[0] != COMMAND) or xp.sig
+    secrets = Secrets.of_the_environment()
+    secrets = secrets.with_those_in([*xp.excluded.items(), *named_words(xp.argv)])
+    shown = secrets.values(dict(xp.delta))
+    name = name_of(pair for pair in shown.items() if pair[0] != COMMAND) or xp.sig
     defaults = {"WANDB_DIR": str(xp.folder), "WANDB_NAME": name}
     variables = {key: os.environ.get(key, value) for key, value in defaults.items()}
     variables |= {"WANDB_RUN_ID": run_id, "WANDB_RESUME": "allow"}
@@ -39,7 +43,12 @@ def joined(xp: XP) -> Iterator[None]:
 
             if not (ours or wandb.run):
                 config = records.read_config(Registry(xp.dora), xp.sig).all_resolved()
-                ours.append(wandb.init(config=config))
+                # W&B also uploads the command line, which has the excluded arguments.
+                argv, sys.argv = sys.argv, sys.argv[:1]
+                try:
+                    ours.append(wandb.init(config=secrets.values(config)))
+                finally:
+                    sys.argv = argv
             # W&B drops a step that goes back, as after a resume, so ours is a plain value.
             values: dict[str, Any] = {**flatten(row), **({} if step is None else {"step": step})}
             if ours:

@@ -9,12 +9,14 @@ from typing import Any
 from dora_like import console, env
 from dora_like.conf import sent_tree_of
 from dora_like.errors import XPError
-from dora_like.identity import comparison, matching, messages, secrets
+from dora_like.identity import comparison, matching, messages, secret_defaults
 from dora_like.identity.comparison import Difference, Request, Setting
 from dora_like.identity.hydra_snapshot import read_group_choices, read_hydra_config
 from dora_like.identity.programs import Program
 from dora_like.identity.schema import Description, Schema
+from dora_like.identity.secret_defaults import SecretDefaults, holds_hidden
 from dora_like.identity.sent import describe_without_tree
+from dora_like.identity.sharing import public_argv
 from dora_like.identity.signature import jsonable, signature
 from dora_like.identity.sources import Sources, same_code
 from dora_like.identity.staged_records import StagedRecords
@@ -44,8 +46,8 @@ class Recorded:
         self.reproduced: dict[str, str] = {}
 
     @cached_property
-    def _secrets(self) -> frozenset[str]:
-        return secrets.secrets()
+    def _defaults(self) -> SecretDefaults:
+        return secret_defaults.of_the_environment()
 
     @cached_property
     def _was_sent(self) -> bool:
@@ -68,7 +70,7 @@ class Recorded:
     def refresh(self) -> None:
         """The files and the settings may have changed."""
         self._schema.refresh()
-        for name in ("program", "setting"):
+        for name in ("program", "setting", "_defaults"):
             vars(self).pop(name, None)
 
     def registry(self) -> Registry:
@@ -83,8 +85,8 @@ class Recorded:
             description = describe_without_tree(self._schema, argv)
         else:
             description = self._schema.describe(argv)
-        description = secrets.without(self._secrets, description)
         description = _extending(description, extends) if extends else description
+        description = self._defaults.without(description)
         return Request(
             description, self._sources.digest() if description.computed else "", self.setting
         )
@@ -117,10 +119,34 @@ class Recorded:
         record = _record(staged, sig)
         if record.exact == request.exact:
             return Difference()
-        config = staged.config(sig)
+        config = self._config(staged, sig, request)
         if request.description.groups and not config.groups:  # The first release recorded none.
             config = replace(config, groups=read_group_choices(staged.registry, sig))
         return comparison.compare(request, record, config)
+
+    def _config(self, staged: StagedRecords, sig: str, request: Request) -> records.Config:
+        """Return the recorded config, in which a secret is never another than today's."""
+        new_name = self.setting.declared.new_name
+        return secret_defaults.as_today(staged.config(sig), request.description, new_name)
+
+    def without_secrets(
+        self, staged: StagedRecords, sig: str, record: records.Record, request: Request
+    ) -> records.Record:
+        """Stage the removal of the secret defaults that an earlier release recorded for this XP."""
+        today = request.description
+        if not today.secret or record.exact == request.exact:
+            return record
+        has_its_delta = signature(record.delta) == (today.sig or signature(today.delta))
+        if not (has_its_delta or request.arguments in record.arguments):
+            return record
+        config = staged.config(sig)
+        new = secret_defaults.cleaned(config, today, self.setting.declared.new_name)
+        if has_its_delta:
+            new = replace(new, delta=list(today.delta))
+        if new.encode() != config.encode():
+            record = comparison.for_config(replace(record, delta=new.delta), new)
+            staged.stage(sig, record, new.encode())
+        return record
 
     def _with_recorded_groups(
         self, staged: StagedRecords, sig: str, request: Request
@@ -141,8 +167,8 @@ class Recorded:
         record, values = _record(staged, sig), {}
         request, found = self._with_recorded_groups(staged, sig, request)
         if with_lost or not found.agrees:
-            kept = comparison.recorded_values(request, staged.config(sig), found)
-            values = {**kept, **found.lost}
+            kept = _kept(sig, request, self._config(staged, sig, request), found)
+            values = {**kept, **_lost(found)}
             # Arguments that bring a lost key back would hide that it may have been renamed.
             argv = self._schema.reproduce(
                 request.description.argv, kept if found.exchanged else values
@@ -172,6 +198,7 @@ class Recorded:
         config = replace(config, program=[], groups=read_group_choices(staged.registry, sig))
         if last_run := read_hydra_config(staged.registry, sig):
             today, is_excluded = config.values, self._schema.dora.is_excluded
+            last_run |= self._defaults.as_recorded(last_run)
             last_run |= {key: today[key] for key in request.description.named if key in last_run}
             config.values = {
                 key: last_run[key]
@@ -183,6 +210,8 @@ class Recorded:
                 for key, value in config.resolved.items()
                 if key in last_run and comparison.same(last_run[key], today[key])
             }
+            new_name = self.setting.declared.new_name
+            config = secret_defaults.cleaned(config, request.description, new_name)
         record = comparison.for_config(replace(record, code=""), config)
         staged.stage(sig, record, config.encode())
         return record
@@ -234,9 +263,9 @@ class Recorded:
             raise type(error)(messages.damage(staged.registry, sig, error)) from None
         if record.exact == request.exact:
             return self.xp(sig, request.description, record)
-        config = staged.config(sig)
+        config = self._config(staged, sig, request)
         self._explain_computed(sig, request, record, config, found, defaults)
-        kept = comparison.recorded_values(request, config, found)
+        kept = _kept(sig, request, config, found)
         if kept and found.exchanged:  # The recorded values may select another variant.
             argv = self._schema.reproduce(request.description.argv, kept)
             left = self.compare(staged, sig, self.request(argv, record.extends))
@@ -245,10 +274,14 @@ class Recorded:
         if left.exchanged and left.exchange not in record.declined:
             raise XPError(messages.job_exchange(sig, left))
         if rank() == 0 and found.drifted:
-            console.say(
-                f"XP {sig} runs with the recorded {messages.values(found.drifted)}.", "note: "
-            )
-        return self.xp(sig, request.description, record, {**kept, **found.lost})
+            drifted = messages.values(self._shown(found.drifted))
+            console.say(f"XP {sig} runs with the recorded {drifted}.", "note: ")
+        return self.xp(sig, request.description, record, {**kept, **_lost(found)})
+
+    def _shown(self, changes: comparison.Changes) -> comparison.Changes:
+        """These go to a job's log, and an earlier release may have recorded a secret."""
+        hide = self._defaults.secrets.value
+        return {key: (hide(key, old), hide(key, new)) for key, (old, new) in changes.items()}
 
     def _explain_computed(
         self, sig: str, request: Request, record: records.Record, config: records.Config,
@@ -263,7 +296,7 @@ class Recorded:
             if comparison.default_digest(key, new) not in record.declined
         }
         if unexplained and not same_code(defaults, request.code):
-            raise XPError(messages.job_drift(sig, unexplained))
+            raise XPError(messages.job_drift(sig, self._shown(unexplained)))
         for key in unexplained:
             del found.drifted[key]
             found.machine_dependent.append(key)
@@ -283,7 +316,7 @@ class Recorded:
                 hooks.append(record_it)
             else:
                 record_it()
-            ran = staged.config(xp.sig).ran_with(self.setting.declared)
+            ran = self._config(staged, xp.sig, request).ran_with(self.setting.declared)
             today = request.description.config
             news = {
                 k: v for k, v in today.items() if k not in ran or not comparison.same(ran[k], v)
@@ -315,6 +348,10 @@ class Recorded:
                 staged.stage(sig, record, new.encode())
                 staged.write([sig])
 
+    def public_argv(self, argv: Sequence[str]) -> list[str]:
+        """Return the arguments that other people may get, or raise an XPError that says why not."""
+        return public_argv(self._schema, argv, self._defaults.secrets)
+
     def shared_argv(self, prefix: str) -> list[str] | None:
         """A colleague's arguments, if the `shared` folder has them and they give that signature."""
         from dora_like.registry import shared
@@ -331,6 +368,22 @@ class Recorded:
                 "code and defaults."
             )
         return request.description.argv
+
+
+def _kept(sig: str, request: Request, config: records.Config, found: Difference) -> dict[str, Any]:
+    """Return the recorded values that must replace today's. A hidden one is not the real one."""
+    kept = comparison.recorded_values(request, config, found)
+    if keys := [key for key, value in kept.items() if holds_hidden(value)]:
+        raise XPError(
+            f"XP {sig} cannot keep its {messages.some(keys)}: the default has changed, and the old "
+            "one held a secret, which was not recorded.\nPut the old default back, add the key to "
+            "`exclude`, or run again with --on_drift accept or fork."
+        )
+    return kept
+
+
+def _lost(found: Difference) -> dict[str, Any]:
+    return {key: value for key, value in found.lost.items() if not holds_hidden(value)}
 
 
 def _extending(description: Description, parent: str) -> Description:

@@ -37,6 +37,8 @@ class Description:
     groups: dict[str, Any] = field(default_factory=dict)
     # For objects that their value in `config` does not tell apart: what was typed, and a digest.
     objects: dict[str, list[str]] = field(default_factory=dict)
+    # The keys of `config` whose value holds a secret. It is hidden there, unless the key is named.
+    secret: frozenset[str] = frozenset()
 
 
 class Schema(ABC):
@@ -74,6 +76,10 @@ class Schema(ABC):
     @abstractmethod
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         """Run the program on `build(xp.argv, values)`. `xp` is entered and its folder exists."""
+
+    def without_excluded(self, argv: Sequence[str]) -> list[str]:
+        """Return these valid arguments without any that is excluded, even at its default value."""
+        return list(argv)
 
     def renamed(self, argv: Sequence[str], names: Mapping[str, str]) -> list[str]:
         """`argv`, with the new name of each key in place of its old one."""

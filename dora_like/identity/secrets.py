@@ -1,32 +1,295 @@
-"""Keeping a default such as `os.environ.get("HF_TOKEN")` out of the records."""
+"""What a secret is, and how it is taken out of a value or a text.
 
+There is one rule. A value is a secret by the name that it stands under, or as the password of a
+URL. That name may be a variable's, an argument's, a key of a dict, or the left of `name=value` in
+a longer text. A secret that has been seen once is then known wherever else it appears.
+docs/identity.md has the rule as a table.
+"""
+
+import json
 import os
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from typing import Any
 
-from dora_like.identity.schema import Description
+HIDDEN = "<hidden>"
+SHORTEST = 8  # A shorter text could be part of an ordinary one by chance.
+_SHORTEST_END = 4  # What is left of a secret where a text was cut says little if it is shorter.
 
-_SECRET = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|(?:API|ACCESS|SECRET)_?KEY)$", re.I)
-_SHORTEST = 8  # A shorter value could be an ordinary default by chance.
+_SURE_ENDINGS = ("secret", "password", "passwd", "passphrase", "apikey", "accesskey", "secretkey")
+# These words also name ordinary things, so the word before them decides, or else the value.
+_AMBIGUOUS = ("key", "token", "pass", "pwd", "pat", "auth", "authorization", "credentials")
+_OF_A_LOGIN = """
+    access admin anthropic api auth aws azure bearer bot client comet database db ftp gh github
+    gitlab hf hub huggingface ldap login mail mysql neptune oauth openai pg postgres proxy redis
+    refresh secret slack smtp wandb
+"""
+_OF_DATA = """
+    additional audio bos cache class cls column dict end eod eos eot first foreign group hash id
+    image index input instance label last mask max metric min monitor num output pad padding
+    partition per placeholder primary public random rng seed sep sort special start stop target
+    text unk video
+"""
+_ABOUT_A_SECRET = "dir endpoint env file folder id name path type uri url var"
+
+_WORDS_OF_A_NAME = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_WORD = re.compile(r"[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{2,15})*(?:\d{1,4}[A-Za-z]{0,3})?")
+_NO_VALUE = re.compile(r"(?s)(?i:none|null|true|false)|[?*]*|\$[A-Z_]+|.*\$\{.*|\$\(.*|<hidden.*")
+_MENTION = r"key|token|secret|pass|pwd|pat\b|auth|credentials|bearer"
+_MAY_HOLD_ONE = re.compile(rf"(?i){_MENTION}|@")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+# It only looks ahead at the value, since one that is no secret may hold the next name.
+_NAME_IN_A_TEXT = re.compile(
+    rf"""(?ix) (?P<opened>['"]?) (?<![\w.-]) (?P<name>[\w.-]{{0,80}}?(?:{_MENTION})[\w-]{{0,40}})
+    (?P<sign> \\?['"]?[ ]?[=:][ ]? | [ ]+ )"""
+)
+_VALUE_IN_A_TEXT = re.compile(r"""\\?(['"])((?:\\.|[^\\\n])*?)\\?\1|([^\s,;&'")\]}]+)""")
+
+_PRIVATE_NAME = re.compile(
+    r"(?i)(?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)"
+    r"(?:\.env(?:[._-].*)?|.+\.env|\.envrc|\.netrc|\.pgpass|id_(?:[rd]sa|ecdsa|ed25519)(?:_sk)?"
+    r"|.+\.(?:p12|pfx|ppk))"
+)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\[rn])+[\w+/-]")
+_LARGEST_KEY_FILE = 1 << 16
+_CODE = (".py", ".ipynb", ".sh", ".md", ".rst")
+
+Span = tuple[int, int]
 
 
-def secrets() -> frozenset[str]:
-    """The values of the variables whose names say that they are secret."""
-    values = (os.environ[name] for name in os.environ if _SECRET.search(name))
-    return frozenset(value for value in values if len(value) >= _SHORTEST)
+class _Verdict(Enum):
+    """What a name says of its value."""
+
+    ORDINARY = 0
+    SECRET_IF_RANDOM = 1
+    SECRET_UNLESS_A_MARKER = 2  # A tokenizer's tokens look like `<|im_end|>` or `[MASK]`.
+    SECRET = 3
 
 
-def without(secret: frozenset[str], description: Description) -> Description:
-    """Such a default is recorded as None, as if its variable were unset."""
-    hidden = {
-        key: None
-        for key in (description.computed - description.named if secret else ())
-        if isinstance(value := description.config[key], str) and value in secret
-    }
-    if not hidden:
-        return description
-    return replace(
-        description,
-        config={**description.config, **hidden},
-        resolved={**description.resolved, **hidden},
-    )
+@lru_cache(maxsize=4096)
+def _judge(name: str) -> _Verdict:
+    words = ["", "", *map(str.lower, _WORDS_OF_A_NAME.findall(name))]
+    verdict = _judge_ending(*words[-2:])
+    if verdict is _Verdict.ORDINARY and words[-1] not in _ABOUT_A_SECRET.split() and words[2:]:
+        is_one_of_several = _judge_ending(*words[-3:-1]) is _Verdict.SECRET  # As HF_TOKEN_WRITE.
+        return _Verdict.SECRET_IF_RANDOM if is_one_of_several else verdict
+    return verdict
+
+
+def _judge_ending(before: str, last: str) -> _Verdict:
+    if last.endswith(_SURE_ENDINGS):
+        return _Verdict.SECRET
+    if last not in _AMBIGUOUS or before in _OF_DATA.split():
+        return _Verdict.ORDINARY
+    if before in _OF_A_LOGIN.split() and last in ("key", "token", "pass", "pwd", "pat"):
+        return _Verdict.SECRET
+    return _Verdict.SECRET_UNLESS_A_MARKER if last == "token" else _Verdict.SECRET_IF_RANDOM
+
+
+def names_a_secret(name: str) -> bool:
+    """Return True if the name alone says so, whatever its value is."""
+    return _judge(name) is _Verdict.SECRET
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Return True if this whole value is a secret when it stands under this name."""
+    verdict = _judge(name)
+    if verdict is _Verdict.ORDINARY:
+        return False
+    if type(value) is int:  # YAML reads a password of digits as a number.
+        return verdict is _Verdict.SECRET and len(str(value)) >= SHORTEST
+    if not isinstance(value, str) or _NO_VALUE.fullmatch(value):
+        return False
+    if verdict is _Verdict.SECRET:
+        return True
+    if len(value) < SHORTEST or value.lstrip().startswith(("<", "[", "/", "~/", "./", "../")):
+        return False
+    return verdict is _Verdict.SECRET_UNLESS_A_MARKER or _looks_random(value)
+
+
+def _looks_random(text: str) -> bool:
+    parts = re.findall(rf"[A-Za-z\d]{{{SHORTEST},}}", text.lower() if text.isupper() else text)
+    return not all(map(_WORD.fullmatch, parts))
+
+
+def _named_in(text: str) -> Iterator[Span]:
+    """Yield the places of the secrets that the text itself shows to be secrets."""
+    if not _MAY_HOLD_ONE.search(text):
+        return
+    for url in _URL_PASSWORD.finditer(text):
+        if not _NO_VALUE.fullmatch(url[1]):
+            yield url.span(1)
+    for named in _NAME_IN_A_TEXT.finditer(text):
+        if not (value := _VALUE_IN_A_TEXT.match(text, named.end())):
+            continue
+        start, end = value.span(2 if value[1] else 3)
+        if named["opened"] and named["sign"] == "=" and not value[1]:  # As in '--password=a b'.
+            end = max(end, text.find(named["opened"], start))
+        if _introduces(named["name"], named["sign"], text[start:end], is_quoted=bool(value[1])):
+            yield start, end
+
+
+def _introduces(name: str, sign: str, value: str, is_quoted: bool) -> bool:
+    """In "invalid token: unexpected" or `token = logits.argmax()`, what follows is no value."""
+    if name.lower() == "bearer":
+        return _looks_random(value)
+    if not sign.strip():
+        return name.startswith("--") and not value.startswith("-") and is_secret(name, value)
+    is_prose = not is_quoted and (sign == " = " or (sign.strip() == ":" and name.isalpha()))
+    return is_secret(name, value) and (not is_prose or _looks_random(value))
+
+
+def found_in(name: str, value: Any) -> Iterator[str]:
+    """Yield the secrets in JSON data that stands under this name."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from found_in(f"{name}.{key}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from found_in(name, item)
+    elif is_secret(name, value):
+        yield str(value)
+    elif isinstance(value, str):
+        yield from (value[start:end] for start, end in _named_in(value))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield each leaf of JSON data as a text."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    else:
+        yield str(value)
+
+
+def named_words(argv: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each value in a list of arguments with the name before it, as far as that can be told
+    without the program's parser. A flag that has no `=` comes first with the value True."""
+    flag = ""
+    for word in argv:
+        is_json = word.startswith("--xp_set=")
+        word = word.removeprefix("--xp_set=").removeprefix("--xp_arg=")
+        if named := re.fullmatch(r"(?s)[-+~]*([^\W\d][\w./@-]*)=(.*)", word):
+            flag, value = "", named[2]
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value) if is_json or value.startswith('"') else value
+            yield named[1], value
+        elif re.fullmatch(r"--?[^\W\d][\w.-]*", word):
+            yield (flag := word.lstrip("-")), True
+        else:
+            yield flag, word
+
+
+class Secrets:
+    """Holds the secrets that are known, and hides both those and any that the rule finds."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self.known = frozenset(text for text in known if len(text) >= SHORTEST)
+        self._spellings = _spellings(self.known)
+
+    @staticmethod
+    def of_the_environment() -> "Secrets":
+        return _of_variables(tuple(os.environ.items()))
+
+    def with_those_in(self, pairs: Iterable[tuple[str, Any]]) -> "Secrets":
+        """Return this very object if these named values hold no new secret."""
+        found = {text for pair in pairs for text in found_in(*pair) if len(text) >= SHORTEST}
+        return self if found <= self.known else Secrets(self.known | found)
+
+    def value(self, name: str, value: Any) -> Any:
+        """Return the JSON data with HIDDEN in place of each secret."""
+        if isinstance(value, dict):
+            return {key: self.value(f"{name}.{key}", item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(name, item) for item in value]
+        if is_secret(name, value):
+            return HIDDEN
+        if isinstance(value, str):
+            return _replaced(value, [*_named_in(value), *_whole(value, self._spellings)])
+        return value
+
+    def values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a config, in which a secret under one key is also hidden under the others."""
+        secrets = self.with_those_in(values.items())
+        return {key: secrets.value(key, value) for key, value in values.items()}
+
+    def text(self, text: str, others: Iterable[str] = ()) -> str:
+        """Return a log or a message without secrets, and without the texts `others`. It may have
+        been cut anywhere, so the part of one that is left at a cut is hidden too."""
+        secrets = self.with_those_in([("", text)])._spellings
+        all_texts = secrets | _spellings(others)
+        spans = [*_named_in(text), *_whole(text, all_texts), *_at_the_ends(text, all_texts)]
+        for secret in secrets:  # A reason may go on after an error that was cut short.
+            for start, _ in _whole(text, [secret[:SHORTEST]]):
+                sizes = range(len(secret), 0, -1)
+                kept = next(size for size in sizes if text.startswith(secret[:size], start))
+                spans.append((start, start + kept))
+        return _replaced(text, spans)
+
+
+@lru_cache(maxsize=1)
+def _of_variables(variables: tuple[tuple[str, str], ...]) -> Secrets:
+    return Secrets().with_those_in(variables)
+
+
+def _spellings(texts: Iterable[str]) -> frozenset[str]:
+    """Return each text as it is, and as JSON, Python, a shell, a URL or our own output has it."""
+    found = set()
+    for text in texts:
+        found.update([text, *map(str.strip, text.splitlines())])
+        if not re.fullmatch(r"[\w.-]*", text, re.ASCII):
+            from urllib.parse import quote, unquote
+
+            found.update([text.replace("'", "'\"'\"'"), text.replace("'", "'\\''"), unquote(text)])
+            found.update(quote(text, safe, errors="replace") for safe in ("", "/"))
+            found.update(json.dumps(text, ensure_ascii=only)[1:-1] for only in (True, False))
+            found.update([repr(text)[1:-1], repr(f'"{text}')[2:-1]])
+    return frozenset(text for text in found if len(text) >= SHORTEST)
+
+
+def _whole(text: str, wanted: Iterable[str]) -> Iterator[Span]:
+    for one in wanted:
+        start = -1
+        while (start := text.find(one, start + 1)) >= 0:
+            yield start, start + len(one)
+
+
+def _at_the_ends(text: str, wanted: Iterable[str]) -> Iterator[Span]:
+    start = len(text) - len(text.lstrip("\ufffd"))  # The cut may have gone through a character.
+    for one in wanted:
+        for size in range(_SHORTEST_END, min(len(one), len(text) + 1)):
+            if text.startswith(one[-size:], start):
+                yield 0, start + size
+            if text.endswith(one[:size]):
+                yield len(text) - size, len(text)
+
+
+def _replaced(text: str, spans: list[Span]) -> str:
+    """Spans may overlap, as when one secret holds another."""
+    parts, done = list[str](), 0
+    for start, end in sorted(spans):
+        if start > done or not parts:
+            parts += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join([*parts, text[done:]]) if parts else text
+
+
+def is_private_name(path: str) -> bool:
+    """Return True if the file's name is that of a `.env`, or of a usual file of keys."""
+    return bool(_PRIVATE_NAME.fullmatch(os.path.basename(path))) and not path.endswith(_CODE)
+
+
+def is_private_file(path: str) -> bool:
+    """Return True for a `.env` or a private key. A key's file may have any name."""
+    if os.path.islink(path) or path.endswith(_CODE):
+        return False
+    with suppress(OSError):
+        if is_private_name(path):
+            return os.path.isfile(path)
+        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_KEY_FILE:
+            with open(path, "rb") as file:
+                return bool(_PRIVATE_KEY.search(file.read()))
+    return False

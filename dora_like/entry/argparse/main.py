@@ -5,7 +5,7 @@ import os
 import sys
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -14,7 +14,7 @@ from typing import Any
 
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry.argparse.flags import recorded_to_argv, to_argv
-from dora_like.entry.argparse.merge import asks_for_help, merge
+from dora_like.entry.argparse.merge import asks_for_help, merge, without
 from dora_like.entry.argparse.parse import Parsed, all_actions, defaults_of, opens_file, parse
 from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
@@ -112,6 +112,24 @@ class ArgparseSchema(FlagSchema):
         known = {key: value for key, value in values.items() if key in today}
         flags = recorded_to_argv(self.parser, known)
         return merge(self.parser, argv, flags)
+
+    def without_excluded(self, argv: Sequence[str]) -> list[str]:
+        parsed = parse(self.parser, argv, open_files=False)
+        if not (dropped := self.excluded_among(parsed.given)):
+            return list(argv)
+        values = {
+            k: v for k, v in vars(parsed.namespace).items() if k in parsed.given.keys() - dropped
+        }
+        kept = without(self.parser, argv, dropped, values)
+        with suppress(XPError):
+            typed = parse(self.parser, kept, open_files=False).typed
+            if all(typed.get(key, ["null"]) == ["null"] for key in dropped):
+                return kept
+        # They may be in a file of arguments, or joined to other short flags.
+        raise XPError(
+            f"its excluded {', '.join(sorted(dropped))} cannot be taken out of its arguments as "
+            "they are written"
+        )
 
     def spelling(self, key: str) -> str:
         flags = (

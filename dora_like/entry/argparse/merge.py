@@ -2,11 +2,19 @@
 
 import argparse
 from argparse import Action, ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from dora_like.entry.argparse.flags import is_bare, texts_for
-from dora_like.entry.argparse.parse import HELP, SET, all_parsers, commands_of, read_set_flag
+from dora_like.entry.argparse.parse import (
+    HELP,
+    SET,
+    all_parsers,
+    commands_of,
+    read_set_flag,
+    set_flag,
+)
 from dora_like.identity.comparison import same
 from dora_like.identity.signature import jsonable
 
@@ -45,6 +53,10 @@ def merge(parser: ArgumentParser, argv: Sequence[str], later: Sequence[str]) -> 
     for group in parser._mutually_exclusive_groups:
         if any(use.action in group._group_actions for use in new.uses):
             overridden.update(action.dest for action in group._group_actions)
+    if new.bare:  # They fill a positional that an export has left without a value.
+        positionals = (action.dest for action in parser._actions if not action.option_strings)
+        left = [use.words for use in old.uses]
+        overridden.update(dest for dest in positionals if [set_flag(dest, None)] in left)
     uses = [use for use in old.uses if use.dest not in overridden] + _after_resets(new.uses)
     uses = [use for use in uses if not _is_needless(parser, use)]
     bare = _positionals(parser, old.bare, new.bare, uses)
@@ -56,6 +68,25 @@ def merge(parser: ArgumentParser, argv: Sequence[str], later: Sequence[str]) -> 
     if escaped and not command:  # argparse wants one positional's words side by side.
         return [*words, "--", *bare, *escaped[1:]]
     return [*bare, *words, *command, *escaped]
+
+
+def without(
+    parser: ArgumentParser, argv: Sequence[str], dropped: Set[str], values: Mapping[str, Any]
+) -> list[str]:
+    """Return the arguments without those of the destinations `dropped`. One that is required gets
+    None, so that the rest still parses. `values` has what the arguments give to the others."""
+    line = _split(parser, argv)
+    words = [word for use in line.uses if use.dest not in dropped for word in use.words]
+    actions = [action for action in parser._actions if action.nargs != argparse.PARSER]
+    words += [set_flag(a.dest, None) for a in actions if a.dest in dropped and a.required]
+    positionals = [action.dest for action in actions if not action.option_strings]
+    if not dropped.isdisjoint(positionals):  # The others would move up into its place.
+        words += [set_flag(dest, values[dest]) for dest in positionals if dest in values]
+        line.bare = line.escaped = []
+    if line.command:
+        name, *rest = line.command
+        line.command = [name, *without(commands_of(parser).choices[name], rest, dropped, values)]
+    return [*line.bare, *words, *line.command, *line.escaped]
 
 
 def _action_of(parser: ArgumentParser, word: str) -> Action | None:

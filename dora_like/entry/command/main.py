@@ -47,6 +47,10 @@ class CommandSchema(Schema):
     def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
         return list(argv)
 
+    def without_excluded(self, argv: Sequence[str]) -> list[str]:
+        line = CommandLine.parse(argv)
+        return replace(line, keywords=line.values(excluded=False)).argv()
+
     def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
         return SlurmConfig()
 

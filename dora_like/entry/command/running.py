@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from dora_like.attempt.program import CommandFailed
 from dora_like.entry.command import files
 from dora_like.entry.command.line import CommandLine
 from dora_like.errors import XPError
+from dora_like.identity.secrets import Secrets, named_words
 from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
 from dora_like.process.wake_ups import wait_for_child
@@ -23,6 +25,7 @@ from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
 
+RUNNING = "xp: running "
 _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
@@ -32,7 +35,7 @@ def run_command(xp: XP, root: Path) -> None:
     if get_distrib_spec().rank == 0:
         for name in scripts.note(Registry(xp.dora), xp.sig, files.digests(line, root)):
             console.warn(f"{name} has changed since the last attempt of XP {xp.sig}.")
-        console.say(f"xp: running {console.printable(shlex.join(words))}")
+        console.say(announcement(xp))
     environment = _environment(xp)
     stop.note_unseen_handler()
     warning = signal.Signals[line.options.signal] if line.options.signal else None
@@ -48,6 +51,16 @@ def run_command(xp: XP, root: Path) -> None:
         raise SystemExit
     if status:
         raise CommandFailed(status)
+
+
+def announcement(xp: XP) -> str:
+    """Return our line in the log. Logs get passed on, so it has no excluded keyword or secret."""
+    line = CommandLine.parse(xp.argv)
+    secrets, kept = Secrets.of_the_environment(), line.values(excluded=False)
+    secrets = secrets.with_those_in([*line.keywords.items(), *named_words(xp.argv)])
+    keywords = {key: secrets.value(key, kept[key]) for key in line.keywords if key in kept}
+    words = replace(line, keywords=keywords).to_run(str(xp.folder), xp.sig)
+    return RUNNING + console.printable(secrets.value("", shlex.join(words)))
 
 
 def _environment(xp: XP) -> dict[str, str]:

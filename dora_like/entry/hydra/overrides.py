@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -86,6 +86,25 @@ def merge(argv: Sequence[str], later: Sequence[str]) -> list[str]:
         elif left.startswith("+") and not left.startswith("++") and "={" not in line:
             refused.update((left[1:], "+" + left))
     return last_wins([*(line for line in argv if line.partition("=")[0] not in refused), *later])
+
+
+def without(argv: Sequence[str], is_excluded: Callable[[str], bool]) -> list[str]:
+    """Return the arguments without the excluded ones, which may also be keys inside a dict."""
+
+    def pruned(key: str, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        inner = {name: f"{key}.{name}" for name in value}
+        return {k: pruned(inner[k], v) for k, v in value.items() if not is_excluded(inner[k])}
+
+    kept = []
+    for one in map(parse, last_wins(argv)):
+        if is_excluded(one.key) or is_excluded(one.target):
+            continue
+        value = pruned(one.key, one.value)
+        is_whole = value is one.value or value == one.value
+        kept.append(one.line if is_whole else f"{one.prefix}{one.target}={literal(value)}")
+    return kept
 
 
 def choice(group: str, option: Any) -> str:

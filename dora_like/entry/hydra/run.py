@@ -35,6 +35,7 @@ from dora_like import env
 from dora_like.entry.hydra.compose import App
 from dora_like.entry.hydra.overrides import escape
 from dora_like.entry.hydra.tree import content
+from dora_like.identity.secrets import Secrets
 from dora_like.process.ranks import rank
 from dora_like.registry.files import write_whole
 
@@ -119,9 +120,21 @@ def _save(folder: Path, cfg: DictConfig, own: DictConfig) -> None:
     settings: Any = OmegaConf.to_container(own, enum_to_str=True)
     for name in own.job.env_copy:
         settings["job"]["env_set"].pop(name, None)
-    files = {"config": cfg, "hydra": {"hydra": settings}, "overrides": own.overrides.task}
+    files = {
+        "config": _without_secrets(cfg),
+        "hydra": {"hydra": settings},
+        "overrides": own.overrides.task,
+    }
     for name, values in files.items():
         write_whole(folder / f"{name}.yaml", OmegaConf.to_yaml(values).encode())
+
+
+def _without_secrets(cfg: DictConfig) -> Any:
+    """A default may hold one. What was typed is in `overrides.yaml`."""
+    values = OmegaConf.to_container(cfg, enum_to_str=True)
+    secrets = Secrets.of_the_environment().with_those_in([("", values)])
+    hidden = secrets.value("", values)
+    return cfg if hidden == values else hidden
 
 
 @contextmanager

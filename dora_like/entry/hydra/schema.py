@@ -13,7 +13,7 @@ from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry.hydra import overrides, recorded, run
 from dora_like.entry.hydra.compose import App, Composer
 from dora_like.entry.hydra.describe import Reading
-from dora_like.entry.hydra.settings import ALWAYS_EXCLUDED, Settings, section
+from dora_like.entry.hydra.settings import ALWAYS_EXCLUDED, Settings, section, with_variables
 from dora_like.errors import XPError
 from dora_like.identity.schema import Description, Schema
 from dora_like.runtime.xp import XP
@@ -97,6 +97,9 @@ class HydraSchema(Schema):
             argv, values = recorded.adapt(self._composer, argv, values, self._is_excluded)
         return overrides.last_wins([*argv, *recorded.as_overrides(values)])
 
+    def without_excluded(self, argv: Sequence[str]) -> list[str]:
+        return overrides.without(argv, self._is_excluded)
+
     def choose(self, options: Mapping[str, Any]) -> list[str]:
         return [overrides.choice(group, option) for group, option in options.items()]
 
@@ -110,6 +113,8 @@ class HydraSchema(Schema):
             if argv and (keys := Reading(self._composer, argv).changes_in("slurm")):
                 own = section(self.build(argv, {}), "slurm")
                 values |= {key: own.get(key) for key in keys}
+        if values.get("setup"):
+            values["setup"] = with_variables(values["setup"])
         return SlurmConfig().updated(values)
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The `dora:` and `slurm:` sections, with what the project assigns to them after decorating."""
 
 import os
+import re
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -9,8 +10,36 @@ from omegaconf.errors import OmegaConfBaseException
 from dora_like.conf import DoraConfig
 from dora_like.entry.hydra.tree import content, plain
 from dora_like.errors import XPError
+from dora_like.identity.secrets import Secrets
 
 ALWAYS_EXCLUDED = ("dora.*", "slurm.*")
+
+
+def with_variables(setup: Any) -> Any:
+    """Return the shell lines with a variable in place of each secret that came from one. They are
+    written in the ticket and the script, and a job inherits the variable anyway."""
+    if isinstance(setup, list):
+        return [with_variables(line) for line in setup]
+    if not isinstance(setup, str):
+        return setup
+    names = {
+        value: name
+        for name, value in os.environ.items()
+        if value in setup and re.fullmatch(r"[^\W\d]\w*", name, re.ASCII)
+        if Secrets().with_those_in([(name, value)]).known
+    }
+    quote = ""
+
+    def replaced(found: re.Match[str]) -> str:
+        nonlocal quote
+        if name := names.get(found[0]):
+            return {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}[quote] % name
+        if found[0] == quote or (not quote and found[0] in "'\""):
+            quote = "" if quote else found[0]
+        return found[0]
+
+    values = map(re.escape, sorted(names, key=len, reverse=True))
+    return re.sub("|".join([*values, r"\\.", "['\"]"]), replaced, setup)
 
 
 def section(cfg: DictConfig, name: str) -> dict[str, Any]:

@@ -167,6 +167,16 @@ class TypedSchema(FlagSchema):
         unused = Building(self._model, flags).unused
         return _written({path: words for path, words in flags.items() if path not in unused})
 
+    def without_excluded(self, argv: Sequence[str]) -> list[str]:
+        flags = self._flags(argv)
+        leaves = dict(leaves_of(Building(self._model, flags).config))
+        dropped = self.excluded_among(flags)
+        for path in flags.keys() - dropped:
+            if hasattr(leaves.get(path), "get_secret_value"):  # It is pydantic's SecretStr.
+                raise XPError(f"its argument {path} is a secret. Add the key to `exclude`")
+        kept = {path: words for path, words in flags.items() if path not in dropped}
+        return _written(kept) if dropped else list(argv)
+
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with program_arguments(xp.argv):
             return function(self.build(xp.argv, values))

@@ -1,0 +1,230 @@
+"""The rule that says what a secret is, and what records and other people get in its place."""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import pytest
+from hydra_apps import Conf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dora_like import XPError, argparse_main, get_xp, typed_main
+from dora_like.entry.command.line import checked, keyword_argv
+from dora_like.entry.command.main import CommandSchema
+from dora_like.entry.main import DecoratedMain
+from dora_like.identity import secret_defaults
+from dora_like.identity.lookup import Drift
+from dora_like.identity.secrets import HIDDEN, Secrets, is_secret
+from dora_like.identity.sharing import public_argv
+
+KEY, NEXT_KEY = "madeUP0123456789xQ", "madeUP9876543210zW"
+SECRET = {
+    "OPENAI_KEY": "plainwords", "DB_PASS": "abc", "PGPASSWORD": "abc", "wandb.api_key": "abc",
+    "hfToken": "abc", "token": "plainwords", "STRIPE_KEY": KEY, "auth": f"Basic {KEY}",
+    "HF_TOKEN_WRITE": KEY, "AWS_SECRET_ACCESS_KEY": f"/{KEY}", "password": 12345678,
+    "passphrase": "$uperb",
+}  # fmt: skip
+ORDINARY = {
+    "max_tokens": "1000000000", "sort_key": KEY, "tokenizer": "meta-llama/Llama-2-7b-hf",
+    "pad_token": "<|endoftext|>", "eos_token": "endoftext", "fim_token": "<|fim_prefix|>",
+    "key": "label", "cond_stage_key": "LR_image", "score_key": "validation/accuracy_top5",
+    "num_passes": "sometimes", "forward_pass": "checkpointed", "PWD": f"/tmp/{KEY}",
+    "SSH_AUTH_SOCK": f"/tmp/{KEY}", "API_KEY_FILE": KEY, "HF_TOKEN_PATH": KEY, "monkey": KEY,
+    "code": "next_token = logits.argmax()", "db_password": "$DB_PASSWORD",
+    "ssh_key": f"~/.ssh/{KEY}", "auth": "kerberos", "api_key": "${oc.env:KEY}",
+    "url": "https://host:8080/a@b", "prompt": "Print the secret: banana. Bad token: unexpected",
+}  # fmt: skip
+# No other text of these tests has a capital letter, so one that is left is a leak.
+SECRETS = st.tuples(
+    st.text("ABCDEFGH", min_size=4, max_size=8), st.text("ABC'\"\\ é$/%", max_size=6)
+).map(lambda parts: f"Q{parts[0]}{parts[1]}{parts[0][::-1]}")
+PROSE = st.text("abc xyz=:'\"\n", max_size=20)
+SPELLINGS = st.sampled_from([str, repr, json.dumps, shlex.quote, quote])
+
+
+def test_names_and_values_are_judged_as_the_manual_says():
+    assert [name for name, value in SECRET.items() if not is_secret(name, value)] == []
+    assert Secrets().values(ORDINARY) == ORDINARY
+
+
+@given(SECRETS, SPELLINGS, PROSE, PROSE, st.data())
+def test_a_known_secret_is_hidden_however_it_is_spelt_or_cut(secret, spelt, before, after, data):
+    secrets, text = Secrets([secret]), f"{before}{spelt(secret)}{after}"
+    assert secrets.value("x", before + after) == secrets.text(before + after) == before + after
+    for hidden in secrets.text(text), secrets.value("x", {"y": [text]})["y"][0]:
+        assert hidden.islower() and hidden.startswith(before) and hidden.endswith(after)
+    cut = data.draw(st.integers(0, len(text)))
+    for part in text[:cut], text[cut:]:
+        assert sum(map(str.isupper, secrets.text(part))) < 4
+
+
+@given(
+    st.text("ABCDEF0123456789", min_size=12, max_size=40).map("Q7Q7Q".__add__),
+    st.sampled_from(
+        ["--api_key={}", "--api-key {}", "'--password=a {}'", "api_key='{}'", '{{"token": "{}"}}',
+         "https://me:{}@host/", "https://host/?a=1&token={}", "authorization: bearer {}",
+         "env db_pass={} python"]
+    ),
+)  # fmt: skip
+def test_a_text_that_names_a_secret_shows_it_nowhere(secret, form):
+    hidden = Secrets().text(f"run {form.format(secret)} then")
+    assert hidden.islower() and hidden.startswith("run ") and hidden.endswith(" then")
+    assert Secrets().text(hidden) == hidden
+
+
+def flags(folder, settings=(), **defaults):
+    parser = argparse.ArgumentParser()
+    for key, default in defaults.items():
+        parser.add_argument(f"--{key}", default=default)
+    return argparse_main(parser, dir=folder / "out", **dict(settings))(lambda: vars(get_xp().cfg))
+
+
+def hydra(folder, **defaults):
+    main = DecoratedMain(dict, Conf(folder).write(config=json.dumps(defaults)))
+    main.dora.dir = folder / "out"
+    return main
+
+
+def typed(folder, **defaults):
+    values = {key: field(default_factory=lambda v=value: v) for key, value in defaults.items()}
+    kinds = {"__annotations__": {key: type(value) for key, value in defaults.items()}}
+    return typed_main(dataclass(type("Config", (), kinds | values)), dir=folder / "out")(
+        lambda cfg: vars(cfg)
+    )
+
+
+def defaults(key, host="host"):
+    return {"api_key": key, "header": f"Key {key}", "uri": f"http://me:{key}@{host}", "all": [key]}
+
+
+def found(main, *argv, **options):
+    lookup = main.lookup(**options)
+    xp = lookup.find(argv)
+    lookup.commit()
+    return xp
+
+
+def stored(folder):
+    return b"".join(path.read_bytes() for path in folder.glob("out/**/*") if path.is_file())
+
+
+@pytest.mark.parametrize("program", [flags, hydra, typed])
+def test_rotated_secret_is_no_drift_and_reaches_only_the_program(tmp_path, monkeypatch, program):
+    monkeypatch.setattr("dora_like.identity.comparison.same_code", lambda *_: False)
+    sig = found(program(tmp_path, lr="1", **defaults(KEY))).sig
+    main = program(tmp_path, lr="2", **defaults(NEXT_KEY))
+    with pytest.raises(Drift) as drift:
+        found(main)
+    assert 'lr: "1" -> "2"' in str(drift.value) and "uri" not in str(drift.value)
+    kept, wanted = found(main, on_drift="keep"), {"lr": "1", **defaults(NEXT_KEY)}
+    assert kept.sig == sig and main.run_xp(kept) == wanted
+    assert main.run_job(main.dora, sig, kept.argv) == wanted
+    assert main.run_xp(main.get_xp_from_sig(sig)) == wanted
+    assert b"madeUP" not in stored(tmp_path) and b"http://me:<hidden>@host" in stored(tmp_path)
+
+
+@pytest.mark.parametrize("recorded", [defaults(KEY), dict.fromkeys(defaults(KEY))])
+def test_record_of_an_earlier_release_keeps_its_xp(tmp_path, monkeypatch, recorded):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(secret_defaults.SecretDefaults, "without", lambda _, given: given)
+        sig = found(hydra(tmp_path, **recorded)).sig
+    main = hydra(tmp_path, **defaults(NEXT_KEY))
+    assert main.run_job(main.dora, sig, []) == defaults(NEXT_KEY)
+    assert main.get_xp_from_sig(sig).argv == [] and found(main).sig == sig
+
+
+def test_change_beside_a_secret_is_drift_that_cannot_be_kept(tmp_path):
+    sig = found(hydra(tmp_path, **defaults(KEY))).sig
+    main = hydra(tmp_path, **defaults(KEY, host="other"))
+    with pytest.raises(Drift, match=r"<hidden>@host.*<hidden>@other"):
+        found(main)
+    for start in lambda: found(main, on_drift="keep"), lambda: main.run_job(main.dora, sig, []):
+        with pytest.raises(XPError, match="cannot keep its uri"):
+            start()
+    assert found(main, on_drift="accept").sig == sig
+
+
+def test_secret_that_is_typed_at_its_default_is_the_same_xp(tmp_path):
+    main = flags(tmp_path, api_key=KEY)
+    assert found(main).sig == found(main, f"--api_key={KEY}").sig
+    assert found(main).sig != found(main, f"--api_key={NEXT_KEY}").sig
+
+
+def test_config_that_dora_left_is_adopted_without_its_secrets(tmp_path):
+    (folder := tmp_path / "out/xps/97d170e1/.hydra").mkdir(parents=True)
+    (folder.parent / ".argv.json").write_text("[]")
+    (folder / "config.yaml").write_text(json.dumps({**defaults(KEY), "old": {"token": KEY}}))
+    main = hydra(tmp_path, **defaults(NEXT_KEY))
+    assert main.run_xp(found(main)) == defaults(NEXT_KEY) and found(main).sig == "97d170e1"
+    assert b"madeUP" not in stored(tmp_path)
+
+
+def test_setup_names_the_variable_that_a_secret_came_from(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", KEY)
+    line = """echo ${oc.env:HF_TOKEN}x "a'${oc.env:HF_TOKEN}" 'b"${oc.env:HF_TOKEN}'"""
+    [setup] = hydra(tmp_path, slurm={"setup": [line]}).get_slurm_config().setup
+    assert KEY not in setup
+    assert subprocess.check_output(setup, shell=True, text=True) == f"{KEY}x a'{KEY} b\"{KEY}\n"
+
+
+def test_wandb_gets_no_secret_and_no_excluded_argument(tmp_path, monkeypatch):
+    sent = []
+
+    def init(config):
+        sent.append([config, sys.argv, os.environ["WANDB_NAME"]])
+        return SimpleNamespace(log=lambda _: None, finish=lambda **_: None)
+
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(run=None, init=init))
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--api_key={KEY}", "--data=/my/private/data"])
+    main = flags(tmp_path, {"wandb": True, "exclude": ["data"]}, api_key="", data="", lr="1")
+    main.main = lambda: get_xp().link.push_metrics({"loss": 1})
+    main()
+    assert sent == [[{"api_key": HIDDEN, "lr": "1"}, ["train.py"], f"api_key={HIDDEN}"]]
+
+
+def public(schema, line):
+    return shlex.join(public_argv(schema, shlex.split(line), Secrets()))
+
+
+def test_excluded_flags_are_left_out_however_they_are_written():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-v", action="store_true")
+    parser.add_argument("-l", "--login", default="usual")
+    parser.add_argument("--api_key")
+    fit = parser.add_subparsers(dest="command").add_parser("fit")
+    fit.add_argument("data")
+    fit.add_argument("model")
+    fit.add_argument("--hosts", nargs="+")
+    schema = argparse_main(parser, exclude=["login", "data", "hosts"])(lambda: None).schema
+    for line in "-l me -v", "-lme -v", "-v --log=me", "--login usual -v":
+        assert public(schema, line) == "-v"
+    theirs = shlex.split(public(schema, "fit /mine big --hosts a b"))
+    assert theirs == ["fit", "--xp_set=data=null", '--xp_set=model="big"']
+    cfg = schema.build(schema.merge(theirs, ["fit", "/theirs"]), {})
+    assert (cfg.data, cfg.model, cfg.hosts) == ("/theirs", "big", None)
+    for line, why in ("-vlme", "cannot be taken out"), ("--api abc", "api_key .*`exclude`"):
+        with pytest.raises(XPError, match=why):
+            public(schema, line)
+
+
+def test_excluded_arguments_of_other_programs_are_left_out(tmp_path):
+    settings = {"dora": {"exclude": ["log.to", "root"]}, "slurm": {"time": 1}}
+    schema = hydra(tmp_path, log={"to": "a", "n": 1}, root="r", at="${root}", **settings).schema
+    assert public(schema, "log={to:me,n:2} +slurm.gpus=2") == "'log={n: 2}'"
+    assert public(schema, "log.to=a log.n=2") == "log.n=2"
+    with pytest.raises(XPError, match="do not give its signature"):
+        public(schema, "root=/mine")
+    schema = typed(tmp_path, login="usual", lr="1").schema
+    schema.dora.exclude = ["login"]
+    assert public(schema, "--login usual --lr 2") == "--lr=2"
+    schema, line = CommandSchema(schema.dora, None), checked("python a.py", exclude=["pin"]).argv()
+    assert public_argv(schema, line + keyword_argv({"pin": 1}), Secrets()) == line
+    with pytest.raises(XPError, match="holds a secret"):
+        public_argv(schema, [*line, "--password", "abc"], Secrets())
