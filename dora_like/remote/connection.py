@@ -17,6 +17,7 @@ from hashlib import sha256
 from typing import IO
 
 from dora_like.errors import XPError
+from dora_like.process import permissions
 from dora_like.remote.script import for_any_shell
 from dora_like.remote.settings import Remote
 
@@ -71,6 +72,8 @@ class Connection:
             print(shell, file=file, flush=True)
             flags = ["--from0", "--files-from=-", "--checksum", "--perms", f"--rsh=sh {file.name}"]
             flags.append("--blocking-io")  # Or `cat` fails as soon as rsync falls behind.
+            if masked := permissions.taking_away(permissions.umask()):  # --perms ignores it.
+                flags.append(f"--chmod={masked}")
             listed = os.fsencode("".join(f"./{name}\0" for name in names))
             done = _run(["rsync", *flags, *words], listed)
         return done.returncode, done.stderr

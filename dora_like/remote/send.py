@@ -13,10 +13,11 @@ from pathlib import Path
 from dora_like import console
 from dora_like.conf import SENT_FOLDER, DoraConfig
 from dora_like.errors import XPError
+from dora_like.process import permissions
 from dora_like.registry import files
 from dora_like.remote import script
 from dora_like.remote.connection import Connection, last_lines
-from dora_like.snapshots import git, sent
+from dora_like.snapshots import git, private, sent
 from dora_like.snapshots.selection import list_files
 
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
@@ -34,7 +35,9 @@ class Code:
         self.top, self.dora = top, dora
         with ThreadPoolExecutor(1) as pool:
             commit = pool.submit(git.describe, top, dora.dir)
-            self._statuses = self._read_statuses(list_files(top, dora, "--on"))
+            names, left_here = list_files(top, dora, "--on")
+            self._statuses = self._read_statuses(names)
+        private.say_once(top, left_here, "It is not sent. A job finds one that you put in `dir`.")
         self._git = commit.result()
         stamps = [self._stamp(name, status) for name, status in self._statuses.items()]
         self.id = _digest([sender_of(top), self._git, stamps])
@@ -104,6 +107,8 @@ def _copy(connection: Connection, code: Code, record: sent.Record, draft: str) -
         script.enter(connection.remote, make=True),
         f"mkdir -p {folder} && echo '*' > {SENT_FOLDER}/.gitignore && cd {folder}",
     ]
+    if closed := permissions.closed_to(os.stat(code.top)) | permissions.umask() & 0o077:
+        steps.append(f"chmod {permissions.taking_away(closed)} . ..")
     flags = ["--compress", "--chmod=Fa-w,Du+rwx"]
     for last in (f"last-{sender_of(code.top)}", "last"):
         # A link of our own: another send may move `last` after rsync has compared a file there.

@@ -12,6 +12,7 @@ from pathlib import Path
 from dora_like import console
 from dora_like.conf import SENT_FOLDER
 from dora_like.errors import XPError
+from dora_like.process import permissions
 from dora_like.registry import files
 from dora_like.snapshots import sent
 from dora_like.snapshots.enter import prefer_sent_tree
@@ -28,6 +29,7 @@ def enter(home: str, tree: str | None, folder: str) -> None:
     """Go to the counterpart of the laptop's working directory. With no tree, that is in `home`."""
     if tree:
         mark_used(tree)
+        _apply_umask(os.path.dirname(tree))
         try:
             _link_the_rest(home, tree)
         except OSError as error:
@@ -48,6 +50,14 @@ def enter(home: str, tree: str | None, folder: str) -> None:
 def mark_used(tree: str) -> None:
     with suppress(OSError):
         os.utime(f"{os.path.dirname(tree)}/.used")
+
+
+def _apply_umask(folder: str) -> None:
+    """rsync ran outside the login shell, which may set a stricter one. This folder holds the whole
+    tree, whose files other trees share."""
+    with suppress(OSError):  # It may be a colleague's.
+        if (mode := os.stat(folder).st_mode) & (closed := permissions.umask() & 0o077):
+            os.chmod(folder, mode & 0o7777 & ~closed)
 
 
 def _link_the_rest(home: str, tree: str) -> None:

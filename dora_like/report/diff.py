@@ -7,6 +7,8 @@ import os
 from typing import Any
 
 from dora_like.console import printable
+from dora_like.identity import secret_defaults
+from dora_like.identity.secrets import is_private_file
 from dora_like.registry import codes, garbage, packages
 from dora_like.report import formats
 from dora_like.report.details import describe_code, details
@@ -55,7 +57,10 @@ def _config(entry: Entry, other: Entry) -> dict[str, Any]:
     """With its own choice in each Hydra group that the other has too."""
     theirs = other.choices()
     choices = {g: one for g, one in entry.choices().items() if g in other.delta or g in theirs}
-    return {**choices, **entry.delta, **entry.config()}
+    config = entry.config()
+    defaults = {key: value for key, value in config.items() if key not in entry.delta}
+    config |= secret_defaults.of_the_environment().blanked(defaults)
+    return {**choices, **entry.delta, **config}
 
 
 def _sides(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -70,11 +75,14 @@ def _text(sides: dict[str, Any], side: str) -> str:
 
 def _code(a: str, b: str) -> dict[str, list[str]]:
     """The lines of a unified diff, for each file that differs."""
-    changes = {}
+    changes: dict[str, list[str]] = {}
     for name in sorted({*_files(a), *_files(b)}) if a != b else ():
         paths = [f"{a}/{name}", f"{b}/{name}"]
         plain = all(os.path.isfile(path) and not os.path.islink(path) for path in paths)
         if plain and filecmp.cmp(paths[0], paths[1], shallow=False):
+            continue
+        if any(map(is_private_file, paths)):  # An earlier release copied those, and git may too.
+            changes |= {name: [f"{name} differs, and may hold secrets"]} if plain else {}
             continue
         old, new = map(_lines, paths)
         if old is None or new is None:

@@ -14,8 +14,10 @@ from pathlib import Path
 from dora_like import console
 from dora_like.conf import DoraConfig, sent_tree_of
 from dora_like.errors import XPError
+from dora_like.process import permissions
 from dora_like.process.import_path import inherited_path
 from dora_like.registry import codes, disk, files
+from dora_like.snapshots import private
 from dora_like.snapshots.git import checkout_of
 from dora_like.snapshots.selection import grid_files, list_files
 
@@ -42,14 +44,18 @@ def snapshot(dora: DoraConfig, root: str | os.PathLike[str], grid_dirs: list[Pat
 class _Checkout:
     def __init__(self, top: str, place: str, dora: DoraConfig, grid_dirs: list[Path]) -> None:
         self.top, self.place, self.dora = top, place, dora
-        self.names = list_files(top, dora)
-        self.held = {*self.names, *(str(p) for name in self.names for p in Path(name).parents)}
+        self.names, linked = list_files(top, dora)
+        self.folders = sorted({str(p) for name in self.names for p in Path(name).parents})
+        self.held = {*self.names, *self.folders}
         if (place or ".") not in self.held:
             raise XPError(
                 f"git ignores every file in {top}/{place}, so git_save has nothing to save. "
                 "Run `git init` there, or go without git_save."
             )
+        private.say_once(top, linked, "A snapshot gets a link to it, and no copy.")
+        linked += [name for name in private.beside(top, self.folders) if name not in self.held]
         self.links = {n: self._link_target(n) for n in self.names if os.path.islink(f"{top}/{n}")}
+        self.links |= {name: os.path.realpath(f"{top}/{name}") for name in sorted(linked)}
         self.grids = grid_files(top, self.names, grid_dirs)
 
     def save(self) -> str:
@@ -75,11 +81,13 @@ class _Checkout:
         return folder
 
     def _folder_for(self, digest: str) -> str:
-        """Passes over a snapshot that a job, or someone through a `code` link, has edited."""
+        """Passes over a snapshot that a job, or someone through a `code` link, has edited, and
+        one that is a colleague's and closed to us."""
         folder = f"{codes.codes_folder(self.dora)}/{digest}"
-        if disk.exists(folder) and codes.read_digest(folder) != self._digest(folder):
-            return self._folder_for(_short_hash(digest))
-        return folder
+        with suppress(PermissionError):
+            if not disk.exists(folder) or codes.read_digest(folder) == self._digest(folder):
+                return folder
+        return self._folder_for(_short_hash(digest))
 
     def _digest(self, source: str) -> str:
         contents = {
@@ -98,14 +106,16 @@ class _Checkout:
         return target
 
     def _copy_to(self, draft: str) -> None:
-        for parent in {os.path.dirname(name) for name in self.names}:
-            os.makedirs(f"{draft}/{parent}", exist_ok=True)
+        os.makedirs(os.path.dirname(draft), exist_ok=True)
+        permissions.make_folder_like(self.top, draft)
+        parents = {str(parent) for name in self.links for parent in Path(name).parents}
+        for parent in sorted(parents.union(self.folders)):
+            permissions.make_folder_like(f"{self.top}/{parent}", f"{draft}/{parent}")
+        was_sent = bool(sent_tree_of(self.top))  # Then its files are read-only.
         with console.Progress("Saving the code", len(self.names)) as progress:
             for name in self.names:
                 if name not in self.links:
-                    shutil.copy(f"{self.top}/{name}", f"{draft}/{name}")
-                    if sent_tree_of(self.top):  # Its files are read-only.
-                        os.chmod(f"{draft}/{name}", os.stat(f"{draft}/{name}").st_mode | 0o200)
+                    permissions.copy_file(f"{self.top}/{name}", f"{draft}/{name}", was_sent)
                 progress.advance()
         for name, target in self.links.items():
             os.symlink(target, f"{draft}/{name}")

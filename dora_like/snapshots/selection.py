@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dora_like.conf import DoraConfig, sent_tree_of
 from dora_like.errors import XPError
+from dora_like.identity.secrets import is_private_file
 from dora_like.snapshots import sent
 from dora_like.snapshots.git import paths_inside
 
@@ -15,16 +16,20 @@ _IMPORT = re.compile(rb"^[^\n#]*import[^\n(]*(?:\([^)]*\))?", re.MULTILINE)
 _ENTRY_POINT = re.compile(rb"\b(?:argparse|hydra|typed)_main\b")
 
 
-def list_files(top: str, dora: DoraConfig, who: str = "git_save") -> list[str]:
-    """Tracked files, and untracked ones that git does not ignore, submodules included."""
+def list_files(top: str, dora: DoraConfig, who: str = "git_save") -> tuple[list[str], list[str]]:
+    """Return the tracked files, and the untracked ones that git does not ignore, submodules
+    included. An untracked `.env` or private key is in a second list, and is never copied."""
     if sent_tree_of(top):
         record = sent.read_record(top)
-        return sorted([*record.files, *record.links])
+        return sorted([*record.files, *record.links]), []
     passed_over = paths_inside(top, dora.dir) | paths_inside(top, dora.shared)
     if "." in passed_over:
         raise XPError(f"{who} cannot tell code from results in {top}. Set `dir` to a subfolder.")
-    names, large = [], []
+    names, private, large = [], [], []
     for name, is_tracked in _walk(top, "", passed_over):
+        if not is_tracked and is_private_file(f"{top}/{name}"):
+            private.append(name)
+            continue
         names.append(name)
         megabytes = 0 if is_tracked else os.lstat(f"{top}/{name}").st_size / 1e6
         if megabytes > dora.max_untracked_mb:
@@ -35,7 +40,7 @@ def list_files(top: str, dora: DoraConfig, who: str = "git_save") -> list[str]:
             f"{who} copies untracked files of up to {dora.max_untracked_mb:g} MB, and {top} "
             f"has {some}.\nAdd it to .gitignore, or raise the dora setting max_untracked_mb."
         )
-    return sorted(set(names))
+    return sorted(set(names)), sorted(private)
 
 
 def _walk(top: str, prefix: str, passed_over: set[str]) -> Iterator[tuple[str, bool]]:

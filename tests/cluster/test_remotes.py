@@ -83,6 +83,8 @@ def test_edit_submit_lose_the_connection_reattach_pull_and_plot(laptop):
     commit = laptop.commit()
     laptop.write("helper.py", "WORD = 'edited'\n")
     laptop.write("key.secret", "ignored")
+    laptop.write(".env", "KEY=untracked")
+    laptop.root.chmod(0o750)
     laptop.write("data/set.txt", "my data")
     (laptop.root / "table.bin").write_bytes(os.urandom(2_000_000))
 
@@ -101,7 +103,8 @@ def test_edit_submit_lose_the_connection_reattach_pull_and_plot(laptop):
     assert states(rows) == ["PENDING"] * 2 and set(first_jobs) <= set(cluster.queue())
     assert cluster.queue("%P %k") == ["parked site"] * 2
     [tree], [connection] = laptop.trees(), laptop.connections()
-    assert not (tree / "key.secret").exists()
+    assert not (tree / "key.secret").exists() and not (tree / ".env").exists()
+    assert not tree.parent.stat().st_mode & 0o007
 
     # Later edits change neither the XPs nor the code of their queued jobs.
     laptop.write("helper.py", "WORD = 'too late'\n")

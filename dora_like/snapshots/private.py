@@ -1,0 +1,36 @@
+"""The files of a checkout that hold secrets, which stay where they are."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+
+from dora_like import console, env
+from dora_like.identity.messages import some
+from dora_like.identity.secrets import is_private_name
+from dora_like.registry import files
+
+
+def beside(top: str, folders: Iterable[str]) -> list[str]:
+    """Return each `.env` or key that these folders hold, even if git ignores it."""
+    found = []
+    for folder in folders:
+        with suppress(OSError):
+            names = filter(is_private_name, os.listdir(f"{top}/{folder}"))
+            found += [os.path.normpath(f"{folder}/{name}") for name in names]
+    return [name for name in found if os.path.isfile(f"{top}/{name}")]
+
+
+def say_once(top: str, names: Sequence[str], consequence: str) -> None:
+    """The user's cache remembers each file, since a laptop may have no registry."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = f"{env.CACHE_DIR.get() or f'{home}/dora_like'}/said"
+    marks = {
+        name: f"{folder}/{sha256(ascii([top, name, consequence]).encode()).hexdigest()[:20]}"
+        for name in names
+    }
+    if new := [name for name, mark in marks.items() if not os.path.exists(mark)]:
+        console.say(f"{some(new)} may hold secrets. {consequence}", "note: ")
+        with suppress(files.CannotWrite):
+            for name in new:
+                files.write_whole(marks[name], b"")
