@@ -27,7 +27,8 @@ def run(args: argparse.Namespace, project: Project) -> None:
         raise XPError("there is no XP to report on. `xp ls` lists them.")
     metric = args.metric and found.keys.find_metric(args.metric).name
     title = " ".join(args.targets) or project.root.name
-    content = page.render(found, title, metric, query_flags.axis(args, found)).encode()
+    x = query_flags.axis(args, found)
+    content = page.render(found, title, metric, x, project.dora.is_excluded).encode()
     files.write_whole(path, content)
     query_flags.warn_of_problems(found.shown)
     if args.json:

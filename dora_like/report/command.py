@@ -11,10 +11,12 @@ import time
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from dora_like.entry.command.line import CommandLine
 from dora_like.entry.location import Location, NoProject, locate, locate_commands
 from dora_like.errors import XPError
+from dora_like.identity.secrets import Secrets, named_words, texts_in
 from dora_like.identity.signature import signature
 from dora_like.registry import files, records
 from dora_like.registry.pulled import Copy
@@ -42,15 +44,15 @@ def command_of(entry: Entry, for_others: bool = False) -> str:
 
 
 def reproducing_line(registry: Registry, sig: str, for_others: bool = False) -> str:
-    """For a shell in the working directory. A line `for_others` shows no excluded argument, since
-    that is where a token goes."""
+    """For a shell in the working directory. A line `for_others` shows no excluded argument and no
+    secret."""
     if isinstance(registry, Copy):  # Its record and its program are another host's.
         raise NoCommand(f"it was pulled from {registry.remote}, and `xp info` there has its line")
     by_record = ["run", "-f", sig]
     try:
         record = records.read_record(registry, sig)
         if record:
-            records.read_config(registry, sig)  # `xp run -f` needs it whole.
+            config = records.read_config(registry, sig)  # `xp run -f` needs it whole.
         elif records.read_dora_argv(registry, sig) is None:
             raise NoCommand("its arguments are not on record")
     except files.DamagedFile:
@@ -70,11 +72,33 @@ def reproducing_line(registry: Registry, sig: str, for_others: bool = False) -> 
         if root and _last_edit(root, str(registry.dir), now) < record.created:
             words = ["--"] * any(word.startswith("-") for word in record.argv) + record.argv
     is_plain = sig == signature(record.delta) and not (record.extends or record.choices)
-    if for_others and record.excluded:
+    if for_others and words is not None and not _is_public(record, config):
         words = None
     if words is None or not is_plain or not all(map(str.isprintable, words)):
         return shlex.join(["xp", *flags, *by_record])
     return shlex.join(["xp", *flags, "run", *words])
+
+
+def _is_public(record: Record, config: records.Config) -> bool:
+    """Return True if the arguments surely hold no excluded value and no secret. One that is
+    excluded and at its default is on no list, so each must give a value of the config."""
+    typed, secrets = list(named_words(record.argv)), Secrets.of_the_environment()
+    if record.excluded or any(secrets.value(*pair) != pair[1] for pair in (*typed, *record.delta)):
+        return False
+    if COMMAND in config.values or record.argv[:1] == [config.values.get("script")]:
+        return True
+    values = {**config.groups, **config.values}
+    return all(_is_in(values, name, value) for name, value in typed)
+
+
+def _is_in(config: dict[str, Any], name: str, typed: Any) -> bool:
+    key = name if name in config else name.replace("-", "_")
+    if key not in config:  # A short or abbreviated flag cannot be told from an excluded one.
+        return False
+    known = {text.lower() for text in texts_in(config[key])}
+    with suppress(ValueError, TypeError):
+        known |= {str(typed).lower()} if str(float(typed)) in known else set()
+    return typed is True or all(text.lower() in known for text in texts_in(typed))
 
 
 def _command_words(record: Record, here: str, now: int) -> list[str] | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from dora_like.backends.shell import job_environment
 from dora_like.console import plural, printable
+from dora_like.identity.secrets import Secrets
 from dora_like.registry import disk, files, grids, searches
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
@@ -16,6 +17,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.searches import has_jobs
 from dora_like.state.observe import Observer
 from dora_like.state.sheep import Sheep
+from dora_like.state.withheld import Withheld
 
 _PATIENCE = 300  # Seconds.
 _SAMPLE, _MOST_CAUSES = 20, 20
@@ -89,7 +91,7 @@ def tell_if_done(registry: Registry, grid: str, own_job: str = "") -> None:
         os.rename(temporary, folder)
     except OSError:
         return disk.remove_tree(temporary)
-    if text := _run(request, _summary(grid, flock)):
+    if text := _run(request, _summary(registry, grid, flock)):
         files.write_record(f"{folder}/failure.json", vars(_Failure(text)))
 
 
@@ -118,7 +120,8 @@ def _run(request: Request, summary: str) -> str:
     return f"{where}: {done.stdout.strip()[-300:]}" if done.returncode else ""
 
 
-def _summary(grid: str, flock: Sequence[Sheep]) -> str:
+def _summary(registry: Registry, grid: str, flock: Sequence[Sheep]) -> str:
+    """It is made to be mailed or posted, so a reason shows no secret or excluded argument."""
     counts = Counter(sheep.status.lower() for sheep in flock)
     states = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
     hours = sum(sheep.gpu_hours for sheep in flock)
@@ -126,7 +129,10 @@ def _summary(grid: str, flock: Sequence[Sheep]) -> str:
         f"The grid {grid} has ended. {plural(len(flock), 'XP')}: {states}. {hours:,.1f} GPU-hours."
     ]
     failed = [sheep for sheep in flock if sheep.status not in SUCCEEDED]
-    lines += [f"{s.status} {s.xp.sig}: {printable(s.reason)}" for s in failed[:_MOST_CAUSES]]
+    secrets = Secrets.of_the_environment()
+    for sheep in failed[:_MOST_CAUSES]:
+        reason = Withheld(registry, sheep, secrets, registry.dora.is_excluded).text(sheep.reason)
+        lines.append(f"{sheep.status} {sheep.xp.sig}: {printable(reason)}")
     if more := len(failed[_MOST_CAUSES:]):
         lines.append(f"And {more:,} more. `xp ls {grid}` lists them.")
     return "\n".join([*lines, ""])

@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Callable
 from importlib import resources
 
 from dora_like.report.extras import require
-from dora_like.report.page.data import page_data
+from dora_like.report.page.public import public_data
 from dora_like.report.query import Found
 
 # They share one scope, and run in this order.
@@ -14,9 +15,13 @@ _SCRIPTS = (
 )  # fmt: skip
 
 
-def render(found: Found, title: str, metric: str | None, x: str | None = None) -> str:
+def render(
+    found: Found, title: str, metric: str | None, x: str | None, is_excluded: Callable[[str], bool]
+) -> str:
     plotly = require("plotly.offline", "plot").get_plotlyjs()
-    data = json.dumps(page_data(found, title, metric, x), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(
+        public_data(found, title, metric, x, is_excluded), separators=(",", ":"), allow_nan=False
+    )
     parts = {
         "PLOTLY": plotly,
         "DATA": data.replace("<", "\\u003c"),  # So that no text can end its <script>.

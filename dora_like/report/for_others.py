@@ -1,0 +1,112 @@
+"""XPs as other people may see them: in a report, in a plot's file, or in a table to paste.
+
+The query has already chosen and ordered them. What is shown is then built from these entries,
+which hold no secret, so that a new column or label cannot leak one.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import fields, replace
+from typing import Any
+
+from dora_like.identity import secret_defaults
+from dora_like.identity.secret_defaults import SecretDefaults
+from dora_like.identity.secrets import HIDDEN, SHORTEST, named_words
+from dora_like.registry.records import Config
+from dora_like.report.entries import Entry
+from dora_like.report.pulled import PulledEntry
+from dora_like.report.query import Found
+from dora_like.runtime.xp import COMMAND
+from dora_like.state.withheld import Withheld
+
+
+def for_others(found: Found, is_excluded: Callable[[str], bool] = lambda _: False) -> Found:
+    """Keys that `is_excluded` names are left out even if they were recorded, as they are by Dora,
+    or before the key was added to `exclude`."""
+    defaults, masks = secret_defaults.of_the_environment(), _Masks()
+    kinds = {True: _ShownPulledEntry, False: ShownEntry}
+    return found._replace(
+        matching=[
+            kinds[isinstance(entry, PulledEntry)](entry, defaults, masks, is_excluded)
+            for entry in found.matching
+        ]
+    )
+
+
+class _Masks:
+    """XPs that differ in a hidden argument must stay apart, as in means, so each gets a number."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, dict[str, Any]] = {}
+
+    def of(self, key: str, value: Any, hidden: Any) -> Any:
+        given, text = self._given.setdefault(json.dumps([key, hidden]), {}), json.dumps(value)
+        if text not in given:
+            numbered = json.dumps(hidden).replace(HIDDEN, f"<hidden {len(given) + 1}>")
+            given[text] = json.loads(numbered) if given else hidden
+        return given[text]
+
+
+class ShownEntry(Entry):
+    """An excluded text is hidden only in free text. A value that is not excluded may hold it."""
+
+    def __init__(
+        self,
+        entry: Entry,
+        defaults: SecretDefaults,
+        masks: _Masks,
+        is_excluded: Callable[[str], bool],
+    ) -> None:
+        for one in fields(Entry):
+            setattr(self, one.name, getattr(entry, one.name))
+        vars(self).update(getattr(entry, "__dict__", {}))
+        self._entry, self._masks, sheep = entry, masks, entry.sheep
+        # A command has an `exclude` of its own, and its records hold no key that is in it.
+        self._is_excluded = (lambda _: False) if COMMAND in entry.delta else is_excluded
+        self._defaults = defaults.knowing(dict(named_words(sheep.xp.argv)))
+        self.secrets = self._defaults.secrets
+        self.delta, self.read_config = self._typed(entry.delta), self._read_config
+        self.last = {**entry.last, **self._defaults.changes(entry.last)}
+        self.withheld = Withheld(self.registry, sheep, self.secrets, self._is_excluded)
+        self.problem, self.sheep = self.withheld.text(entry.problem), copy(sheep)
+        self.sheep.reason, self.sheep.hint = map(self.withheld.text, (sheep.reason, sheep.hint))
+        if (delta := self._typed(own := dict(sheep.xp.delta))) != own:
+            self.sheep.xp = object.__new__(type(sheep.xp))  # `copy` would read its config.
+            vars(self.sheep.xp).update(vars(sheep.xp), delta=list(delta.items()))
+
+    def _typed(self, delta: Mapping[str, Any]) -> dict[str, Any]:
+        hidden = self._defaults.knowing(delta).changes(delta)
+        for key, value in delta.items():
+            if isinstance(value, str) and len(value) >= SHORTEST and self._is_excluded(key):
+                hidden[key] = HIDDEN
+        return {**delta, **{k: self._masks.of(k, delta[k], new) for k, new in hidden.items()}}
+
+    def _values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        shown = self._defaults.blanked(values)
+        typed = {key: new for key, new in self.delta.items() if new != self._entry.delta[key]}
+        shown |= {key: new for key, new in typed.items() if key in shown}
+        return {key: value for key, value in shown.items() if not self._is_excluded(key)}
+
+    def _read_config(self, sig: str) -> Config:
+        config = self._entry.read_config(sig)
+        parts = ("values", "resolved", "removed", "later", "local")
+        changes: dict[str, Any] = {part: self._values(getattr(config, part)) for part in parts}
+        return replace(config, **changes)
+
+    def config(self) -> dict[str, Any]:
+        """It may come from Hydra's own file, if only Dora has written the folder."""
+        config = self._values(self._entry.config())
+        self.problem = self.problem or self.withheld.text(self._entry.problem)
+        return config
+
+    def excluded(self) -> dict[str, Any]:
+        return self.secrets.values(self._entry.excluded())
+
+    @property
+    def note(self) -> str:
+        return self.withheld.text(self._entry.note)
+
+
+class _ShownPulledEntry(ShownEntry, PulledEntry):
+    """It keeps the signature, the tags and the grids of a pulled XP."""
