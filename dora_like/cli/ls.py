@@ -9,6 +9,7 @@ from dora_like.cli import query_flags
 from dora_like.errors import UsageError
 from dora_like.project import Project
 from dora_like.report import formats, latex, listing, searches, table
+from dora_like.report.for_others import for_others
 from dora_like.report.query import Found
 from dora_like.report.rows import print_json
 
@@ -32,6 +33,8 @@ def run(args: argparse.Namespace, project: Project) -> None:
     if args.grids and (args.targets or args.sort or args.top or args.columns or args.mean_over):
         raise UsageError("--grids lists every grid. It goes only with --where and a format.")
     found = query_flags.find(args, project.registry)
+    if args.csv or args.markdown or args.latex:
+        found = for_others(found)
     if args.grids:
         listed = listing.list_grids(project.registry, found.matching)
     elif args.mean_over:

@@ -13,6 +13,7 @@ from dora_like.project import Project
 from dora_like.registry import files
 from dora_like.report import curves, figure, listing, means, plot
 from dora_like.report.entries import Entry
+from dora_like.report.for_others import for_others
 from dora_like.report.panels import Panels
 from dora_like.report.query import Found
 from dora_like.report.rows import print_json
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
         raise UsageError(f"cannot write {args.output}: name a .png, .svg or .pdf file.")
     path = args.output and query_flags.output_path(args.output)
     found = query_flags.find(args, project.registry)
-    panels = _panels(args, found)
+    panels = _panels(args, for_others(found) if args.output else found)
     for note in panels.notes():
         console.say(note)
     if args.output:

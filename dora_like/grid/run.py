@@ -104,9 +104,10 @@ def _check_typed(submission: Submission, typed: dict[str, Any]) -> None:
 def _view_of(submission: Submission, explorer: Explorer, args: RunGridArgs) -> View:
     stop_rules = {one.xp.sig: one.stop_rule for one in submission.wanted if one.stop_rule}
     search_lines = partial(searches_report.lines, submission.registry, submission.name)
+    modes = submission.record.searches.modes() if submission.record else []
     return View(
         explorer, stop_rules, args.trim, args.trim_last, args.sort, args.reverse, args.best,
-        submission.names, submission.lookup.created, search_lines,
+        submission.names, submission.lookup.created, search_lines, modes,
     )  # fmt: skip
 
 

@@ -150,6 +150,10 @@ class Searches:
         xp.origin = recorded.origin
         return self._listing.want(template, xp)
 
+    def modes(self) -> list[tuple[str, str]]:
+        """Return the metric and the mode of each search that the grid file lists."""
+        return [(call.search.metric, call.search.mode) for call in self._calls.values()]
+
     def is_recorded(self) -> bool:
         return self._ours == self._stored
 

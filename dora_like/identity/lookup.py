@@ -243,6 +243,7 @@ class Lookup:
                 )
                 if not record or self._recorded.program.is_rival(record):
                     continue
+                record = self._recorded.without_secrets(staged, each, record, request)
                 if each in related or _may_have_delta(each, record, delta):
                     difference = self._recorded.compare(staged, each, request)
                     was_theirs = each == previous or _led_to(request, record, delta, once_signed)
@@ -353,7 +354,8 @@ class Lookup:
         if staged.registry.dora.shared:
             from dora_like.registry import shared
 
-            shared.publish(staged.registry, chosen)
+            asked = {sig: some[0] for sig in chosen if (some := self._asked.get(sig))}
+            shared.publish(staged.registry, {s: a.recorded.public_argv for s, a in asked.items()})
 
     def _write(self, sigs: list[str]) -> None:
         staged = self.staged

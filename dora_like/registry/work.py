@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from dora_like.errors import XPError
+from dora_like.process import permissions
 from dora_like.registry import disk, files, pushes
 from dora_like.registry.attempts import (
     Attempt,
@@ -147,7 +148,7 @@ def await_inheritance(registry: Registry, sig: str) -> None:
 def _copy(source: str, target: str, name: str) -> None:
     old, new = f"{source}/{name}", f"{target}/{name}"
     if os.path.isdir(old) and not os.path.islink(old):
-        os.makedirs(new, exist_ok=True)
+        permissions.make_folder_like(old, new)
         for inner in disk.listing(old):
             _copy(source, target, f"{name}/{inner}")
         return
@@ -163,8 +164,7 @@ def _copy(source: str, target: str, name: str) -> None:
         with suppress(OSError):  # Another disk, or another user's file.
             return os.link(old, new)
     if os.path.isfile(old):
-        shutil.copyfile(old, new)
-        shutil.copymode(old, new)
+        permissions.copy_file(old, new)
 
 
 def _is_our_checkpoint(path: str, name: str) -> bool:

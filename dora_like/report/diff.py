@@ -14,6 +14,7 @@ from dora_like.report import formats
 from dora_like.report.details import describe_code, details
 from dora_like.report.entries import Entry
 from dora_like.report.listing import Listing
+from dora_like.report.marks import Marked, is_unfinished
 from dora_like.report.rows import is_number, row_json
 
 _OF_THE_CODE = ("commit", "dirty", "made_by")
@@ -33,8 +34,8 @@ def diff(a: Entry, b: Entry) -> dict[str, Any]:
     installed = None if None in versions else _sides(versions[0] or {}, versions[1] or {})
     config = _sides(_config(a, b), _config(b, a))
     return {
-        "a": {**a_row, "code": folders[0]},
-        "b": {**b_row, "code": folders[1]},
+        "a": {**a_row, "unfinished": is_unfinished(a.sheep), "code": folders[0]},
+        "b": {**b_row, "unfinished": is_unfinished(b.sheep), "code": folders[1]},
         "config": {k: v for k, v in config.items() if _text(v, "a") != _text(v, "b")},
         "metrics": _sides(a.last, b.last),
         "packages": installed and {k: v for k, v in installed.items() if v.get("a") != v.get("b")},
@@ -124,11 +125,17 @@ def describe(found: dict[str, Any], colored: bool) -> str:
     def change(x: Any, y: Any) -> str:
         return f"{y - x:+.4g}" if is_number(x) and is_number(y) else ""
 
+    def metric(key: str, x: Any, y: Any) -> list[Any]:
+        flags = a["unfinished"], b["unfinished"], a["unfinished"] or b["unfinished"]
+        cells = zip((x, y, change(x, y)), flags, strict=True)
+        return [key, *(Marked(v, True) if flag and v not in (None, "") else v for v, flag in cells)]
+
     config = [[key, _text(v, "a"), _text(v, "b")] for key, v in found["config"].items()]
-    metrics = [[key, v.get("a"), v.get("b")] for key, v in found["metrics"].items()]
-    metrics += [[f"({key})", a[key], b[key]] for key in ("state", "steps", "gpu_hours")]
+    metrics = [metric(key, v.get("a"), v.get("b")) for key, v in found["metrics"].items()]
+    facts = ("state", "steps", "gpu_hours")
+    metrics += [[f"({key})", a[key], b[key], change(a[key], b[key])] for key in facts]
     lines = section("Config", config, "the same.")
-    lines += section("Metrics", [[*row, change(*row[1:])] for row in metrics], "none.", "change")
+    lines += section("Metrics", metrics, "none.", "change")
     if found["packages"]:
         versions = [[name, v.get("a"), v.get("b")] for name, v in found["packages"].items()]
         lines += section("Packages", versions, "")

@@ -10,6 +10,7 @@ from itertools import combinations
 from typing import Any
 
 from dora_like.errors import XPError
+from dora_like.identity import secret_defaults
 from dora_like.identity.comparison import same
 from dora_like.identity.signature import CLASS
 from dora_like.registry import files
@@ -27,6 +28,7 @@ class Differences:
 
     def __init__(self, xps: Sequence[XP], declared: Stored, read: Callable[[str], Config]) -> None:
         self._declared, self._read = declared, read
+        self._defaults = secret_defaults.of_the_environment()
         self._samples = {self._kind(xp): xp for xp in xps}
         self._groups: set[str] = set()
         self._changes: dict[tuple[str, str], dict[str, Any]] = {}  # From the first, to save memory.
@@ -84,7 +86,7 @@ class Differences:
             program = xp.origin.program.partition(":")[0]
             return {
                 **groups,
-                **config.amounts_to(declared),
+                **self._defaults.blanked(config.amounts_to(declared)),
                 **({PROGRAM: program} if program and COMMAND not in config.values else {}),
             }
         return None

@@ -179,6 +179,13 @@ def test_plots_average_completed_seeds_and_name_unfinished_xps(sweep):
     assert "stroke-dasharray" in drawing
 
 
+@slow
+def test_diff_marks_the_values_of_an_unfinished_xp(sweep):
+    lines = sweep.project.xp("diff", sweep.sigs[0.1, 0], sweep.sigs[0.3, 0]).stdout.splitlines()
+    assert ["loss", "0.25", "0.0625*", "-0.1875*"] in [line.split() for line in lines]
+    assert "* from an unfinished XP" in lines
+
+
 def test_frames_give_the_state_of_an_unfinished_xp(sweep):
     steps = dora_like.histories(metrics="loss", dir=sweep.project.outputs)
     assert steps[steps.state == "STOPPED"].loss.tolist() == [0.7, 0.0625]

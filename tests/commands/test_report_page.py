@@ -325,7 +325,8 @@ def test_a_search_shows_its_best_value_over_time(project):
         launcher.search({"lr": [1.0, 2.0, 3.0, 4.0]}, metric="train.loss", mode="max",
                         trials=4, parallel=1, seed=0)
     """)
-    project.finish()
+    ranked = project.finish("--sort", "train.loss", "--best")  # The search's mode beats the name.
+    assert ranked[0]["metrics"]["train.loss"] == 4.5
     rows = project.json("ls", "g", "--sort", "ended")
     values = [row["metrics"]["train.loss"] for row in rows]
     with chromium() as opened:

@@ -24,9 +24,11 @@ from dora import argparse_main
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--text", default="")
+parser.add_argument("--login")
+WHOSE, SHARED = os.environ.get("WHOSE", "outputs"), os.environ.get("SHARED")
 
 
-@argparse_main(parser, dir=os.environ.get("WHOSE", "outputs"), shared=os.environ.get("SHARED"))
+@argparse_main(parser, dir=WHOSE, shared=SHARED, exclude=["login"])
 def main():
     pass
 """
@@ -106,9 +108,18 @@ def test_colleague_opens_a_shared_signature(project, entry):
 
 def test_the_group_can_add_entries_and_nobody_can_change_anothers(project, entry):
     shutil.rmtree(entry.parent)
-    project.run("sh", "-c", "umask 077; xp run -- --text=mine")
+    project.run("sh", "-c", "umask 007; xp run -- --text=mine")
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (entry, *entry.parents[:2])]
-    assert modes == [0o644, 0o755, 0o3775]
+    assert modes == [0o640, 0o750, 0o3775]
+
+
+def test_an_entry_has_no_excluded_argument_and_no_secret(project, entry):
+    shutil.rmtree(entry.parent)
+    project.grid("launcher(text='mine', login='me'); launcher(text='http://me:word@host')")
+    said = project.run("sh", "-c", "umask 077; xp grid g --dry_run").stderr
+    assert "its argument text holds a secret" in said and "your umask, 077" in said
+    assert list(entry.parents[1].iterdir()) == [entry.parent]
+    assert json.loads(entry.read_text()) == ["--text=mine"] and not entry.stat().st_mode & 0o077
 
 
 def test_entry_that_does_not_match_its_signature_is_refused(project, entry):

@@ -168,6 +168,23 @@ def test_a_default_that_is_a_secret_variable_is_never_recorded_and_no_drift(tmp_
     assert b"hunter2" not in b"".join(on_disk(tmp_path).values())
 
 
+@pytest.mark.parametrize("argv", [[], ["fit"]])  # A subcommand's defaults are in the delta.
+def test_a_secret_that_an_earlier_release_recorded_is_removed(tmp_path, monkeypatch, argv):
+    def registered(secret):
+        parser = argparse.ArgumentParser()
+        owner = parser.add_subparsers().add_parser("fit") if argv else parser
+        owner.add_argument("--api_key", default=secret)
+        return one(argparse_main(parser, dir=tmp_path / "out")(lambda: None), *argv).sig
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("dora_like.identity.secrets.Secrets.value", lambda _, key, value: value)
+        earlier.setenv("RELEASE", "earlier")
+        sig = registered("hunter2-first")
+    assert b"hunter2" in b"".join(on_disk(tmp_path).values())
+    assert registered("hunter2-first") == registered("hunter2-second") == sig
+    assert b"hunter2" not in b"".join(on_disk(tmp_path).values())
+
+
 def test_a_job_in_its_snapshot_survives_an_accepted_edit(tmp_path):
     saved = program(tmp_path, a=1)
     one(saved)
