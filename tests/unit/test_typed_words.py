@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dora_like.entry.command.line import CommandLine, Options
+from dora_like.entry.command.main import main
 from dora_like.entry.command.overriding import overridden
 from dora_like.grid.patterns import matches
 
@@ -61,6 +62,11 @@ def test_a_typed_keyword_gives_the_xp_that_a_grid_would(style, typed, changed):
     assert overridden(line_of(style, **keywords), typed.split()) == line_of(
         style, **keywords | changed
     )
+
+
+def test_a_raw_word_of_a_grid_beats_a_keyword_that_was_bound_before():
+    merged = main.schema.merge(line_of(lr=0.1).argv(), ["--lr=0.5", "data.txt"])
+    assert CommandLine.parse(merged).to_run("", "") == ["t.py", "data.txt", "--lr=0.5"]
 
 
 SPELLINGS = st.sampled_from(["--rate={}", "--rate {}", "-r {}", "--ra={}", "--lr={}"])

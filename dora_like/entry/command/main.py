@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.entry.command.line import RAW, SET, CommandLine, keyword_argv
+from dora_like.entry.command.overriding import with_typed_keywords
 from dora_like.entry.main import DecoratedMain
 from dora_like.identity.schema import Description, Schema
 from dora_like.registry.records import nest
@@ -29,6 +31,7 @@ class CommandSchema(Schema):
         config |= {"xp.cwd": line.options.cwd} if line.options.cwd != "." else {}
         config |= {"xp.args": shlex.join(line.raw)} if line.raw else {}
         config |= line.values(excluded=False)
+        config |= {"xp.last_args": shlex.join(line.last)} if line.last else {}
         delta, excluded = list(config.items()), line.values(excluded=True)
         return Description(
             list(argv), delta, config, config, frozenset(config), list(delta), excluded
@@ -41,8 +44,13 @@ class CommandSchema(Schema):
         return keyword_argv(values)
 
     def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:
-        line = CommandLine.parse([*argv, *(w if w.startswith(SET) else RAW + w for w in later)])
-        return line.argv()
+        for are_keywords, words in groupby(later, lambda word: word.startswith(SET)):
+            if are_keywords:
+                argv = [*argv, *words]
+            else:
+                line, rest = with_typed_keywords(CommandLine.parse(argv), list(words))
+                argv = [*line.argv(), *(RAW + word for word in rest)]
+        return CommandLine.parse(argv).argv()
 
     def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
         return list(argv)

@@ -14,24 +14,29 @@ _FLAG = re.compile(r"--?[^\W\d]")  # A negative number is none.
 
 
 def overridden(line: CommandLine, words: Sequence[str]) -> CommandLine:
-    """A word that names a keyword replaces its value, so the XP is the one that a grid would list.
-
-    Any other flag may be another name for a keyword, so it goes after them all.
-    """
-    keywords, rest, left = dict(line.keywords), [], list(words)
+    """Apply what follows `-f SIG`. A flag that names no keyword goes after them all, since it may
+    be another name for one."""
     typed = (word.partition("=")[0].removeprefix("--") for word in words)
     excluded = [key for key in typed if is_excluded(key, line.options.exclude)]
+    line, rest = with_typed_keywords(line, words, excluded)
+    flags = (n for n, word in enumerate(rest) if _FLAG.match(word) or "=" in word)
+    first = next(flags, len(rest)) if line.keywords else len(rest)
+    return replace(line, raw=[*line.raw, *rest[:first]], last=[*line.last, *rest[first:]])
+
+
+def with_typed_keywords(
+    line: CommandLine, words: Sequence[str], new_keys: Sequence[str] = ()
+) -> tuple[CommandLine, list[str]]:
+    """Let the words that name a keyword replace its value, and return the other words too."""
+    keywords, rest, left = dict(line.keywords), [], list(words)
     # A flag that was put last before may name any keyword, and would beat its new value.
-    replaceable = excluded if line.last else [*excluded, *keywords]
+    replaceable = new_keys if line.last else [*new_keys, *keywords]
     names = {key.replace("-", "_"): key for key in replaceable}
     while left:
         taken = _take(line, names, left)
         keywords.update(taken)
         rest += [] if taken else [left.pop(0)]
-    flags = (n for n, word in enumerate(rest) if keywords and (_FLAG.match(word) or "=" in word))
-    first = next(flags, len(rest))
-    raw, last = [*line.raw, *rest[:first]], [*line.last, *rest[first:]]
-    return replace(line, keywords=keywords, raw=raw, last=last)
+    return replace(line, keywords=keywords), rest
 
 
 def _take(line: CommandLine, names: dict[str, str], left: list[str]) -> dict[str, Any]:
