@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Cluster tests mostly wait, so more of them run at once than there are cores.
-JOBS ?= 6
+JOBS ?= 8
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint bench chaos matrix
+.PHONY: demo test full quick lint bench chaos matrix
 
 demo: $(VENV)/.demo
 	$(BIN)/xp grid mygrid --backend local --check
 
-test: $(VENV)/.test lint
-	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 -rs $(ARGS)
+test: $(VENV)/.dev lint
+	$(BIN)/pytest -n $(JOBS) -rsf --durations=25 $(ARGS)
+
+# All of `test`, and what takes too long for it: frameworks, MPI, TeX and more examples.
+full: $(VENV)/.full lint
+	FULL=1 $(BIN)/pytest -n $(JOBS) -rsf --durations=25 $(ARGS)
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
@@ -23,11 +27,11 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # This machine's Slurm, then 24.11 and 26.05, then both versions of NFS. It goes on after a failure.
-matrix: $(VENV)/.test
+matrix: $(VENV)/.full
 	@failed=; for choice in SUITE= SUITE=trixie SUITE=forky NFS_VERSION=3 NFS_VERSION=4.2; do \
 	  case $$choice in SUITE*) tests="cluster and not nfs";; *) tests=nfs;; esac; \
 	  echo "== $$choice"; \
-	  env CI=true $$choice $(BIN)/pytest -q -n $(JOBS) --maxschedchunk 1 -m "$$tests" $(ARGS) \
+	  env CI=true FULL=1 $$choice $(BIN)/pytest -q -n $(JOBS) -m "$$tests" $(ARGS) \
 	    || failed="$$failed $$choice"; \
 	done; test -z "$$failed" || { echo "Failed with:$$failed"; exit 1; }
 
@@ -48,7 +52,7 @@ $(VENV)/.dev: $(VENV)/.demo tests/requirements.txt
 	$(BIN)/pip install -q --no-compile -c tests/constraints.txt -e '.[all]' -r tests/requirements.txt
 	touch $@
 
-$(VENV)/.test: $(VENV)/.dev tests/requirements-recipes.txt tests/requirements-nodeps.txt
+$(VENV)/.full: $(VENV)/.dev tests/requirements-recipes.txt tests/requirements-nodeps.txt
 	$(BIN)/pip install -q --no-compile -c tests/constraints.txt -r tests/requirements-recipes.txt
 	$(BIN)/pip install -q --no-deps -r tests/requirements-nodeps.txt
 	touch $@

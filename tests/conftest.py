@@ -1,13 +1,15 @@
-"""Fixtures. Each pytest process has a cluster of its own, so cluster tests run side by side."""
+"""Fixtures. Each pytest process has a cluster that its tests share, so they run side by side."""
 
 import gc
+import itertools
 import os
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from harness import TESTS, Cluster, Project, cluster_needs
+from harness import FULL, TESTS, Cluster, Project, cluster_needs
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -30,14 +32,28 @@ gc.set_threshold(200_000)
 ON_THE_CLUSTER = [pytest.mark.cluster, pytest.mark.slow]
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # xdist and `-m` must see the marks that this adds.
+def pytest_collection_modifyitems(config, items):
+    if not FULL:
+        config.hook.pytest_deselected(items=list(filter(is_left_to_full, items)))
+        items[:] = itertools.filterfalse(is_left_to_full, items)
     for item in items:
-        if {"shared_cluster", "new_cluster"} & set(item.fixturenames):
+        if {"shared_cluster", "new_cluster", "nfs_cluster"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
             item.add_marker(pytest.mark.slow)
         if "nfs_project" in item.fixturenames:
             item.add_marker(pytest.mark.nfs)
+            item.add_marker(pytest.mark.xdist_group("nfs"))  # So that they share one cluster.
     items[:] = in_running_order(items)
+
+
+def is_left_to_full(item):
+    """A slow test of both backends runs in CI on Slurm alone, unless it is marked `local_too`."""
+    marks = {mark.name for mark in item.iter_markers()}
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("either_project")
+    return "full" in marks or (
+        backend == "project" and "slow" in marks and "local_too" not in marks
+    )
 
 
 def in_running_order(items):
@@ -57,6 +73,13 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"CI must not skip a cluster test: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """A test that calls our code in this process may set variables, as `xp` does for its jobs."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def clusters():
@@ -107,11 +130,17 @@ def slurm_project(tmp_path, cluster):
     project.close()
 
 
+@pytest.fixture(scope="session")
+def nfs_cluster():
+    for start in clusters():
+        yield start(NFS=os.environ.get("NFS_VERSION", "4.2"))
+
+
 @pytest.fixture
-def nfs_project(tmp_path, new_cluster):
+def nfs_project(tmp_path, nfs_cluster):
     """On real NFS with its default caching, of the version in NFS_VERSION."""
-    cluster = new_cluster(NFS=os.environ.get("NFS_VERSION", "4.2"))
-    project = Project(cluster.folder / "share/project", cluster, tmp_path / "scratch")
+    root = nfs_cluster.folder / "share" / tmp_path.name
+    project = Project(root, nfs_cluster, tmp_path / "scratch")
     yield project
     project.close()
 

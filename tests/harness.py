@@ -12,22 +12,43 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).resolve().parent
 REPOSITORY = TESTS.parent
 XP = str(Path(sys.executable).parent / "xp")
 # A step says this only if it takes long, and so depending on the machine.
 PROGRESS = re.compile(r"^[A-Z][^\n:]*( \(\d+ s\)|: [\d,]+ of [\d,]+)\n", re.MULTILINE)
+FULL = bool(os.environ.get("FULL"))  # `make full` sets it.
+
+
+def examples(count):
+    """Return how many of a property test's examples to run: all under `make full`, else a fifth."""
+    return count if FULL else count // 5
+
+
+def sample(cases):
+    """Return all of a long list of cases under `make full`, else every fifth."""
+    return list(cases)[:: 1 if FULL else 5]
+
+
+def in_full(*values):
+    """Return one case of a parametrized test that only `make full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def wait_until(condition, timeout=180, what=None):
     """Poll until `condition()` is truthy, and return that value."""
     deadline = time.monotonic() + timeout
     pause = 0.05
-    while not (value := condition()):
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"timed out waiting: {what() if what else condition}"
-        time.sleep(pause)
+        # A condition that runs `xp` must leave the cores to what it waits for.
+        time.sleep(max(pause, min(3 * (time.monotonic() - began), 3)))
         pause = min(pause * 1.5, 2)
-    return value
 
 
 def clean_environment():

@@ -98,7 +98,7 @@ class Lookup:
         stored = declarations.read(self.staged.registry)
         for one in self._programs:
             if not one.registry().dora.share_xps_with:
-                stored.programs[one.setting.program.partition(":")[0]] = one.setting.declared
+                stored.programs[one.setting.program.partition(":")[0]] = one.for_queries
         return stored
 
     def read_ahead(self, argvs: Iterable[Sequence[str]]) -> None:

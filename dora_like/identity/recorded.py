@@ -76,9 +76,14 @@ class Recorded:
     def registry(self) -> Registry:
         return Registry(self._schema.dora)
 
+    @property
+    def for_queries(self) -> declarations.Declarations:
+        """A table must not split XPs by a key that only the older ones have on record."""
+        return replace(self.setting.declared, excluded=list(self._schema.dora.exclude))
+
     def store_declarations(self) -> None:
         if not self._schema.dora.share_xps_with:
-            declarations.store(self.registry(), self.setting.program, self.setting.declared)
+            declarations.store(self.registry(), self.setting.program, self.for_queries)
 
     def request(self, argv: Sequence[str], extends: str = "") -> Request:
         if self._was_sent:

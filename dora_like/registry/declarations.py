@@ -20,7 +20,7 @@ from dora_like.registry.store import Registry
 class Declarations:
     added: dict[str, Any] = field(default_factory=dict)  # What XPs without the key amount to.
     renamed: dict[str, str] = field(default_factory=dict)  # Old name to new. Sections too.
-    excluded: list[str] = field(default_factory=list)  # Older XPs may have signed such keys.
+    excluded: list[str] = field(default_factory=list)  # For queries, which pass over such keys.
 
     def __bool__(self) -> bool:
         return bool(self.added or self.renamed)
@@ -76,7 +76,7 @@ def of_settings(dora: DoraConfig) -> Declarations:
         if value == "OLD_VALUE":
             problem = f"in `added`, replace OLD_VALUE with the {key} that the old runs amount to."
             raise XPError(problem)
-    declared = Declarations({}, dict(dora.renamed), list(dora.exclude))
+    declared = Declarations({}, dict(dora.renamed))
     for old in declared.renamed:
         declared.new_name(old)
     declared.added = declared.translated(flatten(dora.added))

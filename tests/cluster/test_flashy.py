@@ -3,6 +3,7 @@
 import json
 from itertools import pairwise
 
+import pytest
 from harness import states
 
 TRAIN = """
@@ -46,6 +47,7 @@ def main(cfg):
 """
 
 
+@pytest.mark.full
 def test_flashy_solver_trains_on_two_ranks_and_resumes(slurm_project):
     project = slurm_project.train(TRAIN)
     # flashy 0.0.2 pickles its config into checkpoints, which torch 2.6 and later refuse to load.

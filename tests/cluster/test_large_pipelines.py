@@ -57,6 +57,7 @@ for seed in range(3):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_long_chain_breaks_no_command(project):
     project.train().grid("""
 link = launcher(seed=-1)
@@ -72,6 +73,7 @@ for seed in range(1500):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_long_local_chain_starts_no_process_for_each_link(project):
     project.train().grid("""
 link = launcher(seed=-1, gate="never")

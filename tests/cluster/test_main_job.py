@@ -21,7 +21,7 @@ def train_rerun_and_edit(project):
     assert sorted((project.outputs / "tickets").iterdir()) == tickets
 
     project.grid(GRID + "launcher(seed=2)")
-    rows = project.finish("--check")
+    rows = project.finish("--check", "--yes")
     assert [row["attempts"] for row in rows] == [1, 1, 1]
     assert all(0 < row["metrics"]["valid.loss"] < 2 for row in rows)
     project.wait_for(first[2]["sig"], "CANCELLED")
@@ -35,17 +35,20 @@ def test_a_grid_trains_across_nodes_and_follows_its_edits(slurm_project):
     assert slurm_project.cluster.run(*accounts).split() == ["2"]
 
 
+@pytest.mark.full
 def test_the_same_grid_trains_on_slurm_24_11(new_cluster, tmp_path):
     project = Project(tmp_path / "project", new_cluster(SUITE="trixie"))
     assert "24.11" in project.cluster.run("sinfo", "--version")
     train_rerun_and_edit(project)
 
 
+@pytest.mark.full
 def test_the_same_grid_trains_on_nfs(nfs_project):
     train_rerun_and_edit(nfs_project)
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_same_grid_completes_with_no_slurm(project):
     project.env.update(XP_BACKEND=None, XP_LOCAL_CORES="6")
     (project.scratch / "bin/bash").symlink_to(shutil.which("bash"))

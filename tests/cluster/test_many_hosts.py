@@ -12,7 +12,7 @@ from distributed import (
     ends,
     finished,
 )
-from harness import XP, Project
+from harness import XP, Project, in_full
 
 LAUNCHERS = {
     "torch": [],
@@ -31,7 +31,7 @@ def own_cluster_project(tmp_path, new_cluster):
     return Project(tmp_path / "project", new_cluster()).train(DDP)
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["torch", in_full("openmpi"), in_full("slurm")])
 def test_ddp_trains_across_two_hosts(slurm_project, launcher):
     project = slurm_project.train(DDP)
     project.write("hosts", "node2 slots=2\r\nnode1:4\r\n")
@@ -62,7 +62,7 @@ def signal_the_launcher(project, launcher, signal, *toy):
     return status
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["torch", in_full("openmpi"), in_full("slurm")])
 def test_every_rank_ends_when_the_launcher_is_lost(slurm_project, launcher):
     signal_the_launcher(slurm_project, launcher, "KILL")
     assert [(a["end"], a["reason"]) for a in attempts(slurm_project)] == [
@@ -75,12 +75,14 @@ def test_ctrl_c_ends_every_rank(slurm_project):
     assert ends(slurm_project) == [(2, "cancelled")]
 
 
+@pytest.mark.full
 def test_warning_to_the_launcher_lets_every_rank_save(slurm_project):
     assert signal_the_launcher(slurm_project, "slurm", "USR2", "--polite") == 140
     assert len(slurm_project.events("stop")) == 2
     assert ends(slurm_project) == [(2, "cancelled")]
 
 
+@pytest.mark.full
 def test_plain_script_gets_torchs_variables_and_its_failure_ends_the_other_host(slurm_project):
     slurm_project.write(
         "plain.py",
@@ -105,6 +107,7 @@ def test_host_that_cannot_be_reached_is_named_with_its_line(slurm_project):
     assert not slurm_project.events()
 
 
+@pytest.mark.full
 def test_killed_worker_restarts_the_group_from_its_checkpoint(slurm_project):
     project = slurm_project.train(DDP)
     command = [XP, "run", "--min_nodes=2", "--max_restarts=1", *QUICK, "--", "--gate=gate"]
@@ -121,6 +124,7 @@ def test_killed_worker_restarts_the_group_from_its_checkpoint(slurm_project):
     assert ends(project) == [(2, "failed"), (2, "completed")]
 
 
+@pytest.mark.full
 def test_run_goes_on_without_a_lost_host_and_takes_in_a_new_one(own_cluster_project):
     project = own_cluster_project
     size = ["--min_nodes=2", "--max_nodes=3", "--rdzv_id=mine", *NOTICES_LOSS]
@@ -154,7 +158,7 @@ def test_losing_the_first_host_ends_the_others(own_cluster_project):
     "starter",
     [
         "srun -N2 -n2 -w node1,node2",
-        "mpirun --allow-run-as-root -x SCRATCH -x XP_CACHE_DIR -H node1,node2",
+        in_full("mpirun --allow-run-as-root -x SCRATCH -x XP_CACHE_DIR -H node1,node2"),
     ],
 )
 def test_hand_written_launcher_forms_one_xp(slurm_project, starter):
@@ -164,6 +168,7 @@ def test_hand_written_launcher_forms_one_xp(slurm_project, starter):
     assert ends(slurm_project) == [(2, "completed")]
 
 
+@pytest.mark.full
 def test_each_task_of_an_srun_can_be_an_agent(slurm_project):
     slurm_project.train().run(
         "srun", "-N2", "-n2", "--gpus-per-node=2", XP, "run", "-d", *QUICK, "--", "--ddp"
@@ -192,6 +197,7 @@ def test_ranks_meet_when_hostnames_resolve_to_loopback(slurm_project):
     assert [event["weight"] for event in slurm_project.events("end")] == [6, 6]
 
 
+@pytest.mark.full
 def test_torchrun_on_two_nodes_forms_one_xp(slurm_project):
     torchrun = "torchrun --nnodes=2 --node_rank=$SLURM_NODEID --master_addr=node1 -m dora_like run"
     slurm_project.train(DDP).run("srun", "-N2", "-n2", "-w", "node1,node2", "sh", "-c", torchrun)

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from faults import SMALL, assert_each_ran_once, job_ids, sweep, wait_for_starts
 from harness import XP, states, wait_until
 
@@ -52,6 +53,7 @@ launcher(fail="bad shape", before="wait_for('gate')")
     assert "toy starts" in project.xp("info", "--sig", rows[0]["sig"], "-l").stdout
 
 
+@pytest.mark.full
 def test_on_nfs_a_pull_is_told_the_size_that_a_file_has_now(nfs_project):
     project = nfs_project.train()
     project.xp("run", host="node1")
@@ -98,6 +100,7 @@ def test_on_nfs_a_requeued_job_resumes_on_a_node_that_saw_no_checkpoint(nfs_proj
     assert row["metrics"] == {"resumed_at": 1, "own": True, "host": "node1"}
 
 
+@pytest.mark.full
 def test_on_nfs_racing_submitters_give_one_job_an_xp(nfs_project):
     project, hosts = nfs_project.train(), ("node3", "node4", "node5")
     project.grid(f"""
@@ -154,6 +157,7 @@ def test_on_nfs_clear_rm_and_gc_work_while_files_are_open(nfs_project):
     assert len(list(project.outputs.glob("arrays/[!.]*"))) == 1
 
 
+@pytest.mark.full
 def test_on_nfs_a_job_runs_the_code_as_it_was_just_mended(nfs_project):
     project = nfs_project.train()
     project.write("proj/helper.py", "raise ValueError('a bug')")
@@ -191,6 +195,7 @@ while len(seen) < 10:
     project.run(sys.executable, "-c", read, timeout=200)
 
 
+@pytest.mark.full
 def test_on_nfs_early_stopping_sees_what_another_node_has_just_recorded(nfs_project):
     project = nfs_project.train()
     project.grid(f"""

@@ -1,7 +1,7 @@
 """Nodes that crash, or that cannot see the output folder."""
 
 import pytest
-from harness import TESTS, Project, wait_until
+from harness import TESTS, Project, in_full, wait_until
 from trouble import ONCE, TWO_NODES, Flock
 
 PAIR = "PartitionName=pair Nodes=node[1,4] PreemptMode=OFF"
@@ -9,7 +9,7 @@ PAIR = "PartitionName=pair Nodes=node[1,4] PreemptMode=OFF"
 NOTICES = "if attempt == 1: wait_for('crashed'); raise RuntimeError('NCCL: unhandled system error')"
 
 
-@pytest.mark.parametrize("node", ["node1", "node4"], ids=["rank_0", "rank_1"])
+@pytest.mark.parametrize("node", ["node1", in_full("node4")], ids=["rank_0", "rank_1"])
 def test_an_xp_resumes_after_a_node_crash_at_any_stage(tmp_path, new_cluster, node):
     cluster = new_cluster(NO_ACCOUNTING="1", EXTRA_CONF=PAIR)
     project = Project(tmp_path / "project", cluster).train()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import Project, wait_until
+from harness import Project, in_full, wait_until
 from trouble import HANG, ONCE, TWO_NODES, Flock, preempt
 
 PARTITIONS = """
@@ -33,7 +33,7 @@ if attempt == 1:
 """
 
 
-@pytest.mark.parametrize("conf", ["", "SlurmctldParameters=preempt_send_user_signal"])
+@pytest.mark.parametrize("conf", ["", in_full("SlurmctldParameters=preempt_send_user_signal")])
 def test_a_preempted_job_resumes_and_spends_no_budget(tmp_path, new_cluster, conf):
     cluster = new_cluster(NO_ACCOUNTING="1", EXTRA_CONF=PARTITIONS + conf)
     counted = {"count_preemption_as_failure": True, "signal_delay_s": 3}
@@ -76,6 +76,7 @@ def test_a_preempted_job_resumes_and_spends_no_budget(tmp_path, new_cluster, con
         assert "max_failures=0 is used up" in flock.infos[name]["reason"]
 
 
+@pytest.mark.full
 def test_the_preempted_demo_ends_with_the_weights_of_an_uninterrupted_run(slurm_project):
     project = slurm_project
     project.xp("init", ".")
@@ -103,6 +104,7 @@ def test_the_preempted_demo_ends_with_the_weights_of_an_uninterrupted_run(slurm_
     subprocess.run([sys.executable, "-c", compare, *last], check=True)
 
 
+@pytest.mark.full
 def test_data_loader_workers_outlive_the_warning_and_sigterm_costs_no_budget(slurm_project):
     """This cluster signals every process of a step, and torch's workers die of any SIGTERM."""
     flock = Flock(

@@ -42,6 +42,7 @@ def requeued_at(project, metric, step, warn=False):
     return sig
 
 
+@pytest.mark.full
 def test_an_unedited_script_that_logs_to_tensorboard(slurm_project):
     with_script(slurm_project, "tensorboard").grid(f"""
         {TWO_NODES}
@@ -71,6 +72,7 @@ def test_a_shell_script_saves_on_the_signal_that_it_chose(slurm_project):
     assert series(slurm_project, sig, "loss") == [(step, 0.5) for step in range(1, 6)]
 
 
+@pytest.mark.full
 def test_torchrun_needs_no_flag_with_one_task_per_node(slurm_project):
     slurm_project.write("script.py", """
         import torch, torch.distributed as dist
@@ -85,6 +87,7 @@ def test_torchrun_needs_no_flag_with_one_task_per_node(slurm_project):
     assert slurm_project.finish()[0]["metrics"] == {"ranks": 4}, slurm_project.logs()
 
 
+@pytest.mark.full
 def test_a_lightning_model(slurm_project):
     with_script(slurm_project, "lightning").env["WAITS"] = "1"
     slurm_project.train("""
@@ -101,6 +104,7 @@ def test_a_lightning_model(slurm_project):
     assert not list(slurm_project.root.glob("*/*.ckpt"))
 
 
+@pytest.mark.full
 def test_a_trainer(slurm_project):
     with_script(slurm_project, "trainer").grid(
         f"{TWO_NODES}\nlauncher.program('python script.py')()"
@@ -145,6 +149,7 @@ SHARDED = """
 """
 
 
+@pytest.mark.full
 def test_sharded_state_resumes_whole_on_any_number_of_ranks_in_one_wandb_run(slurm_project):
     project = slurm_project.train(SHARDED)
     project.env.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -186,6 +191,7 @@ def test_a_program_that_exits_0_from_its_own_handler_has_not_completed(slurm_pro
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_xp_run_with_lightnings_own_launcher(project):
     with_script(project, "lightning").write("proj/conf/config.yaml", "lr: 0.1\n")
     project.train("""

@@ -7,6 +7,7 @@ from harness import TESTS
 
 
 @pytest.mark.parametrize("library", ["lightning", "accelerate", "jax"])
+@pytest.mark.full
 def test_recipe_trains_across_two_nodes_and_its_metrics_reach_the_table(slurm_project, library):
     if not find_spec(library):
         pytest.skip("run `pip install -r tests/requirements-recipes.txt`")

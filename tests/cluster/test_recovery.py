@@ -37,6 +37,7 @@ def attempts(project, row, key="end"):
     return [one[key] for one in project.info(row["sig"])["attempt_list"]]
 
 
+@pytest.mark.full
 def test_silence_and_a_timeout_name_the_rank_that_keeps_the_others_waiting(slurm_project):
     project = slurm_project.train(STUCK)
     project.grid("launcher.slurm_(gpus=3, gpus_per_node=1)\nlauncher(), launcher(timeout=5)")
@@ -120,6 +121,7 @@ def test_a_pack_of_commands_leaves_a_broken_node(slurm_project):
     assert attempts(slurm_project, rows[0]) == ["bad_node", "completed"]
 
 
+@pytest.mark.full
 def test_on_nfs_a_users_job_comes_back_with_more_memory(nfs_project):
     project, hog = nfs_project.train(), "hog = [bytearray(b'x') * (1 << 24) for _ in range({})]"
     project.grid(f"""
@@ -171,6 +173,7 @@ def test_a_grid_that_dies_in_its_setup_or_is_cancelled_tells_too(slurm_project):
     assert told.read_text().count("has ended") == 2 and "1 cancelled" in told.read_text()
 
 
+@pytest.mark.full
 def test_what_every_node_says_or_only_a_warning_says_costs_no_node(slurm_project):
     project = slurm_project.train()
     project.write("tf.sh", "echo no CUDA-capable device is detected; echo ValueError: typo; exit 1")

@@ -70,7 +70,7 @@ def test_a_rerun_that_pushes_nothing_says_so_and_is_not_credited(trained):
 def test_code_that_changed_on_the_way_shows_everywhere(trained):
     project = trained
     fixed = version(project, 100)
-    project.xp("run", "--", "--more=1")
+    project.xp("run", "--replace_done", "--", "--more=1")
     assert commits(project)[project.sig] == f"{project.first} -> {fixed}"
     for command in (["info", "-f", project.sig], ["diff", project.sig, project.other]):
         shown = project.xp(*command).stdout
@@ -104,9 +104,9 @@ def test_rerun_redoes_what_a_filter_selects_and_keeps_the_old_work_until_gc(trai
     assert project.info(project.sig)["earlier"] == []
 
 
-def test_a_pattern_that_matches_a_longer_value_warns_and_where_sees_new_xps(project):
+def test_a_pattern_matches_a_whole_value_and_where_sees_new_xps(project):
     project.train().grid("for lr in (0.2, 0.25): launcher(lr=lr)")
-    assert "use --where lr=0.2" in project.xp("grid", "g", "lr=0.2", "--dry_run").stderr
+    assert [row["name"] for row in project.submit("lr=0.2", "--dry_run")] == ["lr=0.2"]
     project.grid("for lr in (0.1, 0.15): launcher(lr=lr)")
     assert [row["name"] for row in project.submit("--dry_run", "--where", "lr=0.1")] == [""]
 
@@ -129,7 +129,7 @@ def test_an_evaluation_deletes_no_row_and_a_resume_keeps_those_it_drops(project)
     project.xp("run")
     project.xp("run", "--", "--show")
     assert project.info("97d170e1")["metrics"]["test"] == 0.93
-    project.xp("run", "--", "--more=1")
+    project.xp("run", "--replace_done", "--", "--more=1")
     history = project.json("info", "-f", "97d170e1", "-m")["history"]
     assert [row.get("step") for row in history] == [0, 1, 2, None]
     [dropped] = project.outputs.glob("xps/*/history.dropped*")
@@ -142,7 +142,7 @@ def test_early_stopping_forgets_the_values_of_a_history_that_started_again(proje
     )
     project.env["XP_LOCAL_CORES"] = "1"
     grid = f"""
-        launcher.early_stop_("v", grace=2, factor=2).bind_(steps=0, before={pushes!r})
+        launcher.early_stop_("v", "min", grace=2, factor=2).bind_(steps=0, before={pushes!r})
         for lr in LRS: launcher(lr=lr)
     """
     project.train().grid(grid.replace("LRS", "[5]"))
@@ -181,7 +181,7 @@ def test_an_extended_xp_goes_on_from_its_parent_and_seeds_still_average(either_p
     assert commits(project)[longest["sig"]] == f"{first} -> {fixed}"
     shared = folder.with_name(longest["sig"]) / "checkpoints/000004/state.pkl"
     assert shared.stat().st_nlink == 2
-    project.xp("run", "-f", longer["sig"], "--clear")
+    project.xp("run", "-f", longer["sig"], "--clear", "--yes")
     assert project.info(longer["sig"])["made_by"][0]["sig"] == parent["sig"]
     assert files_of(folder) == work and len(project.json("ls")) == 6
     by_first, others = (

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 LIGHTNING = """
     import os, lightning, torch
     from dora_like import XPError, get_xp

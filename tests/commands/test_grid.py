@@ -82,8 +82,9 @@ def test_a_dropped_xp_is_cancelled_unless_hidden_or_in_another_grid(either_proje
     failed = project.xp("grid", "g", code=1).stderr
     assert "grids/g.py" in failed and "KeyError: 'oops'" in failed and "dora_like/" not in failed
     project.grid(body.format([3]))
-    assert "Cancelled" not in project.xp("grid", "g", "seed=3", "--no_monitoring").stderr
-    assert "Cancelled 1 XP: dropped" in project.xp("grid", "g", "--no_monitoring").stderr
+    agreeing = ("--no_monitoring", "--yes")
+    assert "Cancelled" not in project.xp("grid", "g", "seed=3", *agreeing).stderr
+    assert "Cancelled 1 XP: dropped" in project.xp("grid", "g", *agreeing).stderr
     assert project.wait_for(sigs[0], "CANCELLED")["reason"] == "dropped from the grid"
     project.open_gate()
     project.wait_for(sigs[1], "COMPLETED")

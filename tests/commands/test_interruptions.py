@@ -167,6 +167,7 @@ def test_a_warning_during_start_up_requeues_the_job(either_project):
     assert flock.finish() == {name: expected[name] for name in cases}
 
 
+@pytest.mark.local_too
 def test_failures_and_timeouts_have_separate_budgets(either_project):
     flock = Flock(
         either_project,
@@ -192,6 +193,7 @@ def test_failures_and_timeouts_have_separate_budgets(either_project):
     assert "ValueError: flaky (requeued)" in lines[1] and "completed after" in lines[2]
 
 
+@pytest.mark.local_too
 def test_a_cancelled_job_stays_cancelled(either_project):
     project = either_project
     flock = Flock(
@@ -299,6 +301,7 @@ def test_a_process_group_that_hangs_on_shutdown_does_not_hold_the_job(either_pro
     assert "did not shut down in 1 s" in project.logs()
 
 
+@pytest.mark.local_too
 def test_a_job_that_reaches_its_real_time_limit_resumes(either_project):
     # The warning is lost on a job that is still in its `setup` lines.
     late = '[ -e "$SCRATCH/late" ] || { touch "$SCRATCH/late"; sleep 48; }'

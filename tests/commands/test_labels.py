@@ -98,7 +98,7 @@ def test_labels_outlast_clear_and_writers_at_once_lose_none(project):
     writers = [project.start(XP, "tag", sig, f"t{number}") for number in range(6)]
     writers.append(project.start(XP, "note", sig, "kept"))
     assert [writer.wait() for writer in writers] == [0] * 7
-    project.xp("run", "--clear")
+    project.xp("run", "--clear", "--yes")
     info = project.info(sig)
     assert (info["tags"], info["note"]) == ([f"t{number}" for number in range(6)], "kept")
 

@@ -23,6 +23,7 @@ def cells(table):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("pdflatex") or os.environ.get("CI")), reason="needs LaTeX")
+@pytest.mark.full
 def test_tables_compile_with_any_text_and_any_number(project):
     registry, sigs = small_sweep(project)
     means = project.xp("ls", "g", "--mean_over", "seed", "--latex")

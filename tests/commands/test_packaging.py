@@ -7,7 +7,7 @@ import sysconfig
 import zipfile
 
 import pytest
-from harness import REPOSITORY
+from harness import REPOSITORY, in_full
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def clone(tmp_path):
     return clone
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", in_full("git")])
 def test_an_installed_copy_trains_a_grid(project, clone, tmp_path, source):
     pip, venv = [sys.executable, "-m", "pip"], tmp_path / "venv"
     requirement = f"git+{clone.as_uri()}"

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 from faults import assert_each_ran_once, wait_for_starts
-from harness import states, wait_until
+from harness import in_full, states, wait_until
 from trouble import preempt
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,7 @@ def test_members_are_pending_then_running_and_one_can_be_cancelled_or_dropped(ei
     project.xp("cancel", rows[0]["sig"], rows[2]["sig"])
     wait_for_starts(project, 3)
     assert states(project.submit()) == ["CANCELLED", "RUNNING", "CANCELLED", "RUNNING", "PENDING"]
-    packed(project, "slots=2", body.format([1, 4])).submit()
+    packed(project, "slots=2", body.format([1, 4])).submit("--yes")
     wait_for_starts(project, 4)
     project.open_gate()
     assert states(project.finish()) == ["COMPLETED"] * 2
@@ -179,9 +179,9 @@ RANDOM = """
     [
         ("", 1, 2),
         ("random.seed(0), numpy.random.seed(0), torch.manual_seed(0)", 2, 1),
-        ("WEIGHTS = torch.rand(1)", 2, 2),
-        ("threading.Thread(target=time.sleep, args=[600], daemon=True).start()", 2, 2),
-        ("class Augment: kept = [numpy.random.default_rng()]", 2, 2),
+        in_full("WEIGHTS = torch.rand(1)", 2, 2),
+        in_full("threading.Thread(target=time.sleep, args=[600], daemon=True).start()", 2, 2),
+        in_full("class Augment: kept = [numpy.random.default_rng()]", 2, 2),
     ],
 )
 def test_one_import_serves_all_where_a_fork_is_safe(project, line, importers, draws):
@@ -231,7 +231,7 @@ def test_no_xp_gets_what_the_import_kept_for_another(project, line, value):
         ("OUT, IN = mp.Pipe(False)", "(1 + OUT.poll(), IN.send(0))[0]"),
         ("TMP = tempfile.TemporaryFile(buffering=0)", "TMP.write(b'.') and TMP.tell()"),
         ("SEEN = mp.Manager().list()", "SEEN.append(0) or len(SEEN)"),
-        ("import torch; SUM = torch.zeros(1).share_memory_()", "SUM.add_(1)"),
+        in_full("import torch; SUM = torch.zeros(1).share_memory_()", "SUM.add_(1)"),
     ],
 )
 def test_no_xp_sees_what_another_wrote_to_the_imports_shared_objects(project, line, value):
@@ -306,6 +306,7 @@ def test_each_xp_sees_its_own_devices_and_pays_its_share(slurm_project, slots, d
     assert info["gpu_hours"] == pytest.approx(hours * 8 / slots, abs=1e-6)
 
 
+@pytest.mark.full
 def test_one_slot_may_span_nodes(slurm_project):
     job = "launcher.slurm_(gpus=4)\n"
     body = "launcher(ddp=True), launcher(fail='on one', fail_rank=3, gate='gate'), launcher(seed=1)"
@@ -337,6 +338,7 @@ def test_preempted_members_resume(slurm_project):
     assert [ends(project, row) for row in project.finish()] == [["preempted", "completed"]] * 2
 
 
+@pytest.mark.full
 def test_a_pack_on_nfs(nfs_project):
     project = packed(
         nfs_project.train(),

@@ -79,7 +79,7 @@ def test_replacing_a_parent_resubmits_its_waiting_children(either_project):
         ("launcher.after(launcher.after('97d170e1')(seed=1))()", "wait for each other"),
         ("launcher.after('abcdef12')()", "nothing will run"),
         ("launcher.after(3)()", "g.py:6: after() takes"),
-        ("launcher.early_stop_('loss', mode='best')", "g.py:6: early_stop_: mode='best'"),
+        ("launcher.early_stop_('loss', mode='best')", "g.py:6: mode='best' must be"),
     ],
 )
 def test_a_graph_that_cannot_run_is_refused_before_anything_is_submitted(project, body, message):

@@ -118,7 +118,7 @@ def test_launch_and_run_need_no_project_and_an_edited_script_is_said(bare):
     bare.write("echo.py", ECHO + "    sys.exit(4)\n")
     again = bare.xp("launch", "--", "python", "echo.py", "--lr", "1").stderr
     assert "echo.py has changed since 1 XP ran it" in again
-    bare.xp("run", "-f", row["sig"], code=4)
+    bare.xp("run", "-f", row["sig"], "--replace_done", code=4)
     assert len(bare.info(row["sig"])["scripts"]["echo.py"]) == 2
     (bare.root / "sub").mkdir()
     bare.xp("run", "--", "sh", "-c", "touch here", cwd="sub")

@@ -106,6 +106,7 @@ CASES = {
 }
 
 
+@pytest.mark.full
 def test_one_table_of_filters_holds_for_ls_and_for_the_page(project):
     _, sigs = odd_sweep(project)
     project.env["TZ"] = "JST-9"  # The reader is in another zone, and means the page's times.

@@ -159,6 +159,7 @@ def test_the_page_shows_what_ls_does_and_keeps_text_as_text(project):
         assert report.page.is_hidden("#searches") and report.page.is_hidden("#metric")
 
 
+@pytest.mark.full
 def test_choosing_copying_and_going_back_with_keyboard_mouse_and_finger(project):
     _, sigs = odd_sweep(project)
     file = page_of(project, "g", "--sort", "valid.loss")
@@ -320,6 +321,7 @@ def test_means_group_extended_xps_and_config_groups_as_ls_does(project):
             assert report.table("#means") == in_ls and {row["count"] for row in in_ls} == {count}
 
 
+@pytest.mark.full
 def test_a_search_shows_its_best_value_over_time(project):
     project.train().grid("""
         launcher.search({"lr": [1.0, 2.0, 3.0, 4.0]}, metric="train.loss", mode="max",

@@ -54,10 +54,10 @@ def ran(done):
     return done.stdout.rpartition("ran ")[2].split()
 
 
-def pasted(project, sig, cwd="."):
+def pasted(project, sig, cwd=".", flag=""):
     """Checks that the line runs that XP. Returns it, and the rest of what the program printed."""
     line = project.json("info", "-f", sig, cwd=cwd)["command"]
-    found, *rest = ran(project.run("sh", "-c", line, cwd=cwd))
+    found, *rest = ran(project.run("sh", "-c", line.replace(" run", f" run {flag}", 1), cwd=cwd))
     assert found == sig, line
     return line, *rest
 
@@ -112,7 +112,7 @@ def test_every_kind_of_xp_that_a_grid_lists(project):
         launcher.program(evaluate)(lr=2.0)
         launcher.program("sh work.sh", style="key=value")(lr=1, text="a 'b'")
     """)
-    lines = [pasted(project, row["sig"])[0] for row in project.finish()]
+    lines = [pasted(project, row["sig"], flag="--replace_done")[0] for row in project.finish()]
     assert lines[3] == "xp --main_module proj.other:evaluate run -- --lr=2.0" and len(lines) == 5
 
 

@@ -78,6 +78,7 @@ def test_agents_can_meet_at_an_endpoint_and_restart_together(project, backend):
 
 
 @pytest.mark.skipif(not shutil.which("etcd"), reason="run `apt-get install etcd-server`")
+@pytest.mark.full
 def test_etcd_serves_as_the_backend_and_its_absence_or_loss_is_one_message(project):
     endpoint = f"127.0.0.1:{free_port()}"
     run = ["run", "--ddp_workers=1", *QUICK, "--rdzv_endpoint", endpoint]
@@ -98,6 +99,7 @@ def test_etcd_serves_as_the_backend_and_its_absence_or_loss_is_one_message(proje
     await_death(project, [worker["pid"]])
 
 
+@pytest.mark.full
 def test_host_that_joins_spends_no_restart_though_workers_lose_their_peers(project):
     def start(*flags):
         size = ["--min_nodes=2", "--max_nodes=3"]

@@ -158,7 +158,8 @@ def test_failures_and_nan_are_bad_points_and_stopped_trials_are_never_the_best(p
     code += "\\nif xp.cfg.seed == 1: xp.cfg.lr = float('nan')"
     code += "\\nif xp.cfg.seed > 1: xp.cfg.lr = xp.cfg.seed"
     before = (
-        f"launcher.early_stop_('train.loss', factor=2)\nlauncher.bind_(steps=4, before=\"{code}\")"
+        "launcher.early_stop_('train.loss', 'max', factor=2)\n"
+        f'launcher.bind_(steps=4, before="{code}")'
     )
     searching(project.train(), "trials=9, mode='max', sampler='qmc'", "{'seed': range(8)}", before)
     by_seed = dict(zip(sigs(rows := project.finish()), started(project, "seed"), strict=True))
@@ -175,7 +176,7 @@ def test_it_stops_if_the_first_trials_fail_or_lack_the_metric_and_retry_goes_on(
     assert "stopped, since its first 5 trials all failed" in line and "FileNotFoundError" in line
     project.write("fixed", "")
     assert states(project.finish("--retry")) == ["COMPLETED"] * 7
-    searching(project, "trials=20", metric="train.los", name="h")
+    searching(project, "trials=20, mode='min'", metric="train.los", name="h")
     done = project.xp("grid", "h", "--check", "-i", "0.02", code=1)
     assert "never reported train.los. Did you mean train.loss?" in done.stdout.replace("'", "")
     assert states(project.submit(name="h")) == ["COMPLETED"] * 5
@@ -193,7 +194,7 @@ def test_cancelling_a_trial_spares_the_search_and_cancelling_the_grid_ends_it(ei
     project.submit("--retry")
     wait_for_starts(project, 3)
     project.grid(HEAD + "launcher()")  # The search is dropped.
-    assert states(project.finish()) == ["COMPLETED"]
+    assert states(project.finish("--yes")) == ["COMPLETED"]
     await_no_job(project)
     assert Counter(states(project.json("ls"))) == {"CANCELLED": 2, "COMPLETED": 1}
 
@@ -306,6 +307,7 @@ def test_the_worst_case_counts_every_trial(project):
     assert not list(project.outputs.glob("searches/*/*")) + list(project.outputs.glob("tickets/*"))
 
 
+@pytest.mark.full
 def test_a_search_on_nfs(nfs_project):
     before = "launcher.slurm_(gpus=2, mem_per_gpu=0.3, one_task_per_node=True)"
     project = searching(nfs_project.train(), "trials=8, parallel=2", before=before)

@@ -5,6 +5,7 @@ from harness import REPOSITORY
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_tutorials_commands_do_what_it_says(project):
     blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/tutorial.md").read_text(), re.S)
     done = project.run("bash", "-euo", "pipefail", "-c", "".join(blocks))

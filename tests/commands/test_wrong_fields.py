@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from faults import sweep, wait_for_starts
-from harness import states
+from harness import sample, states
 
 from dora_like.cli import main
 
@@ -24,7 +24,7 @@ def test_any_one_wrong_field_spoils_its_own_row_at_most(project, monkeypatch, ca
     before = {path: path.read_text() for path in own.rglob("*.json")}
     assert {"final.json", "job.json", "start.json", "outcome.json"} < {p.name for p in before}
     for path, text in before.items():
-        for key, value in ((key, value) for key in json.loads(text) for value in WRONG):
+        for key, value in sample((key, value) for key in json.loads(text) for value in WRONG):
             for other, original in before.items():
                 other.write_text(original)
             if path.name != "final.json":  # Or it would hide the attempts.

@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 from editable import KINDS, OPTIONS, Editable
+from harness import examples
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -314,5 +315,5 @@ def by_key(config):
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=60, stateful_step_count=20)
+TestEdits.settings = settings(max_examples=examples(60), stateful_step_count=20)
 TestEdits.pytestmark = [pytest.mark.slow]

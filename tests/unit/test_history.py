@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from harness import examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -164,7 +165,7 @@ ACTIONS = st.one_of(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(st.lists(ACTIONS, max_size=20))
 def test_readers_old_and_new_always_see_what_the_program_wrote(actions):
     with tempfile.TemporaryDirectory() as folder:

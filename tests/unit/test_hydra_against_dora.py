@@ -4,6 +4,7 @@ import gzip
 import json
 
 import pytest
+from harness import sample
 from hydra_apps import PROJECTS, fixture_schema
 
 from dora_like.identity.names import name_of
@@ -22,7 +23,7 @@ def test_the_recording_is_large_and_varied():
 @pytest.mark.parametrize("project", ["plain", "nested", "linked"])
 def test_signatures_and_names_are_doras(project):
     schema = fixture_schema(project)
-    for case in (case for case in ANSWERED if case["project"] == project):
+    for case in sample(case for case in ANSWERED if case["project"] == project):
         argv = case["argv"] if "argv" in case else schema.to_argv(case["values"])
         delta = schema.describe(argv).delta
         assert (name_of(delta), signature(delta)) == (case["name"], case["sig"]), argv

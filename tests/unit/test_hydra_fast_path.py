@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from harness import FULL, examples
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -112,7 +113,7 @@ def test_the_fast_path_gives_what_hydra_composes(project, tmp_path, monkeypatch)
     def by_hydra(argv):
         return deepcopy(composed(*last_wins(argv)))
 
-    @settings(max_examples=100)
+    @settings(max_examples=100 if FULL else 40)
     @given(argument_lists(project))
     def check(argv):
         with monkeypatch.context() as patch:
@@ -131,14 +132,16 @@ def test_the_fast_path_gives_what_hydra_composes(project, tmp_path, monkeypatch)
 
     monkeypatch.setattr(Composed, "patched", counted)
     check()
-    assert sum(shortcuts) >= 15, "too few examples took the fast path to prove anything"
+    assert sum(shortcuts) >= (15 if FULL else 3), (
+        "too few examples took the fast path to prove anything"
+    )
 
 
 @given(
     st.sampled_from(["a", "+a.b", "++_x.y1", "null.a"]),
     st.text('0123456789.e-+_"a ', max_size=6) | st.text(max_size=6).map('"{}"'.format),
 )
-@settings(max_examples=500)
+@settings(max_examples=examples(500))
 def test_the_quick_parser_agrees_with_hydras(key, text):
     line = f"{key}={text}"
     hydras = outcome(lambda: OverridesParser.create().parse_override(line).value())

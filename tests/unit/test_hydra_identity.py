@@ -5,6 +5,9 @@ from hydra_apps import Conf
 
 from dora_like.entry.main import DecoratedMain
 from dora_like.identity.lookup import Drift
+from dora_like.report import entries
+from dora_like.report.listing import list_means
+from dora_like.report.query import Query
 
 LINKED = "lr: ${misc.base}\nmisc: {base: 1, log: 1}\ndora: {exclude: ['misc.*']}"
 
@@ -53,3 +56,5 @@ def test_excluded_arguments_that_reach_a_list_share_a_hash_and_no_folder(tmp_pat
     main = program(tmp_path, LINKED.replace("${misc.base}", "['${misc.base}']"))
     [first, second], _ = grid(main, "misc.base=2", "misc.base=3")
     assert second.startswith(first) and second != first
+    listed = list_means(Query().run(entries.load(main.registry)), ["misc.log"], []).json()
+    assert sorted(row["sigs"] for row in listed) == [[first], [second]]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from harness import examples
 from hydra import compose, initialize_config_dir, version
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -278,7 +279,7 @@ VALUES = st.recursive(
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(VALUES)
 @example([False, None, -1, 1e-8, float("-inf"), float("nan"), "${a b", "$a\\", "é\n", ""])
 def test_a_launchers_value_arrives_as_given(value):

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from harness import examples
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
@@ -385,5 +386,5 @@ class Edits(RuleBasedStateMachine):
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=100, stateful_step_count=25)
+TestEdits.settings = settings(max_examples=examples(100), stateful_step_count=25)
 TestEdits.pytestmark = [pytest.mark.slow]

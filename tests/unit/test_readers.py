@@ -262,6 +262,7 @@ def test_kills_of_the_copier_at_any_point_lose_and_double_nothing(tmp_path_facto
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_memory_does_not_grow_with_the_file(tmp_path):
     peaks = []
     for count in (5_000, 40_000):

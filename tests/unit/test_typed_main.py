@@ -8,7 +8,8 @@ from typing import Any, Literal, NewType
 
 import pydantic
 import pytest
-from hypothesis import given
+from harness import examples
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dora_like import XPError, typed_main
@@ -196,6 +197,7 @@ def test_required_and_ambiguous_fields_are_named():
 
 @pytest.mark.slow
 @both
+@settings(max_examples=examples(100))
 @given(
     note=st.none() | st.text() | st.sampled_from(["none", '"a"', "--lr", "3"]),
     sizes=st.lists(st.integers()),
