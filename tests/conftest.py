@@ -51,9 +51,8 @@ def is_left_to_full(item):
     """A slow test of both backends runs in CI on Slurm alone, unless it is marked `local_too`."""
     marks = {mark.name for mark in item.iter_markers()}
     backend = getattr(item, "callspec", None) and item.callspec.params.get("either_project")
-    return "full" in marks or (
-        backend == "project" and "slow" in marks and "local_too" not in marks
-    )
+    slow_here = backend == "project" and "slow" in marks
+    return "full" in marks or (slow_here and "local_too" not in marks)
 
 
 def in_running_order(items):
