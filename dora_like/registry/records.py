@@ -6,6 +6,7 @@
 
 import json
 import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -77,7 +78,22 @@ class Config:
         values = self.all_resolved() if resolved else self.values
         if self.added or self.removed:
             values = {k: v for k, v in {**values, **self.removed}.items() if k not in self.added}
-        return declared.translated(values)
+        found = declared.translated(values)
+        if len(found) < len(values):
+            found |= {
+                declared.new_name(k): values[k] for k in self.followed_arguments() & {*values}
+            }
+        return found
+
+    def followed_arguments(self) -> set[str]:
+        """Return the keys that an argument set and that another key interpolates.
+
+        Even an excluded one changes the experiment then, so it must keep XPs apart in a mean.
+        """
+        texts = [text for text in map(str, self.values.values()) if "${" in text]
+        words = set(re.findall(r"\w+", " ".join(texts)))
+        typed = {word.partition("=")[0].lstrip("+") for word in self.argv} & self.values.keys()
+        return {key for key in typed if not words.isdisjoint(key.split("."))}
 
     def amounts_to(self, declared: Declarations, resolved: bool = False) -> dict[str, Any]:
         """With the declared value of each key that it lacks, unless an attempt had another."""

@@ -6,10 +6,12 @@ which hold no secret, so that a new column or label cannot leak one.
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import fields, replace
 from typing import Any
 
+from dora_like.errors import XPError
 from dora_like.identity import secret_defaults
 from dora_like.identity.secret_defaults import SecretDefaults
 from dora_like.identity.secrets import HIDDEN, SHORTEST, named_words
@@ -92,11 +94,20 @@ class ShownEntry(Entry):
         config = self._entry.read_config(sig)
         parts = ("values", "resolved", "removed", "later", "local")
         changes: dict[str, Any] = {part: self._values(getattr(config, part)) for part in parts}
+        changes["values"] |= self._masked_arguments(config)
         return replace(config, **changes)
+
+    def _masked_arguments(self, config: Config) -> dict[str, Any]:
+        keys = sorted(filter(self._is_excluded, config.followed_arguments()))
+        return {key: self._masks.of(key, config.values[key], HIDDEN) for key in keys}
 
     def config(self) -> dict[str, Any]:
         """It may come from Hydra's own file, if only Dora has written the folder."""
-        config = self._values(self._entry.config())
+        whole = self._entry.config()
+        config = self._values(whole)
+        if len(config) < len(whole):
+            with suppress(XPError):
+                config |= self._masked_arguments(self._entry.read_config(self.sig))
         self.problem = self.problem or self.withheld.text(self._entry.problem)
         return config
 

@@ -6,6 +6,7 @@ from hydra_apps import Conf
 from dora_like.entry.main import DecoratedMain
 from dora_like.identity.lookup import Drift
 from dora_like.report import entries
+from dora_like.report.for_others import for_others
 from dora_like.report.listing import list_means
 from dora_like.report.query import Query
 
@@ -56,5 +57,16 @@ def test_excluded_arguments_that_reach_a_list_share_a_hash_and_no_folder(tmp_pat
     main = program(tmp_path, LINKED.replace("${misc.base}", "['${misc.base}']"))
     [first, second], _ = grid(main, "misc.base=2", "misc.base=3")
     assert second.startswith(first) and second != first
-    listed = list_means(Query().run(entries.load(main.registry)), ["misc.log"], []).json()
-    assert sorted(row["sigs"] for row in listed) == [[first], [second]]
+
+
+@pytest.mark.parametrize("link", ["${misc.base}", "['${misc.base}']"])
+def test_a_mean_never_joins_xps_that_an_excluded_argument_made_different(tmp_path, link):
+    main = program(tmp_path, LINKED.replace("${misc.base}", link) + "\nseed: 0")
+    argvs = [f"misc.base={b} seed={s} misc.log={s}" for b in (2, 3) for s in (1, 2)]
+    sigs, _ = grid(main, *argvs)
+    found = Query().run(entries.load(main.registry))
+    shown = for_others(found, main.dora.is_excluded)
+    for one in (found, shown):
+        rows = list_means(one, ["seed"], []).json()
+        assert {frozenset(r["sigs"]) for r in rows} == {frozenset(sigs[:2]), frozenset(sigs[2:])}
+    assert {row["arguments"]["misc.base"] for row in rows} == {"<hidden>", "<hidden 2>"}
