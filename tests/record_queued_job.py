@@ -32,7 +32,12 @@ def record(project, release):
     project.xp("run", "--", "--lr=0.5", "--steps=0", f"--before={PICKLES}")
     job_id = project.submit()[0]["job_id"].partition("_")[0]
     project.run("scontrol", "write", "batch_script", job_id, "queued.sh")
-    for path in [project.root / "queued.sh", *project.outputs.rglob("*.json")]:
+    make_portable(project)
+
+
+def make_portable(project):
+    """Put placeholders for this machine's paths in the batch scripts and the records."""
+    for path in [*project.root.glob("*.sh"), *project.outputs.rglob("*.json")]:
         text = re.sub(rf"{re.escape(sys.prefix)}/bin/python[\d.]*", "@PYTHON@", path.read_text())
         path.write_text(text.replace(str(project.root), "@ROOT@"))
 

@@ -8,7 +8,6 @@ what the release said of them all. `queued` has jobs that Slurm holds, with thei
 """
 
 import json
-import re
 import sys
 import tarfile
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from harness import TESTS, Cluster, Project
 from laptop import Laptop
+from record_queued_job import make_portable
 
 PROGRAM = """
 import argparse, os, pickle
@@ -112,9 +112,7 @@ def record_queued(project):
     for receipt in project.outputs.glob("tickets/*/receipt.json"):
         [job_id] = json.loads(receipt.read_text())["ids"]
         project.run("scontrol", "write", "batch_script", job_id, f"{receipt.parent.name}.sh")
-    for path in [*project.root.glob("*.sh"), *project.outputs.rglob("*.json")]:
-        text = re.sub(rf"{re.escape(sys.prefix)}/bin/python[\d.]*", "@PYTHON@", path.read_text())
-        path.write_text(text.replace(str(project.root), "@ROOT@"))
+    make_portable(project)
 
 
 def main(name, release):

@@ -80,9 +80,8 @@ class Config:
             values = {k: v for k, v in {**values, **self.removed}.items() if k not in self.added}
         found = declared.translated(values)
         if len(found) < len(values):
-            found |= {
-                declared.new_name(k): values[k] for k in self.followed_arguments() & {*values}
-            }
+            followed = self.followed_arguments() & values.keys()
+            found |= {declared.new_name(key): values[key] for key in sorted(followed)}
         return found
 
     def followed_arguments(self) -> set[str]:
