@@ -11,10 +11,11 @@ from contextlib import suppress
 from typing import Any
 
 from dora_like import console, env, readers
-from dora_like.attempt import purpose
+from dora_like.attempt import effects
 from dora_like.backends import get_backend
 from dora_like.backends.protocol import NotInstalled
 from dora_like.errors import XPError
+from dora_like.identity import secret_digests
 from dora_like.process import machine
 from dora_like.registry import pushes
 from dora_like.registry.attempts import (
@@ -22,7 +23,6 @@ from dora_like.registry.attempts import (
     Attempt,
     Outcome,
     Start,
-    attempt_numbers,
     create_attempt,
     own_attempt,
     read_attempts,
@@ -49,6 +49,7 @@ def new_start(argv: list[str], excluded: dict[str, Any], holder: int = 0, **fiel
     pid = holder or os.getpid()
     fields.setdefault("user", machine.username())
     fields.setdefault("machine", machine.fingerprint())
+    fields.setdefault("secrets", secret_digests.of_the_environment(fields["user"]))
     started = machine.process_started(pid)
     return Start(
         machine.hostname(), pid, started, list(argv), excluded, notes_pushes=True, **fields
@@ -109,8 +110,7 @@ def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) ->
         env.ATTEMPT.set(attempt.folder)
         if attempts and attempts[-1].outcome is None:  # Before the program can rewrite its files.
             readers.copy_the_rest(registry, attempts[-1], completed=False)
-        if not start.token:
-            purpose.note_work(registry, attempt)
+        effects.note_work(registry, attempt, attempts)
     return attempt
 
 
@@ -204,8 +204,7 @@ def link_latest(registry: Registry, sig: str) -> None:
 
 def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
     readers.copy_the_rest(registry, attempt, completed=outcome.end == "completed")
-    if not attempt.start.token:
-        purpose.settle(registry, attempt, outcome)
+    effects.settle(registry, attempt, outcome)
     try:
         History(f"{registry.folder(attempt.sig)}/{registry.dora.history}").export()
     except (XPError, OSError) as error:
@@ -220,8 +219,7 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
 def close_killed(registry: Registry, run: Attempt, why: str) -> None:
     """Give an outcome to an attempt outside a job, whose process is known to be gone."""
     run.outcome = Outcome("failed", why, ended=run.last_sign_of_life(registry))
-    if run.number == attempt_numbers(registry, run.sig)[-1]:
-        purpose.settle(registry, run, run.outcome)
+    effects.settle(registry, run, run.outcome)
     with suppress(CannotWrite):
         run.end(run.outcome)
 

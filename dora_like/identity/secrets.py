@@ -1,9 +1,9 @@
 """What a secret is, and how it is taken out of a value or a text.
 
-There is one rule. A value is a secret by the name that it stands under, or as the password of a
-URL. That name may be a variable's, an argument's, a key of a dict, or the left of `name=value` in
-a longer text. A secret that has been seen once is then known wherever else it appears.
-docs/identity.md has the rule as a table.
+There is one rule. A value is a secret by the name that it stands under, or as the part of a URL
+that grants access. That name may be a variable's, an argument's, a key of a dict, or the left of
+`name=value` in a longer text. A secret that has been seen once is then known wherever else it
+appears. docs/identity.md has the rule as a table.
 """
 
 import json
@@ -21,7 +21,8 @@ _SHORTEST_END = 4  # What is left of a secret where a text was cut says little i
 
 _SURE_ENDINGS = ("secret", "password", "passwd", "passphrase", "apikey", "accesskey", "secretkey")
 # These words also name ordinary things, so the word before them decides, or else the value.
-_AMBIGUOUS = ("key", "token", "pass", "pwd", "pat", "auth", "authorization", "credentials")
+_SURE_AFTER_A_LOGIN = ("key", "token", "pass", "pw", "pwd", "pat")
+_AMBIGUOUS = (*_SURE_AFTER_A_LOGIN, "auth", "authorization", "cred", "credential", "credentials")
 _OF_A_LOGIN = """
     access admin anthropic api auth aws azure bearer bot client comet database db ftp gh github
     gitlab hf hub huggingface ldap login mail mysql neptune oauth openai pg postgres proxy redis
@@ -38,20 +39,27 @@ _ABOUT_A_SECRET = "dir endpoint env file folder id name path type uri url var"
 _WORDS_OF_A_NAME = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WORD = re.compile(r"[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{2,15})*(?:\d{1,4}[A-Za-z]{0,3})?")
 _NO_VALUE = re.compile(r"(?s)(?i:none|null|true|false)|[?*]*|\$[A-Z_]+|.*\$\{.*|\$\(.*|<hidden.*")
-_MENTION = r"key|token|secret|pass|pwd|pat\b|auth|credentials|bearer"
-_MAY_HOLD_ONE = re.compile(rf"(?i){_MENTION}|@")
-_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+_MENTION = r"key|token|secret|pass|pwd|pw\b|pat\b|auth|cred|bearer"
+_MAY_HOLD_ONE = re.compile(rf"(?i){_MENTION}|@|sig(?:nature)?=")
+_URL_LOGIN = re.compile(r"://(?P<user>[^\s/:@]*)(?::(?P<password>[^\s/]*))?@")
+# Outside a URL's query, `sig` is an XP's signature.
+_URL_SIGNATURE = re.compile(r"(?i)[?&](?:[\w-]{0,40}[_-])?sig(?:nature)?=([\w%+/=~.-]{9,})")
 # It only looks ahead at the value, since one that is no secret may hold the next name.
 _NAME_IN_A_TEXT = re.compile(
     rf"""(?ix) (?P<opened>['"]?) (?<![\w.-]) (?P<name>[\w.-]{{0,80}}?(?:{_MENTION})[\w-]{{0,40}})
     (?P<sign> \\?['"]?[ ]?[=:][ ]? | [ ]+ )"""
 )
 _VALUE_IN_A_TEXT = re.compile(r"""\\?(['"])((?:\\.|[^\\\n])*?)\\?\1|([^\s,;&'")\]}]+)""")
+_GROUP_IN_A_TEXT = re.compile(r"[\[{][^\]}]{0,4000}")
+_ITEM = re.compile(r"""[^\s,:'"\\\[{]+""")
 
+# Editors and people name a copy by adding to both ends, as in `..env.swp` or `prod.env.old`.
 _PRIVATE_NAME = re.compile(
-    r"(?i)(?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)"
-    r"(?:\.env(?:[._-].*)?|.+\.env|\.envrc|\.netrc|\.pgpass|id_(?:[rd]sa|ecdsa|ed25519)(?:_sk)?"
-    r"|.+\.(?:p12|pfx|ppk))"
+    r"""(?ix) (?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)
+    (?: \.env[._-].*
+      | (?!.*\.(?:pub|ya?ml|json|toml)$)
+        (?: .*\.(?:env|envrc|netrc|pgpass|p12|pfx|ppk) | [.\#]*id_(?:[rd]sa|ecdsa|ed25519) )
+        (?: [._~\#\ (-].* )? )"""
 )
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\[rn])+[\w+/-]")
 _LARGEST_KEY_FILE = 1 << 16
@@ -64,19 +72,30 @@ class _Verdict(Enum):
     """What a name says of its value."""
 
     ORDINARY = 0
-    SECRET_IF_RANDOM = 1
-    SECRET_UNLESS_A_MARKER = 2  # A tokenizer's tokens look like `<|im_end|>` or `[MASK]`.
-    SECRET = 3
+    SECRET_IF_GENERATED = 1  # `tokens` may be a count, and `keys` the names of a model's layers.
+    SECRET_IF_RANDOM = 2
+    SECRET_UNLESS_A_MARKER = 3  # A tokenizer's tokens look like `<|im_end|>` or `[MASK]`.
+    SECRET = 4
 
 
 @lru_cache(maxsize=4096)
 def _judge(name: str) -> _Verdict:
-    words = ["", "", *map(str.lower, _WORDS_OF_A_NAME.findall(name))]
+    words = _words(name)
     verdict = _judge_ending(*words[-2:])
-    if verdict is _Verdict.ORDINARY and words[-1] not in _ABOUT_A_SECRET.split() and words[2:]:
-        is_one_of_several = _judge_ending(*words[-3:-1]) is _Verdict.SECRET  # As HF_TOKEN_WRITE.
-        return _Verdict.SECRET_IF_RANDOM if is_one_of_several else verdict
+    if verdict is not _Verdict.ORDINARY or words[-1] in _ABOUT_A_SECRET.split() or not words[2:]:
+        return verdict
+    if _judge_ending(*words[-3:-1]) is _Verdict.SECRET:  # As in HF_TOKEN_WRITE.
+        return _Verdict.SECRET_IF_RANDOM
+    # A list or a section passes its name on to what it holds, as in `api_keys` or `tokens.hf`.
+    for part in name.split("."):
+        before, last = _words(part)[-2:]
+        if {_judge_ending(before, one) for one in (last, last.removesuffix("s"))} != {verdict}:
+            return _Verdict.SECRET_IF_GENERATED
     return verdict
+
+
+def _words(name: str) -> list[str]:
+    return ["", "", *map(str.lower, _WORDS_OF_A_NAME.findall(name))]
 
 
 def _judge_ending(before: str, last: str) -> _Verdict:
@@ -84,7 +103,7 @@ def _judge_ending(before: str, last: str) -> _Verdict:
         return _Verdict.SECRET
     if last not in _AMBIGUOUS or before in _OF_DATA.split():
         return _Verdict.ORDINARY
-    if before in _OF_A_LOGIN.split() and last in ("key", "token", "pass", "pwd", "pat"):
+    if before in _OF_A_LOGIN.split() and last in _SURE_AFTER_A_LOGIN:
         return _Verdict.SECRET
     return _Verdict.SECRET_UNLESS_A_MARKER if last == "token" else _Verdict.SECRET_IF_RANDOM
 
@@ -107,6 +126,8 @@ def is_secret(name: str, value: Any) -> bool:
         return True
     if len(value) < SHORTEST or value.lstrip().startswith(("<", "[", "/", "~/", "./", "../")):
         return False
+    if verdict is _Verdict.SECRET_IF_GENERATED:
+        return looks_generated(value)
     return verdict is _Verdict.SECRET_UNLESS_A_MARKER or _looks_random(value)
 
 
@@ -115,14 +136,29 @@ def _looks_random(text: str) -> bool:
     return not all(map(_WORD.fullmatch, parts))
 
 
+def looks_generated(text: str) -> bool:
+    """Return True if it has a long random part, which a number or a class's name does not."""
+    return any(
+        _looks_random(part) and not part.isdigit() and (len(part) >= 20 or not part.isalpha())
+        for part in re.findall(r"[A-Za-z\d]{12,}", text)
+    )
+
+
 def _named_in(text: str) -> Iterator[Span]:
     """Yield the places of the secrets that the text itself shows to be secrets."""
     if not _MAY_HOLD_ONE.search(text):
         return
-    for url in _URL_PASSWORD.finditer(text):
-        if not _NO_VALUE.fullmatch(url[1]):
-            yield url.span(1)
+    for url in _URL_LOGIN.finditer(text):
+        if looks_generated(url["user"]) and not _NO_VALUE.fullmatch(url["user"]):
+            yield url.span("user")
+        if not _NO_VALUE.fullmatch(url["password"] or ""):
+            yield url.span("password")
+    yield from (signature.span(1) for signature in _URL_SIGNATURE.finditer(text))
     for named in _NAME_IN_A_TEXT.finditer(text):
+        if named["sign"].strip() and (group := _GROUP_IN_A_TEXT.match(text, named.end())):
+            for item in _ITEM.finditer(text, *group.span()):
+                if looks_generated(item[0]) and is_secret(named["name"], item[0]):
+                    yield item.span()
         if not (value := _VALUE_IN_A_TEXT.match(text, named.end())):
             continue
         start, end = value.span(2 if value[1] else 3)
@@ -165,6 +201,14 @@ def texts_in(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def long_texts_in(value: Any) -> list[str]:
+    """Return the texts in JSON data that are long enough to hold a known secret."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items if type(item) is not float for text in long_texts_in(item)]
+    return [value] if isinstance(value, str) and len(value) >= SHORTEST else []
+
+
 def named_words(argv: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Yield each value in a list of arguments with the name before it, as far as that can be told
     without the program's parser. A flag that has no `=` comes first with the value True."""
@@ -196,7 +240,11 @@ class Secrets:
 
     def with_those_in(self, pairs: Iterable[tuple[str, Any]]) -> "Secrets":
         """Return this very object if these named values hold no new secret."""
-        found = {text for pair in pairs for text in found_in(*pair) if len(text) >= SHORTEST}
+        return self.including(text for pair in pairs for text in found_in(*pair))
+
+    def including(self, texts: Iterable[str]) -> "Secrets":
+        """Return this very object if it knows all of these."""
+        found = {text for text in texts if len(text) >= SHORTEST}
         return self if found <= self.known else Secrets(self.known | found)
 
     def value(self, name: str, value: Any) -> Any:
@@ -278,7 +326,7 @@ def _replaced(text: str, spans: list[Span]) -> str:
 
 
 def is_private_name(path: str) -> bool:
-    """Return True if the file's name is that of a `.env`, or of a usual file of keys."""
+    """Return True if the file's name is that of a `.env`, a usual file of keys, or their copy."""
     return bool(_PRIVATE_NAME.fullmatch(os.path.basename(path))) and not path.endswith(_CODE)
 
 

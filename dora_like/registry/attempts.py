@@ -56,6 +56,8 @@ class Start:
     slot: int | None = None  # Of a pack's job.
     asked: dict[str, float] = field(default_factory=dict)  # A rank's `memory_gb` and `cpus`.
     evaluates: bool = False  # Then it saves no checkpoint, and never completes the XP.
+    secrets: list[str] = field(default_factory=list)  # See identity/secret_digests.py.
+    is_training: bool = False  # A grid or `--replace_done` says so, even if it trains nothing.
 
 
 @dataclass
@@ -96,6 +98,7 @@ class Outcome:
     stopped_by: list[str] = field(default_factory=list)
     node: str = ""  # One that it blames.
     changed: str = ""  # Outside a job: one of the files of earlier work that it changed.
+    trained_nothing: bool = False  # It is a job that only looked at a completed XP.
 
     def __post_init__(self) -> None:
         self.cause = self.cause or cause_in(self.reason)
@@ -163,6 +166,11 @@ class Attempt:
             if may_be_sound or not disk.refresh(self.folder):
                 raise
             self.damage = str(error)
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether its excluded arguments are those of a training."""
+        return not (self.start.evaluates or (self.outcome and self.outcome.trained_nothing))
 
     def all_ranks_succeeded(self) -> bool:
         return [report.result for report in self.reports()] == ["ok"] * self.start.world_size
