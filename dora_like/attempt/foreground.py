@@ -46,6 +46,7 @@ def run(
     *,
     force: bool = False,
     evaluates: bool = False,
+    is_training: bool = False,
     commit: dict[str, Any] | None = None,
     supervisor: Supervisor | None = None,
 ) -> Any:
@@ -64,7 +65,7 @@ def run(
             start = new_start(
                 registry, xp, commit, holder=os.getppid() if supervisor else pid, forced=force,
                 world_size=spec.world_size, gpus=count_gpus(spec), launch=launch_id(),
-                evaluates=evaluates,
+                evaluates=evaluates, is_training=is_training,
             )  # fmt: skip
             attempt = claim.take(registry, xp.sig, start)
         if supervisor:

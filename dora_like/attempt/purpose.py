@@ -4,13 +4,12 @@ A result that a job made, or that is tagged, is replaced only if the user says s
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dora_like.backends import allocation
 from dora_like.errors import XPError
-from dora_like.registry import changes, files, jobs, labels, records
+from dora_like.registry import changes, jobs, labels, records
 from dora_like.registry.attempts import (
     Attempt,
     Outcome,
@@ -80,7 +79,8 @@ def prior_work(registry: Registry, sig: str) -> PriorWork | None:
     by_a_job &= is_complete
     if not (by_a_job or ((is_complete or tags) and changes.stamps(registry, sig))):
         return None
-    maker = last if last and is_complete else next(reversed(trainings), None)
+    makers = [one for one in trainings if one.has_trained]
+    maker = last if last and is_complete and last.has_trained else next(reversed(makers), None)
     record = None if maker else records.read_record(registry, sig)
     excluded = maker.start.excluded if maker else record.excluded if record else {}
     return PriorWork(excluded, is_complete, by_a_job, tags)
@@ -103,38 +103,3 @@ def _is_requeued(trainings: Sequence[Attempt]) -> bool:
         return False
     last = trainings[-1].start
     return (last.cluster, last.job_id) == (job.cluster, job.job_id) and last.restart < job.restart
-
-
-def note_work(registry: Registry, attempt: Attempt) -> None:
-    """Record the work that an attempt finds, once it has the claim."""
-    sig = attempt.sig
-    changes.forget_found(registry, sig)
-    if attempt.start.evaluates:
-        found = changes.of_the_training(registry, sig, read_attempts(registry, sig))
-    else:
-        found = changes.stamps(registry, sig)
-    changes.note_found(registry, sig, found)
-
-
-def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
-    """Add to the outcome of an attempt outside a job what became of the work that it found."""
-    with suppress(files.DamagedFile, files.CannotWrite):
-        changed = changes.changed_since(registry, attempt)
-        outcome.changed = (changed or [""])[0]
-        if attempt.start.evaluates:
-            if not outcome.is_success:
-                changes.withdraw_rows(registry, attempt)
-        elif changed == [] and outcome.is_success and _has_new_arguments(registry, attempt):
-            # It only looked, as one with an excluded `show=true` does.
-            attempt.amend(replace(attempt.start, evaluates=True))
-    changes.forget_found(registry, attempt.sig)
-
-
-def _has_new_arguments(registry: Registry, attempt: Attempt) -> bool:
-    """Return True if the XP was trained before, and never with these excluded arguments."""
-    earlier = [
-        one.start.excluded
-        for one in read_attempts(registry, attempt.sig)
-        if one.number < attempt.number and not one.start.evaluates
-    ]
-    return bool(earlier) and attempt.start.excluded not in earlier

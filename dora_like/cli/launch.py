@@ -52,7 +52,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
         lookup.check()
     slurm, rules = _slurm(args, main, argv, xp.sig), options.rules(args)
     parents = tuple(sorted({*_parents(main.registry, xp.sig), extends} - {""}))
-    wanted = [Wanted(xp, slurm, parents, in_full=False)]
+    wanted = [Wanted(xp, slurm, parents, from_a_grid=False)]
     submission = Submission(
         main, lookup, project.root, wanted, wanted, "", args.backend or "", not args.no_git_save
     )

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
             _restart(args, main.registry, xp)
             main.init_xp(xp)
         elif args.evaluates:
-            console.say(f"xp: evaluating XP {xp.sig}. Its checkpoints and its state stay.")
+            console.say(f"xp: evaluating XP {xp.sig}. The training's files cannot be changed.")
     elif restarts:
         args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
     if not (elastic or args.git_save):
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
         attempt = partial(
             foreground.run, main.registry, xp, partial(main.run_xp, xp), force=args.force,
             commit=git.describe(root, main.dora.dir), supervisor=supervisor,
-            evaluates=args.evaluates,
+            evaluates=args.evaluates, is_training=args.replace_done,
         )  # fmt: skip
         return foreground.exit_status(attempt, main.dora.shutdown_timeout)
     spec = replace(_run_spec(args, main, xp, root), elastic=elastic)
@@ -177,6 +177,7 @@ def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path)
         main.target, xp.sig, xp.argv, xp.excluded, settings, str(root), os.getcwd(),
         {**git.describe(root, dora.dir), "code": code}, code, args.force, console.verbose,
         master_addr=args.master_addr, master_port=args.master_port, evaluates=args.evaluates,
+        is_training=args.replace_done,
     )  # fmt: skip
 
 

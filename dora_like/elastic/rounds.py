@@ -46,7 +46,7 @@ class Rounds:
         run = self._run
         start = foreground.new_start(
             self._registry, run.xp, run.git, launch=launch, forced=run.force,
-            world_size=me.workers, evaluates=run.evaluates,
+            world_size=me.workers, evaluates=run.evaluates, is_training=run.is_training,
         )  # fmt: skip
         self.attempt = claim.take(self._registry, run.sig, start)
         claim.link_latest(self._registry, run.sig)

@@ -51,6 +51,7 @@ class RunSpec:
     master_addr: str | None = None
     master_port: int | None = None
     evaluates: bool = False
+    is_training: bool = False
 
     @cached_property
     def xp(self) -> XP:

@@ -21,9 +21,11 @@ from dora_like.readers.naming import Metric, metric_for
 from dora_like.readers.sources import Source
 from dora_like.registry import disk, files, journal, pushes, steps
 from dora_like.registry.attempts import Attempt
+from dora_like.registry.changes import EVALUATION
 from dora_like.registry.history import History, spare_name
 from dora_like.registry.rows import encode_line
 from dora_like.registry.store import Registry
+from dora_like.runtime.evaluation import trainings_metrics
 
 _BATCH = 2000  # Points that are held in memory.
 _CHECKED_BYTES = 256
@@ -229,7 +231,7 @@ class Copier:
         cutoffs: dict[str, float],
     ) -> Metric | None:
         """The metric of this tag, unless a newer stream or another kind of file reports it."""
-        new = Metric(tag.strip("/").replace("/", "."), source.folder, source.kind, self._id)
+        new = Metric(self._name(tag), source.folder, source.kind, self._id)
         known = self._progress.metrics.setdefault(new.tag, [])
         before = [one.name for one in known]
         metric = metric_for(new, known)
@@ -246,6 +248,15 @@ class Copier:
                 cutoffs[metric.name], metric.reached = step, step
         metric.stream, metric.folder, metric.attempt = cursor.stream, source.folder, self._id
         return metric
+
+    def _name(self, tag: str) -> str:
+        """An evaluation's value never takes the place of the training's."""
+        name = tag.strip("/").replace("/", ".")
+        if not self._attempt.start.evaluates:
+            return name
+        taken = trainings_metrics(self._attempt.folder, self._folder)
+        names = {name, *(one.name for one in self._progress.metrics.get(name, ()))}
+        return name if taken.isdisjoint(names) else f"{EVALUATION}.{name}"
 
     def _note_rewrite(self, renamed: bool = False) -> None:
         """The stored cursors stay as they are, since the batch's rows are still to be written."""

@@ -77,6 +77,7 @@ class Ticket:
     nodes: int = 1  # Of each job.
     families: list[dict[str, str]] = field(default_factory=list)  # For a pack, each like `parents`.
     search: str = ""  # The one from which a pack's jobs add `members`, under the lock.
+    from_a_grid: bool = True
 
     @property
     def size(self) -> int:

@@ -10,8 +10,11 @@ from typing import Any
 
 from dora_like import env
 from dora_like.errors import XPError
-from dora_like.registry import changes, files
+from dora_like.process.ranks import rank
+from dora_like.registry import changes, files, spares
 from dora_like.registry.attempts import Start, read_attempts
+from dora_like.registry.rows import Row, flatten
+from dora_like.registry.steps import nested
 from dora_like.registry.store import Registry
 
 _REMOVING = {"os.rename": 2, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1}  # Their paths.
@@ -40,6 +43,21 @@ def refuse_if_evaluating(xp_folder: files.PathLike, deed: str) -> None:
         )
 
 
+def beside_the_training(xp_folder: files.PathLike, row: Row) -> Row:
+    """Return an evaluation's row, in which the training's metrics have names of their own."""
+    taken, flat = trainings_metrics(env.ATTEMPT.get(), os.fspath(xp_folder)), flatten(row)
+    if taken.isdisjoint(flat):
+        return row
+    return nested({f"{changes.EVALUATION}.{k}" if k in taken else k: v for k, v in flat.items()})
+
+
+@functools.lru_cache(maxsize=16)
+def trainings_metrics(attempt: str, xp_folder: str) -> frozenset[str]:
+    """Return the names to which this evaluation must give no value. They hold while it runs."""
+    found = changes.read_found(xp_folder)
+    return frozenset(n for n in (found.metrics if found else ()) if not n.startswith("xp."))
+
+
 @contextmanager
 def guarding(registry: Registry, sig: str) -> Iterator[None]:
     """In an evaluation, fail a call that would overwrite or delete one of the training's files."""
@@ -49,13 +67,16 @@ def guarding(registry: Registry, sig: str) -> Iterator[None]:
         return
     top, own = os.path.realpath(folder), int(os.path.basename(env.ATTEMPT.get()))
     attempts = [one for one in read_attempts(registry, sig) if one.number <= own]
-    names = [Path(name) for name in changes.of_the_training(registry, sig, attempts)]
+    kept = [n for n in changes.of_the_training(registry, sig, attempts) if not spares.is_note(n)]
+    names = list(map(Path, kept))
     _install_hooks()
     _guarded.append((folder, {str(top / p) for name in names for p in (name, *name.parents)}))
     try:
         yield
     finally:
         _guarded.pop()
+    for name in spares.replaced(registry, sig, kept) if rank() == 0 else ():
+        refuse_if_evaluating(folder, f"overwrite or delete {name}")  # As a command may have.
 
 
 @functools.cache

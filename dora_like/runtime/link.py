@@ -28,7 +28,7 @@ from dora_like.registry.rows import (
 )
 from dora_like.runtime import turns
 from dora_like.runtime.annotations import ANNOTATION, Annotator
-from dora_like.runtime.evaluation import is_evaluating
+from dora_like.runtime.evaluation import beside_the_training, is_evaluating
 
 _SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
 _ALWAYS_COMPARED = 256  # Rows. See `_only_grew`.
@@ -197,7 +197,10 @@ class Link:
             with self._turn():
                 self.load()
                 known = set(map(_without_annotation, self.history))
-                return self._only_add([r for r in rows if _without_annotation(r) not in known])
+                assert self.history_file
+                new = [row for row in rows if _without_annotation(row) not in known]
+                new = [beside_the_training(self.history_file.parent, row) for row in new]
+                return self._only_add([r for r in new if _without_annotation(r) not in known])
         with self._turn(replaces=True):
             self._presumed = None
             if not self._only_grew(history):
@@ -213,10 +216,11 @@ class Link:
         return self.history_file is not None and is_evaluating(self.history_file.parent)
 
     def _only_add(self, rows: list[Row], step: float | None = None) -> None:
+        assert self.history_file
         if not self._loaded:
             self.load()
         for row in rows:
-            self._add(row, step)
+            self._add(beside_the_training(self.history_file.parent, row), step)
 
     def _only_grew(self, history: Sequence[Mapping[str, Any]]) -> bool:
         """Judging by its last old rows. To compare all rows at every step would be quadratic, so

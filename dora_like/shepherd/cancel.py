@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from dora_like.attempt import claim, purpose
+from dora_like.attempt import claim, effects
 from dora_like.backends import get_backend
 from dora_like.console import plural
 from dora_like.errors import XPError
@@ -208,8 +208,7 @@ def _give_up(registry: Registry, sheep: Sheep) -> bool:
     for attempt in lost:
         ended = attempt.last_sign_of_life(registry) or time.time()
         outcome = Outcome("cancelled", _GIVEN_UP, ended=ended)
-        if not attempt.start.token:
-            purpose.settle(registry, attempt, outcome)
+        effects.settle(registry, attempt, outcome)
         attempt.end(outcome)
     return bool(lost)
 

@@ -56,7 +56,7 @@ class Wanted:
     slurm: SlurmConfig
     parents: tuple[str, ...] = ()
     stop_rule: StopRule | None = None
-    in_full: bool = True  # False where it is not known whether a grid wants it stopped.
+    from_a_grid: bool = True  # Otherwise it is not known whether a grid wants it stopped.
     entry: Entry | None = None
     pack: Pack | None = None
     feed: Feed | None = None
@@ -140,7 +140,7 @@ def decide(
         if rules.replace_done:
             return act(Verb.SUBMIT, f"{state.lower()}, and --replace_done")
         has_its_rule = str(wanted.stop_rule) in sheep.stopped_by
-        if state is State.STOPPED and wanted.in_full and not has_its_rule:
+        if state is State.STOPPED and wanted.from_a_grid and not has_its_rule:
             return act(Verb.SUBMIT, "stopped by a rule that this grid does not have")
         return act(Verb.KEEP, state.lower())
     changes = differences(sheep, wanted, freed)

@@ -102,7 +102,7 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
             XP(registry.dora, sig, member["argv"], xp.delta, member["excluded"]),
             SlurmConfig(**known_settings(SlurmConfig(), ticket.slurm)),
             tuple(ticket.parents_of(position)),
-            in_full=False,
+            from_a_grid=False,
             entry=entries.setdefault(repr(settings), Entry(*settings)),
             pack=Pack(**ticket.pack) if ticket.pack else None,
         )

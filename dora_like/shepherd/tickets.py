@@ -51,6 +51,7 @@ def new_ticket(
         parents={parent.xp.sig: parent.version for parent in parents},
         code=codebase.code,
         git=codebase.git,
+        from_a_grid=members[0].from_a_grid,
     )
     if pack := members[0].pack:
         feed = members[0].feed or Feed("")

@@ -60,7 +60,8 @@ class RunningJob:
         return claim.new_start(
             self.argv, self.excluded, holder, git=code, log=ticket.log_pattern(self.log_name),
             token=ticket.token, job_id=self.job_id, restart=self.restart, backend=ticket.backend,
-            user=ticket.user, cluster=cluster, launch=self.launch, **fields,
+            user=ticket.user, cluster=cluster, launch=self.launch, is_training=ticket.from_a_grid,
+            **fields,
         )  # fmt: skip
 
     def close_dead(self, attempt: Attempt) -> Outcome:

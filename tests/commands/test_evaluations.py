@@ -1,9 +1,10 @@
 """A finished result is replaced only on request, and an evaluation leaves it as it is."""
 
+import os
 import sys
 
 import pytest
-from harness import states
+from harness import XP, states
 
 pytestmark = pytest.mark.slow
 
@@ -11,6 +12,7 @@ TRAIN = """
     import argparse, os
     from dora_like import argparse_main, get_xp
 
+    BUG = os.environ.get("BUG")
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--do", default="")
@@ -38,6 +40,7 @@ EVALUATE = """
         get_xp().link.push_metrics({"test": get_xp().checkpoints.load_latest()})
 """
 EVALUATOR = ("-P", "proj", "--main_module", "evaluate")
+LOOKING = "--do=xp.checkpoints.load_latest(); xp.link.push_metrics({'test': 1}); assert not BUG"
 
 
 def trained(project, **options):
@@ -82,6 +85,7 @@ def test_a_jobs_result_is_replaced_only_with_a_flag(either_project):
 
 def test_an_evaluation_adds_rows_and_files_and_replaces_none(project):
     sig = trained(project)
+    (large := project.outputs / f"xps/{sig}/large.bin").write_bytes(bytes(2 << 20))
     scoring = "(xp.folder / 'score.txt').write_text('1'); xp.link.push_metrics({'test': 1}, step=0)"
     for _ in range(2):
         project.xp("run", "--", f"--do={scoring}")
@@ -96,9 +100,63 @@ def test_an_evaluation_adds_rows_and_files_and_replaces_none(project):
     project.xp("run", "--", "--do=xp.link.update_history([{'acc': 0.1}, {'extra': 2}])")
     assert result(project, sig) == after(3, {"test": 1}, {"test": 1}, {"extra": 2})
 
-    project.xp("run", "--", "--do=os.system(f'echo junk > {xp.folder}/model.txt')")
-    assert project.info(sig)["reason"] == "an evaluation has replaced model.txt"
+    junk = "--do=os.system(f'echo junk > {xp.folder}/model.txt')"
+    assert "cannot overwrite or delete" in project.xp("run", "--", junk, code=1).stderr
+    project.xp("run", "--", "--do=xp.link.push_metrics({'acc': 0.9, 'test': 2})")
+    added = {"test": 1}, {"test": 1}, {"extra": 2}, {"evaluation": {"acc": 0.9}, "test": 2}
+    assert result(project, sig) == after(3, *added)
+
+    project.xp("run", "--", f"--do=os.system('chmod u+w {large}; echo junk > {large}')")
+    assert project.info(sig)["reason"] == "an evaluation has replaced large.bin"
     assert states(project.submit()) == ["FAILED"]
+
+
+AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+COMMAND = """
+    import json, os, pathlib, sys
+
+    folder, words = pathlib.Path(sys.argv[1]), " ".join(sys.argv[2:])
+    (folder / "args.json").write_text(json.dumps(words))
+    with open(folder / "notes.txt", "a") as notes:
+        notes.write("started\\n")
+    if "test_only" in words:
+        print("step 0 loss 9.5")
+        sys.exit()
+    print("step 0 loss 2", "step 1 loss 1", sep="\\n")
+    (folder / "weights.bin").write_text(words * (1 << 20))
+    if "die" in words:
+        os.killpg(0, 9)
+"""
+
+
+def test_a_command_that_evaluates_leaves_the_trainings_curve_and_files(project):
+    project.write("train.py", COMMAND)
+    project.grid(r"""
+        pattern, excluded = r"step (?P<step>\d+) loss (?P<loss>\S+)", ["test_only", "how"]
+        launcher.program("python train.py {folder}", exclude=excluded, metrics=pattern)(lr=1)
+    """)
+    [sig] = (row["sig"] for row in project.finish())
+    folder = project.outputs / "xps" / sig
+
+    def work():
+        paths = folder / "args.json", folder / "weights.bin"
+        return [(path.read_text(), path.stat().st_mode) for path in paths]
+
+    before = work()
+    project.xp("run", "-f", sig, "--", "--test_only")
+    info = project.json("info", "--sig", sig, "--metrics")
+    assert info["history"] == [{"loss": 2}, {"loss": 1}, {"evaluation": {"loss": 9.5}}]
+    assert work() == before and (folder / "notes.txt").read_text() == "started\n" * 2
+    assert "test_only" in (folder / ".xp/attempts/2/written/args.json").read_text()
+
+    again = XP, "run", "-f", sig, "--", "--how=again"
+    project.run(*again, code=1)
+    assert "PermissionError" in project.run(*AS_A_USER, *again, code=1).stderr
+    assert work() == before
+    project.start(XP, "run", "-f", sig, "--", "--how=die").wait()
+    project.xp("run", "-f", sig, "--", "--test_only")
+    [row] = project.json("ls")
+    assert work() == before and (row["state"], row["metrics"]["loss"]) == ("COMPLETED", 1)
 
 
 def test_an_evaluation_cannot_overwrite_a_model_with_torch_or_in_an_agent(project):
@@ -121,10 +179,23 @@ def test_only_its_own_program_completes_an_xp(project):
 
 def test_a_run_that_only_looks_does_not_complete_a_failed_run(project):
     project.train(TRAIN).xp("run", code=1, env={"FAIL_AFTER": "2"})
-    project.xp("run", "--", "--do=print(xp.checkpoints.load_latest())")
+    project.xp("run", "--", LOOKING, code=1, env={"BUG": "1"})
+    assert "does not complete" in project.xp("run", "--", LOOKING).stderr
     assert states(project.json("ls")) == ["FAILED"]
     project.xp("run", "--", "--epochs=4")
     assert states(project.json("ls")) == ["COMPLETED"]
+
+
+def test_a_job_that_only_looks_completes_nothing_unless_a_grid_lists_it(either_project):
+    project = either_project
+    sig = trained(project, env={"FAIL_AFTER": "3"})
+    project.xp("launch", "--retry", "--check", "--", LOOKING, code=1)
+    assert "trained nothing" in project.info(sig)["reason"]
+    project.grid("launcher(epochs=2)")  # Only the end of the program is left to do.
+    project.finish("--retry", "--check")
+
+    project.xp("launch", "--replace_done", "--check", "--", LOOKING)
+    assert "evaluating" in project.xp("run", "--", LOOKING).stderr
 
 
 def test_a_killed_run_that_changed_a_completed_xp_leaves_it_failed(project):

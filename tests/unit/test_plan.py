@@ -43,7 +43,7 @@ def wanted(one, gpus=2, **fields):
 )
 def test_each_row_of_the_submit_rules(state, gpus, resubmitted_with):
     one = sheep(state)
-    asked = wanted(one, gpus, in_full=False)
+    asked = wanted(one, gpus, from_a_grid=False)
     assert decide(one, asked, SubmitRules()).verb is Verb.KEEP
     sends = {r for r in RULES if decide(one, asked, SubmitRules(**{r: True})).verb in SENDS}
     assert sends == resubmitted_with

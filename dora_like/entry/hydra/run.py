@@ -38,6 +38,7 @@ from dora_like.entry.hydra.tree import content
 from dora_like.identity.secrets import Secrets
 from dora_like.process.ranks import rank
 from dora_like.registry.files import write_whole
+from dora_like.runtime.evaluation import is_evaluating
 
 _OWN_COMMANDS = {
     "-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-m", "--multirun", "-i", "--info",
@@ -91,7 +92,7 @@ def run(function: Callable[..., Any], cfg: DictConfig, folder: Path) -> Any:
             stack.callback(os.chdir, started_in)
         job.working_dir = os.getcwd()
         configure_log(own.job_logging, own.verbose)
-        if own.output_subdir is not None and rank() == 0:
+        if own.output_subdir is not None and rank() == 0 and not is_evaluating(folder):
             _save(folder / own.output_subdir, job.cfg, own)
         stack.enter_context(env_override({env.ORIGINAL_DIR.name: typed_in, **own.job.env_set}))
         callbacks.on_job_start(config=cfg, task_function=function)

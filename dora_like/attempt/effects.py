@@ -1,0 +1,115 @@
+"""What an attempt has done to the work that it found, and what follows for its XP.
+
+An evaluation's writes over the training's files are undone. A run with new excluded arguments that
+trains nothing, such as one with `test_only=true`, does not complete an unfinished XP.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from dora_like import console
+from dora_like.registry import changes, files, jobs, records, spares
+from dora_like.registry.attempts import Attempt, Outcome, have_completed, read_attempts
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import COMMAND
+
+_TRAINED_NOTHING = "it had other excluded arguments than the training, and trained nothing"
+
+
+def note_work(registry: Registry, attempt: Attempt, earlier: Sequence[Attempt]) -> None:
+    """Record the work that an attempt finds, once it has the claim."""
+    sig, start = attempt.sig, attempt.start
+    if earlier and (left := changes.read_found(registry.folder(sig))):
+        _put_back(registry, earlier[-1], left)  # That attempt was killed, or is being overridden.
+        changes.forget_found(registry, sig)
+    may_only_look = _has_new_arguments(attempt, earlier)
+    if start.token and not may_only_look:
+        return
+    if start.evaluates and start.forced:
+        stamps = {}  # The training may be going on beside it, and its writes must stay.
+    elif start.evaluates:
+        stamps = changes.of_the_training(registry, sig, [*earlier, attempt])
+    else:
+        stamps = changes.stamps(registry, sig)
+    found = changes.Found(attempt.number, stamps)
+    if start.evaluates or may_only_look:
+        changes.note_metrics(registry, sig, earlier, found)
+    if start.evaluates:
+        sizes = {name: size for name, (size, _) in stamps.items()}
+        found.modes = spares.modes_to_restore(registry, sig, sizes)
+    if stamps or found.metrics:
+        changes.write_found(registry, sig, found)
+    if start.evaluates:
+        record = records.read_record(registry, sig)
+        is_a_command = bool(record and COMMAND in dict(record.delta))
+        spares.keep(registry, sig, list(stamps), found.modes, is_guarded=not is_a_command)
+
+
+def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
+    """Add to an attempt's outcome what became of the work that it found."""
+    if attempt.start.token and attempt.number == 1:
+        return
+    with suppress(files.DamagedFile, files.CannotWrite):
+        found = changes.read_found(registry.folder(attempt.sig))
+        if found is None or found.attempt != attempt.number:
+            return
+        if attempt.start.evaluates:
+            _settle_evaluation(registry, attempt, outcome, found)
+        else:
+            _settle_training(registry, attempt, outcome, found)
+        changes.forget_found(registry, attempt.sig)
+
+
+def _put_back(registry: Registry, attempt: Attempt, found: changes.Found) -> list[str]:
+    aside = f"{attempt.folder}/written"
+    try:
+        return spares.put_back(registry, attempt.sig, list(found.stamps), found.modes, aside)
+    except OSError as error:
+        raise files.cannot_write(registry.folder(attempt.sig), error) from None
+
+
+def _settle_evaluation(
+    registry: Registry, attempt: Attempt, outcome: Outcome, found: changes.Found
+) -> None:
+    at_risk = found.stamps.keys() - _put_back(registry, attempt, found)
+    lost = [name for name in changes.changed_since(registry, attempt.sig, found) if name in at_risk]
+    outcome.changed = next(iter(lost), "")
+    if not outcome.is_success:
+        changes.withdraw_rows(registry, attempt)
+
+
+def _settle_training(
+    registry: Registry, attempt: Attempt, outcome: Outcome, found: changes.Found
+) -> None:
+    sig, start = attempt.sig, attempt.start
+    changed = changes.changed_since(registry, sig, found)
+    earlier = [one for one in read_attempts(registry, sig) if one.number < attempt.number]
+    is_done = outcome.end == "completed"
+    if not start.token:
+        outcome.changed = next(iter(changed), "")
+    if not _has_new_arguments(attempt, earlier):
+        return
+    if changes.has_trained(registry, attempt, found, changed):
+        job = None if start.token or not is_done else jobs.read_job(registry, sig)
+        if job and not have_completed(earlier, None):
+            why = "its job had other excluded arguments, so the XP is not COMPLETED yet"
+            console.say(f"XP {sig}: {why}. `--retry` takes it on from here.", "note: ")
+        return
+    was_done = next(one for one in reversed(earlier) if not one.start.evaluates).completes(None)
+    if was_done and is_done and start.token:
+        outcome.trained_nothing = True
+    elif (was_done and is_done) or not start.is_training:
+        attempt.amend(replace(start, evaluates=True))
+        outcome.changed = ""
+        if is_done and start.token:
+            outcome.end, outcome.reason = "failed", _TRAINED_NOTHING
+        elif is_done and not was_done:
+            advice = "If that was all that was left to do, add --replace_done"
+            console.say(f"this run does not complete XP {sig}: {_TRAINED_NOTHING}. {advice}.")
+
+
+def _has_new_arguments(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
+    """Return True if the XP was trained before, and never with these excluded arguments."""
+    known = [one.start.excluded for one in earlier if one.has_trained]
+    return bool(known) and attempt.start.excluded not in known
