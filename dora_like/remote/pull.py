@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +16,12 @@ import msgspec
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import files, grids, pulled
-from dora_like.registry.history import History
 from dora_like.registry.pulled import Copy, Pulled, Seen, Source, Stamps
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import SIGNATURE, Registry
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.remote.inventory import Inventory, Listed, stamp
+from dora_like.remote.losses import EARLIER, Change, Losses, compare
 from dora_like.remote.proxy import Command, Proxy
 
 _SOME_FILES_FAILED = (23, 24)  # rsync's statuses. A running XP deletes old checkpoints.
@@ -51,7 +51,8 @@ def pull(
         with open(folder / ".lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             files.write_whole(folder / ".gitignore", b"*\n")
-            return _Pull(folder, _ask(proxy, [*argv, "--", *targets])).run(proxy.connection)
+            inventory = _ask(proxy, [*argv, "--", *targets])
+            return _Pull(folder, inventory, checkpoints).run(proxy.connection)
     except OSError as error:
         raise files.cannot_write(error.filename or folder, error) from None
 
@@ -83,9 +84,13 @@ def _differs(name: str, had: Stamps, listed: dict[str, str]) -> bool:
     return listed.get(name) != (had[name][0] if name in had else None)
 
 
+def _without(listed: dict[str, str], names: Collection[str]) -> dict[str, str]:
+    return {name: there for name, there in listed.items() if name not in names}
+
+
 class _Pull:
-    def __init__(self, folder: Path, inventory: Inventory) -> None:
-        self._inventory, self._time = inventory, time.time()
+    def __init__(self, folder: Path, inventory: Inventory, checkpoints: bool) -> None:
+        self._inventory, self._time, self._has_checkpoints = inventory, time.time(), checkpoints
         earlier = files.read_if_sound(Source, folder / pulled.RECORD)
         self._source = Source(inventory.xps, inventory.history, earlier.files if earlier else {})
         self._copy, self._top = Copy(folder, self._source), os.path.realpath(folder)
@@ -93,6 +98,7 @@ class _Pull:
         self._summary = Summary(str(folder), list(inventory.listed))
         self._with_old_checkpoints: list[str] = []
         self._last_copies: list[str] = []  # The XPs whose work is gone from the remote.
+        self._set_aside_in: list[str] = []
 
     def run(self, connection: Connection) -> Summary:
         inventory = self._inventory
@@ -107,6 +113,13 @@ class _Pull:
         if wanted:
             self._fetch(connection, sorted(set(wanted)))
         self._write_source()
+        cut_short = [
+            name
+            for name in self._changed(inventory.files, self._source.files)
+            if name in self._source.files
+            and compare(f"{self._top}/{name}", f"{self._incoming}/{name}") is Change.CUT_SHORT
+        ]
+        inventory.files = _without(inventory.files, cut_short)
         self._source.files |= self._place(inventory.files, self._source.files)
         self._write_source()
         with console.Progress("Updating the copy", len(before)) as progress:
@@ -126,6 +139,11 @@ class _Pull:
             console.say(
                 f"The work of {console.plural(len(lost), 'XP')}, such as {lost[0]}, is gone from "
                 f"{connection.remote.name}. The copy keeps it as it was."
+            )
+        if aside := self._set_aside_in:
+            console.say(
+                f"The work of {console.plural(len(aside), 'XP')} was replaced on "
+                f"{connection.remote.name}. What was pulled before is kept, as in {aside[0]}."
             )
         if old := self._with_old_checkpoints:
             console.warn(
@@ -163,19 +181,26 @@ class _Pull:
             path = self._copy.own_file(sig, pulled.RECORD_OF_AN_XP)
             files.write_record(self._checked(path), msgspec.to_builtins(record))
 
-        starts = [name for name in {*before.files, *listed.files} if name.endswith("/start.json")]
-        has_lost = any(_differs(n, before.files, listed.files) for n in starts if n in before.files)
-        gone = before.files.keys() - listed.files.keys()
-        has_lost |= any(name.endswith(self._irreplaceable) for name in gone)
-        signs = [*starts, *(n for n in listed.files if n.endswith(("/job.json", "/record.json")))]
-        has_news = any(_differs(n, before.files, listed.files) for n in signs if n in listed.files)
-        if has_lost and not has_news and before.seen.status not in (*LIVE, State.UNKNOWN):
-            self._last_copies.append(sig)
-            return
-        if self._changed(listed.files, before.files):
+        folder = f"{self._inventory.xps}/{sig}"
+        had = before.files | (before.checkpoints if self._has_checkpoints else {})
+        there = listed.files | listed.checkpoints
+        losses = Losses(self._top, self._incoming, folder, self._inventory.history, had, there)
+        if losses.ends_the_run():
             write(replace(before, seen=_UNDER_WAY))
-        if has_lost and has_news:
-            before = self._set_aside(sig, listed, before)
+            before = self._set_aside(folder, there, before)
+        else:
+            listed.files = _without(listed.files, losses.cut_short)
+            listed.checkpoints = _without(listed.checkpoints, losses.cut_short)
+            has_ended = before.seen.status not in (*LIVE, State.UNKNOWN)
+            if has_ended and (losses.has_lost_records or losses.cut_short):
+                self._last_copies.append(sig)
+            if has_ended and losses.has_lost_records:
+                # The remote no longer knows how the XP ended, but may have checkpoints to rescue.
+                if rescued := self._place(listed.checkpoints, before.checkpoints):
+                    write(replace(before, checkpoints=before.checkpoints | rescued))
+                return
+            if self._changed(listed.files, before.files):
+                write(replace(before, seen=_UNDER_WAY))
         placed = self._place(listed.files, before.files)
         checkpoints = self._update_checkpoints(sig, listed, before)
         seen = listed.seen if placed.keys() == listed.files.keys() else _UNDER_WAY
@@ -184,12 +209,6 @@ class _Pull:
         has_labels = "labels.json" in self._inventory.files
         tags, note = (listed.tags, listed.note) if has_labels else (before.tags, before.note)
         write(Pulled(self._time, seen, before.files | placed, checkpoints, tags, note))
-
-    @property
-    def _irreplaceable(self) -> tuple[str, ...]:
-        """Return the ends of the names that the remote never deletes in the course of a run."""
-        history = History(f"/{self._inventory.history}")
-        return history.journal, history.copied, history.path, "/outcome.json", "/record.json"
 
     def _update_checkpoints(self, sig: str, listed: Listed, before: Pulled) -> Stamps:
         folder, had = f"{self._inventory.xps}/{sig}", before.checkpoints
@@ -201,23 +220,27 @@ class _Pull:
             self._with_old_checkpoints.append(sig)
         return had | self._place(listed.checkpoints, had)
 
-    def _set_aside(self, sig: str, listed: Listed, before: Pulled) -> Pulled:
-        """Keep what was pulled of a run that the remote has replaced. Return what stays."""
-        folder, now = f"{self._inventory.xps}/{sig}/", time.strftime("%Y%m%d-%H%M%S")
-        aside = f"{self._top}/{folder}earlier-{now}-{os.urandom(2).hex()}"
-        there, had = listed.files | listed.checkpoints, before.files | before.checkpoints
-        for name in (name for name in had if name.startswith(folder)):
-            old, new = self._checked(f"{self._top}/{name}"), f"{aside}/{name.removeprefix(folder)}"
+    def _set_aside(self, folder: str, there: dict[str, str], before: Pulled) -> Pulled:
+        """Keep what was pulled of a run that the remote has replaced. Return what stays, which is
+        only what the remote still has unchanged."""
+        now, had = time.strftime("%Y%m%d-%H%M%S"), before.files | before.checkpoints
+        aside = f"{self._top}/{folder}/{EARLIER}{now}-{os.urandom(2).hex()}"
+        self._set_aside_in.append(aside)
+        for name in had:
+            old = self._checked(f"{self._top}/{name}")
             if stamp(old):
+                new = f"{aside}/{name.removeprefix(f'{folder}/')}"
                 os.makedirs(os.path.dirname(new), exist_ok=True)
                 os.link(old, new)
-        for name in (name for name in had if name.startswith(folder) and name not in there):
+        # A job's log is outside the folder, and other XPs may share it.
+        going = {n for n in had if n.startswith(f"{folder}/") and _differs(n, had, there)}
+        for name in going:
             with suppress(OSError):  # Its folders go too, once they are empty.
                 os.unlink(f"{self._top}/{name}")
                 os.removedirs(os.path.dirname(f"{self._top}/{name}"))
 
         def staying(stamps: Stamps) -> Stamps:
-            return {name: pair for name, pair in stamps.items() if name in there}
+            return {n: pair for n, pair in stamps.items() if n in there and n not in going}
 
         return replace(before, files=staying(before.files), checkpoints=staying(before.checkpoints))
 

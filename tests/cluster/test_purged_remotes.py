@@ -1,6 +1,146 @@
 """A pulled copy may be the only one left, so no pull deletes from it."""
 
+import json
+import os
+import shutil
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
 from laptop import Laptop
+
+from dora_like.registry.pulled import Seen
+from dora_like.registry.states import State
+from dora_like.remote.inventory import Inventory, Listed, stamp
+from dora_like.remote.pull import _Pull
+
+SIG = "11304c31"
+
+
+class Remote:
+    """One XP whose files are written here, and pulled with no cluster."""
+
+    def __init__(self, root):
+        self.top, self.laptop = root / "there", root / "here"
+        self.folder, self.copy = self.top / "xps" / SIG, self.laptop / "xps" / SIG
+        self.clock, self.attempt, self.state = count(10**9), 0, State.NEW
+
+    def write(self, name, text):
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        os.utime(path, (now := next(self.clock), now))
+
+    def record(self, name, **fields):
+        self.write(f".xp/attempts/{self.attempt}/{name}", json.dumps({"format": 1, **fields}))
+
+    def start(self, token):
+        self.attempt, self.state = self.attempt + 1, State.RUNNING
+        self.record("start.json", token=token)
+
+    def train(self, epochs, run="a"):
+        """It keeps one checkpoint, and writes its model again at every epoch."""
+        for epoch in epochs:
+            history = self.folder / "history.jsonl"
+            rows = history.read_text().splitlines(True)[: epoch - 1] if epoch > 1 else []
+            self.write("history.jsonl", "".join(rows) + f'{{"{run}": {epoch}}}\n')
+            shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)
+            self.write(f"checkpoints/{epoch}", run)
+            self.write("model.txt", f"{run}{epoch}")
+
+    def end(self, requeued=False):
+        self.record("outcome.json", requeued=requeued)
+        self.state = State.PENDING if requeued else State.COMPLETED
+
+    def run(self, token, epochs, run="a"):
+        self.start(token)
+        self.train(epochs, run)
+        self.end()
+
+    def pull(self, checkpoints=True):
+        def rsync(_enter, names, *flags):
+            for name in names:
+                os.makedirs(os.path.dirname(flags[-1] + name), exist_ok=True)
+                shutil.copy2(self.top / name, flags[-1] + name)
+            return 0, ""
+
+        listed = Listed(Seen(self.state), {}, {})
+        for path in filter(stamp, self.folder.rglob("*")):
+            name = str(path.relative_to(self.top))
+            if "/.xp/" in name or "/history" in name:
+                listed.files[name] = stamp(path)
+            elif checkpoints:
+                listed.checkpoints[name] = stamp(path)
+        inventory = Inventory(str(self.top), "xps", "history.json", {}, {}, {SIG: listed})
+        connection = SimpleNamespace(rsync=rsync, remote=SimpleNamespace(name="big"))
+        _Pull(self.laptop, inventory, checkpoints).run(connection)
+
+    def copies(self):
+        """Return the model, the number of rows and the checkpoints of each, the current first."""
+        return [
+            (
+                (folder / "model.txt").read_text(),
+                len((folder / "history.jsonl").read_text().splitlines()),
+                sorted(os.listdir(folder / "checkpoints")),
+            )
+            for folder in (self.copy, *self.copy.glob("earlier-*"))
+        ]
+
+
+@pytest.fixture
+def remote(tmp_path):
+    return Remote(tmp_path)
+
+
+@pytest.mark.parametrize("pulls_between", [True, False])
+@pytest.mark.parametrize("run", ["a", "b"])  # With "a", the new history is the old one's beginning.
+@pytest.mark.parametrize("purge", [os.unlink, lambda path: os.truncate(path, 0)])
+def test_a_run_after_a_purge_neither_replaces_nor_joins_the_copy(remote, purge, run, pulls_between):
+    remote.run("first", range(1, 10))
+    remote.pull()
+    for name in ("history.jsonl", "model.txt", "checkpoints/9"):
+        purge(remote.folder / name)
+    if pulls_between:
+        remote.pull()
+        assert remote.copies() == [("a9", 9, ["9"])]
+    remote.run("second", [1, 2], run)
+    for checkpoints in (False, True, True):
+        remote.pull(checkpoints)
+    assert remote.copies() == [(f"{run}2", 2, ["2"]), ("a9", 9, ["9"])]
+
+
+def test_a_copy_outlasts_files_that_were_all_emptied_and_then_touched(remote):
+    remote.run("first", [1, 2])
+    remote.pull()
+    for _ in range(2):
+        for path in list(filter(stamp, remote.folder.rglob("*"))):
+            remote.write(path, "")
+        remote.pull()
+        assert remote.copies() == [("a2", 2, ["2"])]
+
+
+def test_a_finished_model_is_kept_once_when_its_xp_trains_on(remote):
+    remote.run("first", [1, 2])
+    remote.pull()
+    remote.start("second")
+    for epoch in (3, 4):
+        remote.train([epoch])
+        remote.pull(checkpoints=False)
+        remote.pull()
+    assert remote.copies() == [("a4", 4, ["3", "4"]), ("a2", 3, ["2"])]
+
+
+def test_pulls_of_a_running_xp_set_nothing_aside_even_across_a_requeue(remote):
+    remote.start("job")
+    for epoch in (1, 2, 3):
+        remote.train([epoch])
+        remote.pull()
+    remote.end(requeued=True)
+    remote.start("job")
+    remote.write("history.dropped1.jsonl", '{"a": 3}\n')
+    remote.train([3, 4], "b")
+    remote.end()
+    remote.pull()
+    assert remote.copies() == [("b4", 4, ["1", "2", "3", "4"])]
 
 
 def test_a_pull_keeps_what_a_purge_deleted_and_what_a_new_run_replaced(tmp_path, cluster):
