@@ -33,6 +33,15 @@ def test_failures_with_different_hints_are_not_listed_under_one():
     [
         ("min", "valid.loss eval/WER val_top1_error valLoss"),
         ("max", "valid.acc1 test/F1 mAP50 episode_reward"),
+        ("min", "loss_d ppl_wikitext train_loss_step word_error_rate loss_per_token fold_1/loss"),
+        ("min", "cross_entropy_loss CrossEntropyLoss mean_squared_error speech_to_text/wer"),
+        ("max", "val_acc_top1 eval/mean_reward test_acc_epoch cifar10/top5_accuracy acc_norm"),
+        ("max", "top-1-acc top_1-acc 1-shot_acc rouge-1-f dice_coef weighted_f1 success_rate"),
+        ("", "one_minus_acc 1-acc valid.1-acc 100-accuracy -loss val/-reward 1/loss inv_loss"),
+        ("", "accuracy_drop error_reduction mse_improvement delta_loss Δacc lossDecrease"),
+        ("", "auc_gap acc_vs_baseline loss_ratio acc_std valid.acc.stderr reward_variance"),
+        ("", "time_to_accuracy steps_to_success epochs_until_90_acc best_acc_epoch"),
+        ("", "loss_scale loss_weights f1_threshold loss_grad_norm"),
         ("", "reward_loss neg_mse grad_accum lossless heatmap foo"),
     ],
 )
