@@ -1,5 +1,6 @@
 """XPs with their state and metrics, read with no user code. Damage leaves gaps, and a `problem`."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -31,6 +32,7 @@ from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.report.differences import PROGRAM, Differences
+from dora_like.report.marks import loss_has_diverged
 from dora_like.report.values import Moment, Size
 from dora_like.runtime.xp import XP, Origin, read_xp
 from dora_like.state.observe import Observer
@@ -77,6 +79,7 @@ class Entry:
     declared: Stored
     read_config: Callable[[str], Config]
     catalog: Catalog
+    _has_diverged: bool | None = field(default=None, init=False)
     _disk: Size | None = field(default=None, init=False)
     _read_attempts: list[Attempt] | None = field(default=None, init=False)
     _resources: dict[str, dict[str, float]] | None = field(default=None, init=False)
@@ -110,6 +113,18 @@ class Entry:
         """The summary has no minimum for a metric that is always NaN."""
         return metric in self.summary.min or type(self.last.get(metric)) is float
 
+    @property
+    def has_diverged(self) -> bool:
+        """Whether its loss has, so that none of its metrics can be trusted."""
+        if self._has_diverged is None:
+            found = loss_has_diverged(self.summary, self.last, lambda: self.history()[0])
+            self._has_diverged = found
+        return self._has_diverged
+
+    def ending(self, metric: str) -> Any:
+        """Return what shows whether the metric has diverged: its last value, or else NaN."""
+        return math.nan if self.has_diverged else self.last.get(metric)
+
     def disk(self) -> Size:
         """Of its folder, which may be a link to a larger disk."""
         if self._disk is None:
@@ -139,8 +154,8 @@ class Entry:
         return Moment(when) if when else None
 
     def excluded(self) -> dict[str, Any]:
-        """The excluded arguments that its last attempt was given."""
-        attempts = self._attempts()
+        """The excluded arguments that its last training was given."""
+        attempts = [one for one in self._attempts() if one.has_trained]
         return attempts[-1].start.excluded if attempts else {}
 
     def spans(self) -> list[pushes.Span]:

@@ -81,7 +81,7 @@ def values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
 def marked_values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
     """Return the values for people to read, with the marks that the metrics among them need."""
     return [
-        marked(entry.sheep, entry.last.get(key.name), value) if key.is_metric else value
+        marked(entry.sheep, entry.ending(key.name), value) if key.is_metric else value
         for key, value in zip(keys, values_of(entry, keys), strict=True)
     ]
 

@@ -60,7 +60,7 @@ def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
             "arguments": dict(zip(names, values, strict=False)),
             "columns": {key.label: v for key, v in zip(asked, values[len(names) :], strict=True)},
             "unfinished": is_unfinished(entry.sheep),
-            "diverged": [name for name, last in entry.last.items() if is_not_finite(last)],
+            "diverged": [name for name in entry.last if is_not_finite(entry.ending(name))],
             "problem": entry.problem,
             "tags": entry.tags,
             "note": entry.note,
@@ -125,7 +125,7 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
         lambda: [as_json(*row) for row in rows],
         len(arguments) + 1,
         shared,
-        _notes(rows),
+        _notes(rows, columns),
     )
 
 
@@ -139,13 +139,16 @@ def _all_values(key: Key, entries: Sequence[Entry]) -> Names:
     return Names(sorted(set(map(str, parts))))
 
 
-def _notes(rows: Sequence[tuple[Group, list[Mean]]]) -> list[str]:
+def _notes(rows: Sequence[tuple[Group, list[Mean]]], columns: Sequence[Key]) -> list[str]:
     """Name the XPs that the cells only count, and those that completed in fewer steps."""
-    notes, shorter = left_out(entry for group, _ in rows for entry in group.entries), []
-    if diverged := [sig for _, means in rows for mean in means for sig in mean.diverged]:
-        notes.append(f"The means leave out {name_some(diverged, 'diverged')}.")
+    diverged = {
+        console.printable(key.label): [sig for _, means in rows for sig in means[place].diverged]
+        for place, key in enumerate(columns)
+    }
+    notes, shorter = left_out([e for group, _ in rows for e in group.entries], diverged), []
     for group, _ in rows:
-        completed = (e for e in group.entries if e.summary.rows and not is_unfinished(e.sheep))
+        sound = (entry for entry in group.entries if not entry.has_diverged)
+        completed = (e for e in sound if e.summary.rows and not is_unfinished(e.sheep))
         lengths = {entry.sig: entry.summary.step or entry.summary.rows for entry in completed}
         longest = max(lengths.values(), default=0)
         shorter += [sig for sig, length in lengths.items() if length < longest]

@@ -1,7 +1,7 @@
 """Means over seeds: which XPs belong together, and what their values come to."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dora_like.console import plural
@@ -20,8 +20,8 @@ _NAMED_IN_A_NOTE = 5
 class Mean(NamedTuple):
     """The mean of `n` XPs out of a row's `size`, and the sample's deviation.
 
-    It covers the XPs that completed with a finite value. `diverged` names those that ended in NaN
-    or an infinity, in any state, and `unfinished` counts the others that have not completed.
+    It covers the XPs that completed with a finite value. `diverged` names those, in any state,
+    whose value or loss ended in NaN or an infinity. `unfinished` counts the other unfinished ones.
     """
 
     mean: float | None
@@ -104,7 +104,7 @@ def mean_of_key(key: Key, entries: Sequence[Entry]) -> Mean:
     for entry in entries:
         value = key.of(entry)
         # A seed often crashes, or is stopped, because it has diverged. So its state is no excuse.
-        if key.is_metric and has_diverged(entry.last.get(key.name), value):
+        if entry.has_diverged or (key.is_metric and has_diverged(entry.ending(key.name), value)):
             diverged.append(entry.sig)
         elif is_unfinished(entry.sheep):
             unfinished += 1
@@ -121,10 +121,21 @@ def coverage(count: int, size: int, diverged: int) -> str:
     )
 
 
-def left_out(entries: Iterable[Entry]) -> list[str]:
-    """Return a note that names the unfinished XPs, if there are any."""
-    sigs = [entry.sig for entry in entries if is_unfinished(entry.sheep)]
-    return [f"The means leave out {name_some(sigs, 'unfinished')}."] if sigs else []
+def left_out(entries: Sequence[Entry], diverged: Mapping[str, Collection[str]]) -> list[str]:
+    """Return notes that name the XPs which are in no mean, or only in some.
+
+    `diverged` has the signatures that each metric's means leave out for that reason.
+    """
+    everywhere = {
+        "unfinished": [entry.sig for entry in entries if is_unfinished(entry.sheep)],
+        "diverged": [entry.sig for entry in entries if entry.has_diverged],
+    }
+    notes = [f"The means leave out {name_some(s, why)}." for why, s in everywhere.items() if s]
+    named = set(everywhere["diverged"])
+    for metric, sigs in diverged.items():
+        if others := [sig for sig in sigs if sig not in named]:
+            notes.append(f"The means of {metric} leave out {name_some(others, 'diverged')}.")
+    return notes
 
 
 def name_some(sigs: Iterable[str], adjective: str) -> str:

@@ -30,7 +30,7 @@ class Series:
     is_unfinished: bool = False  # It is one XP, which has not completed.
     lines: dict[str, Line] = field(default_factory=dict)  # By metric.
     json: list[dict[str, Any]] = field(default_factory=list)
-    diverged: set[str] = field(default_factory=set)
+    diverged: dict[str, list[str]] = field(default_factory=dict)  # By metric.
     shorter: set[str] = field(default_factory=set)  # XPs that are in only a part of a mean.
 
 
@@ -76,7 +76,7 @@ class Panels:
         return series
 
     def _mean(self, group: Group, arguments: Sequence[Key]) -> Series:
-        """A group with no completed XP has no line, and keeps its place in the legend."""
+        """A group with no sound, completed XP has no line, and keeps its place in the legend."""
         series, unfinished = Series(""), [e.sig for e in group.entries if is_unfinished(e.sheep)]
         members = {e.sig: self._curves(e) for e in group.entries if not is_unfinished(e.sheep)}
         chosen = {key.name: value for key, value in zip(arguments, group.values, strict=True)}
@@ -84,25 +84,27 @@ class Panels:
         for metric in self.metrics:
             if not any(metric in entry.last for entry in group.entries):
                 continue
+            diverged = [e.sig for e in group.entries if is_not_finite(e.ending(metric))]
+            sound = {sig: of for sig, of in members.items() if sig not in diverged}
             own = {
-                sig: of[metric] for sig, of in members.items() if metric in of and of[metric].steps
+                sig: of[metric] for sig, of in sound.items() if metric in of and of[metric].steps
             }
             counts.add(len(own))
             band = curves.mean_curve(list(map(self._smoothed, own.values())), _POINTS)
-            diverged = [e.sig for e in group.entries if is_not_finite(e.last.get(metric))]
             if own:
                 series.lines[metric] = Line(Curve(band.steps, band.means), band=band)
-            series.diverged.update(diverged)
+            series.diverged[metric] = diverged
             for sig, curve in own.items():
                 is_whole = (min(curve.steps), max(curve.steps)) == (band.steps[0], band.steps[-1])
-                series.shorter.update([] if is_whole or sig in diverged else [sig])
+                series.shorter.update([] if is_whole else [sig])
             series.json.append(
                 {"arguments": chosen, "sigs": list(own), "metric": metric, "steps": band.steps,
                  "values": band.means, "std": band.stds, "count": band.counts, "diverged": diverged,
                  "unfinished": unfinished, "size": len(group.entries)}
             )  # fmt: skip
         parts = [f"{key}={cell(value, True)}" for key, value in chosen.items() if value is not None]
-        size = coverage(min(counts), len(group.entries), len(series.diverged))
+        lost = {sig for sigs in series.diverged.values() for sig in sigs}
+        size = coverage(min(counts), len(group.entries), len(lost))
         series.label = f"{' '.join(parts) or 'mean'} ({size})"
         if any(other.label == series.label for other in self.series):  # As 1 and "1" would be.
             series.label += f" {group.entries[0].sig}"
@@ -110,11 +112,12 @@ class Panels:
 
     def notes(self) -> list[str]:
         """What a reader of the means must know."""
-        diverged = sorted(sig for one in self.series for sig in one.diverged)
+        diverged = {
+            cell(metric): [sig for one in self.series for sig in one.diverged.get(metric, ())]
+            for metric in self.metrics
+        }
         shorter = sorted(sig for one in self.series for sig in one.shorter)
-        notes = left_out(self.seeds)
-        if diverged:
-            notes.append(f"The seeds include {name_some(diverged, 'diverged')}.")
+        notes = left_out(self.seeds, diverged)
         if shorter:
             notes.append(
                 f"Part of a mean lacks {name_some(shorter, 'shorter')}. A file draws that dotted."

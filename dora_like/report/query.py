@@ -36,7 +36,7 @@ class Query(NamedTuple):
 def _in_order(entries: Sequence[Entry], order: Key, descending: bool) -> list[Entry]:
     values = column_of(order, entries)
     if order.is_metric:
-        lasts = [entry.last.get(order.name) for entry in entries]
+        lasts = [entry.ending(order.name) for entry in entries]
         return [entries[row] for row in metric_ranking(values, lasts, descending)]
     if order.kind == "field" and order.name in LATER_FIELDS:
         # An XP with no tag, note or grid comes last, as a gap does.

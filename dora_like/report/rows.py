@@ -58,5 +58,5 @@ def ranking(values: Sequence[Any], reverse: bool, diverged: Sequence[bool] = ())
 
 
 def metric_ranking(values: Sequence[Any], lasts: Sequence[Any], reverse: bool) -> list[int]:
-    """Rank XPs by some value of one metric. `lasts` has each XP's last value of that metric."""
+    """Rank XPs by some value of one metric. `lasts` has each XP's `Entry.ending` of that metric."""
     return ranking(values, reverse, list(map(has_diverged, lasts, values)))

@@ -14,14 +14,16 @@ def test_a_mean_curve_has_the_groups_of_ls_and_never_hides_a_diverged_seed(proje
     sound, diverged = project.json("plot", *args)
     rows = project.json("ls", *args)
     for curve, row in zip((sound, diverged), rows, strict=False):
-        assert (curve["arguments"], curve["sigs"]) == (row["arguments"], row["sigs"])
+        assert curve["arguments"] == row["arguments"]
+        assert curve["sigs"] == [sig for sig in row["sigs"] if sig != sigs["diverged"]]
     assert sound["values"] == pytest.approx([0.9, 0.55, 0.4]) and sound["count"] == [2, 2, 1]
     assert sound["std"] == [0, pytest.approx(0.005**0.5), None] and not sound["diverged"]
-    assert diverged["values"] == [pytest.approx(0.875), None, None]
+    assert diverged["values"] == [0.8, 0.1, 0.7]
     assert diverged["diverged"] == [sigs["diverged"]] == rows[1]["diverged"]["valid.loss"]
 
     drawn, table = project.xp("plot", *args), project.xp("ls", *args)
-    assert "lr=0.01 (n=2, 1 diverged)" in drawn.stdout and "mean ± s.d. over seed" in drawn.stdout
+    assert "lr=0.01 (1 of 2, 1 diverged)" in drawn.stdout
+    assert "mean ± s.d. over seed" in drawn.stdout
     assert "0.7 (1 of 2, 1 diverged)" in table.stdout and sigs["base1"] in table.stderr
     assert sigs["diverged"] in drawn.stderr and sigs["base1"] in drawn.stderr
     assert sigs["diverged"] in project.xp("ls", *args, "--csv").stderr
@@ -73,9 +75,9 @@ def test_a_file_has_bands_a_legend_that_explains_them_and_fonts_that_conferences
     project.xp(*args, "-o", "means.svg")
     drawing = ElementTree.parse(project.root / "means.svg").getroot()
     bands = [node for node in drawing.iter() if "PolyCollection" in node.get("id", "")]
-    assert sum("fill-opacity: 0.2" in ElementTree.tostring(one, "unicode") for one in bands) == 2
+    assert sum("fill-opacity: 0.2" in ElementTree.tostring(one, "unicode") for one in bands) == 1
     text = " ".join(drawing.itertext())
-    for words in ("mean ± s.d. over seed; smoothed", "(n=2, 1 diverged)", "fewer runs", "<img"):
+    for words in ("mean ± s.d. over seed; smoothed", "(1 of 2, 1 diverged)", "fewer runs", "<img"):
         assert words in text
     project.xp(*args, "--log", "-o", "means.pdf")
     pdf = (project.root / "means.pdf").read_bytes()

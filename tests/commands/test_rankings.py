@@ -6,15 +6,21 @@ from types import SimpleNamespace
 
 import pytest
 import treetable as tt
+from bench.results import add_history, add_job, add_xp, new_registry
 from harness import Project
-from sweeps import misleading_sweep
+from sweeps import INF, NAN, misleading_sweep
 
 import dora_like
 from dora_like.errors import UsageError
 from dora_like.grid.view import View
 from dora_like.registry import rungs, searches
-from dora_like.report import entries
-from dora_like.report.listing import list_means
+from dora_like.registry.attempts import Outcome
+from dora_like.registry.rows import Summary
+from dora_like.report import entries, formats, means
+from dora_like.report.latex import as_latex
+from dora_like.report.listing import list_means, list_xps
+from dora_like.report.marks import loss_has_diverged
+from dora_like.report.panels import Panels
 from dora_like.report.query import Query
 
 slow = pytest.mark.slow
@@ -106,6 +112,59 @@ def test_a_row_with_a_diverged_seed_ranks_after_every_sound_mean(sweep, query, e
     assert [row["arguments"]["lr"] for row in rows] == expected
 
 
+@pytest.mark.parametrize(
+    ("curves", "has_diverged"),
+    [
+        ({"loss": [1, NAN], "acc": [0.8, 0.1]}, True),
+        ({"train/loss": [NAN], "val_loss": [1]}, True),
+        ({"train.loss": [2, 1], "valid.loss": [2, NAN]}, True),
+        ({"valid.loss": [NAN]}, True),
+        ({"loss_g": [1, INF], "loss_d": [1, 1]}, True),
+        ({"loss": [NAN, 1]}, False),
+        ({"loss": [1], "precision": [NAN], "grad_norm": [INF], "loss_scale": [INF]}, False),
+        ({"loss": [2, 1], "loss_mask": [1, NAN]}, False),
+        ({"loss": [3, 2, 1], "val_loss": [NAN, 2, NAN]}, False),
+        ({"loss": [2, 1], "val_loss": [NAN, NAN]}, False),
+    ],
+)
+def test_only_its_loss_condemns_a_whole_run(curves, has_diverged):
+    rows = [dict(zip(curves, row, strict=True)) for row in zip(*curves.values(), strict=True)]
+    summary = Summary().plus(rows)
+    assert loss_has_diverged(summary, summary.last, lambda: rows) == has_diverged
+
+
+def test_a_seed_whose_loss_diverged_is_last_and_in_no_mean_whatever_is_ranked(project):
+    registry, sigs = new_registry(project.root), {}
+    for lr, seed in ((0.9, 0), (0.9, 1), (0.1, 0), (0.1, 1)):
+        rows = [{"loss": 1 - lr, "acc": 0.75 if lr == 0.9 else 0.5, "grad": NAN}] * 2
+        if (lr, seed) == (0.9, 1):
+            rows = [{"loss": 0.1, "acc": 0.875}, {"loss": NAN, "acc": 0.125}]
+        sigs[lr, seed] = add_xp(registry, {"lr": lr, "seed": seed})
+        add_history(registry, sigs[lr, seed], list(map(json.dumps, rows)))
+    add_job(registry, {sig: [Outcome("completed")] for sig in sigs.values()})
+    found, bad = Query(sort="acc", best=True).run(entries.load(registry)), sigs[0.9, 1]
+    last = list_xps(found).json()[-1]
+    assert (last["sig"], last["diverged"]) == (bad, ["loss", "acc"])
+    assert "0.875 (diverged)" in formats.as_table(list_xps(found))[-1]
+
+    listing = list_means(found, ["seed"], ["acc:max", "grad"])
+    assert [line.split(",") for line in formats.as_csv(listing).splitlines()][2][:5] == [
+        "0.9", "2", "0.75", "", "1",
+    ]  # fmt: skip
+    assert "Over 1 of 2 runs: 1 diverged." in "".join(as_latex(listing))
+    everywhere, in_grad = listing.notes
+    assert everywhere == f"The means leave out 1 diverged XP ({bad})."
+    assert in_grad.startswith("The means of grad leave out 3") and bad not in in_grad
+
+    arguments, _, groups = means.grouped(found.matching, found.keys, ["seed"])
+    panels = Panels(["acc"])
+    panels.add_means(groups, arguments)
+    assert {one.label: one.json[0]["values"] for one in panels.series} == {
+        "lr=0.1 (n=2)": [0.5, 0.5], "lr=0.9 (1 of 2, 1 diverged)": [0.75, 0.75],
+    }  # fmt: skip
+    assert panels.notes() == [everywhere]
+
+
 @slow
 def test_a_mean_covers_completed_seeds_and_every_format_says_how_many(sweep):
     def printed(*flags):
@@ -167,7 +226,7 @@ def test_plots_average_completed_seeds_and_name_unfinished_xps(sweep):
     assert first["values"] == [0.9, 0.1875, 0.25] and (first["count"][0], first["size"]) == (2, 3)
     assert (stopped["values"], stopped["unfinished"]) == ([], [sweep.sigs[0.3, 0]])
     assert [line[3:] for line in sweep.project.xp(*asked).stdout.splitlines()[-5:]] == [
-        "lr=0.1 (2 of 3)", "lr=0.2 (2 of 3)", "lr=1.0 (n=2, 1 diverged)",
+        "lr=0.1 (2 of 3)", "lr=0.2 (2 of 3)", "lr=1.0 (1 of 2, 1 diverged)",
         "lr=2.0 (1 of 2, 1 diverged)", "lr=0.3 (0 of 1)",
     ]  # fmt: skip
     curves = sweep.project.json("plot", "--sort", "acc", "--best", "--top", "2", "-o", "two.svg")

@@ -281,10 +281,15 @@ def test_the_means_are_those_of_ls_and_plot(project):
 
         # A lucky seed, a crashed one and a stopped one must not sway the order either.
         other = Project(project.scratch / "other")
-        misleading_sweep(other)
+        misled, _ = misleading_sweep(other)
+        # Nor must a seed whose accuracy is the best of all, but whose loss is NaN.
+        both = [add_xp(misled, {"lr": 3.0, "seed": seed}) for seed in (0, 1)]
+        for sig, loss in zip(both, (0.1, NAN), strict=True):
+            add_history(misled, sig, [json.dumps({"loss": loss, "acc": 0.99, "foo": 0.99})])
+        add_job(misled, {sig: [Outcome("completed")] for sig in both})
         asked = ["--sort", "acc", "--best"]
         in_ls = markdown_rows(other, *asked, "--mean_over", "seed", "-c", "loss,foo")
-        assert [row["lr"] for row in in_ls] == ["0.1", "0.2", "1.0", "2.0", "0.3"]
+        assert [row["lr"] for row in in_ls] == ["0.1", "0.2", "3.0", "1.0", "2.0", "0.3"]
         assert_same_cells(opened(page_of(other, *asked)).table("#means"), in_ls)
 
         # Thinning keeps the spikes of long curves, which must not sway their mean.

@@ -91,6 +91,7 @@ def _outline(entry: Entry) -> dict[str, Any]:
         "sig": entry.sig,
         "state": sheep.status.value,
         "unfinished": is_unfinished(sheep),
+        "diverged": entry.has_diverged,
         "reason": console.printable(sheep.reason),
         "hours": sheep.gpu_hours,
         "failedHours": sheep.failed_gpu_hours,

@@ -56,7 +56,7 @@ function placesOfMean(xps) {
 }
 
 function bandTraces({ xps, label }, color) {
-  const drawn = completed(xps).filter(curveOf);
+  const drawn = completed(xps).filter((xp) => curveOf(xp) && !hasDiverged(xp));
   if (!drawn.length) return [];
   const x = placesOfMean(drawn), rows = drawn.map((xp) => valuesAt(curveOf(xp), x));
   const means = x.map((_, i) => meanOf(rows.map((row) => row[i]).filter((value) => value !== null)));
@@ -87,12 +87,14 @@ function overBox(column) {
 
 function notesOnSeeds(groups) {
   const unfinished = groups.flatMap(({ xps }) => xps).filter((xp) => xp.unfinished).length;
+  const diverged = groups.flatMap(({ xps }) => xps).filter((xp) => xp.diverged).length;
   const shorter = sum(groups.map(({ xps }) => {
-    const lengths = completed(xps).map((xp) => xp.length), longest = Math.max(...lengths);
+    const lengths = completed(xps).filter((xp) => !xp.diverged).map((xp) => xp.length), longest = Math.max(...lengths);
     return lengths.filter((length) => length && length < longest).length;
   }));
   return [
     unfinished && `they leave out ${plural(unfinished, "unfinished XP")}`,
+    diverged && `they leave out ${plural(diverged, "diverged XP")}`,
     shorter && `they include ${plural(shorter, "shorter XP")}, with fewer steps`,
   ];
 }

@@ -46,9 +46,9 @@ const lastColumn = (name = view.metric) => columnOf("last", name);
 // The page's metric comes first, so that no screen is too narrow for it.
 const metricColumns = (names) => [...new Set([metricColumn(), ...names.map((name) => lastColumn(name))])].filter(Boolean);
 const isMetric = (column) => ["last", "min", "max"].includes(column?.kind);
-// Also where its lowest or highest value is shown, and looks fine.
+// Also where the value looks fine: it is the lowest or highest one, or it is the XP's loss that has diverged.
 const hasDiverged = (xp, column = metricColumn()) =>
-  isMetric(column) && [column, lastColumn(column.name)].some((one) => isNotFinite(one?.of(xp)));
+  isMetric(column) && (xp.diverged || [column, lastColumn(column.name)].some((one) => isNotFinite(one?.of(xp))));
 
 // What follows a metric's value: `mark` of formats.py.
 function markOf(column, xp) {
