@@ -11,12 +11,12 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from fnmatch import fnmatchcase
+from itertools import accumulate
 from os import PathLike, fspath
 from signal import Signals
 from typing import Any
 
-from dora_like.conf import check_metrics
+from dora_like.conf import check_metrics, is_excluded
 from dora_like.errors import XPError, did_you_mean
 from dora_like.identity.signature import jsonable, refuse_if_unstable
 from dora_like.registry.rows import flatten
@@ -36,6 +36,11 @@ class Options:
     signal: str | None = None
     wandb: bool = False
     cwd: str = "."  # From the project's root.
+
+    def excludes(self, key: str) -> bool:
+        """A dict is passed as dotted keys, so a pattern that names it covers all of them."""
+        names = accumulate(key.split("."), "{}.{}".format)
+        return any(is_excluded(name, self.exclude) for name in names)
 
 
 @dataclass
@@ -83,11 +88,11 @@ class CommandLine:
 
     def values(self, excluded: bool) -> dict[str, Any]:
         """The keywords that the program gets, and that are or are not excluded."""
-        patterns, takes_none = self.options.exclude, self.options.style == "key=value"
+        takes_none = self.options.style == "key=value"
         return {
             key: value
             for key, value in sorted(self.keywords.items())
-            if any(fnmatchcase(key, pattern) for pattern in patterns) == excluded
+            if self.options.excludes(key) == excluded
             if value is not None or takes_none
         }
 
