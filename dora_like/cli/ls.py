@@ -34,7 +34,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
         raise UsageError("--grids lists every grid. It goes only with --where and a format.")
     found = query_flags.find(args, project.registry)
     if args.csv or args.markdown or args.latex:
-        found = for_others(found)
+        found = for_others(found, project.dora.is_excluded)
     if args.grids:
         listed = listing.list_grids(project.registry, found.matching)
     elif args.mean_over:

@@ -20,7 +20,7 @@ _MOST_DIGESTS = 200  # This bounds a record and a search. A private key has one 
 _RUNS = {"word": r"\S{%d,}", "line": r".{%d,}"}
 _RECORDED = re.compile(r"([1-9]\d{0,5}):(word|line):([0-9a-f]{4}|[0-9a-f]{8})")
 _EDGE = re.compile(r"(?<![^\W_])|(?![^\W_])")  # Any place but between two letters or digits.
-_ESCAPE = re.compile(r"""\\(["'\\/])|'"'"(')|'\\'(')|\\[nrt]""")
+_ESCAPE = re.compile(r"""\\(["'\\/])|'"'"(')|'\\'(')|\\[nrt]|\\u([0-9a-f]{4})""")
 
 
 class _Search(NamedTuple):
@@ -55,19 +55,22 @@ class Digests:
                 self._wanted[search] = self._wanted.get(search, frozenset()) | {one[3]}
 
     def found_in(self, text: str) -> set[str]:
-        """Return the secrets that the text holds, also as Python, a shell or a URL quotes them."""
+        """Return the secrets that the text holds, also as JSON, a shell or a URL quotes them."""
         if not self._wanted:
             return set()
         from urllib.parse import unquote
 
-        plain = _ESCAPE.sub(lambda escape: escape[1] or escape[2] or escape[3] or "\n", text)
-        readings = "\n".join({text, plain, unquote(text)})
+        readings = "\n".join({text, _ESCAPE.sub(_unescaped, text), unquote(text)})
         return {
             secret
             for search, digests in self._wanted.items()
             for run in set(re.findall(_RUNS[search.shape] % search.length, readings))
             for secret in _in_run(search, digests, run)
         }
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return chr(int(escape[4], 16)) if escape[4] else escape[1] or escape[2] or escape[3] or "\n"
 
 
 @lru_cache(maxsize=1 << 14)

@@ -5,28 +5,27 @@ which hold no secret, so that a new column or label cannot leak one.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import fields, replace
 from typing import Any
 
+from dora_like import conf
 from dora_like.errors import XPError
-from dora_like.identity import secret_defaults
 from dora_like.identity.secret_defaults import SecretDefaults
-from dora_like.identity.secrets import HIDDEN, SHORTEST, named_words
+from dora_like.identity.secrets import HIDDEN, SHORTEST, Secrets, long_texts_in, named_words
 from dora_like.registry.records import Config
 from dora_like.report.entries import Entry
 from dora_like.report.pulled import PulledEntry
 from dora_like.report.query import Found
-from dora_like.runtime.xp import COMMAND
-from dora_like.state.withheld import Withheld
+from dora_like.state.withheld import Withheld, exclusion_of
 
 
 def for_others(found: Found, is_excluded: Callable[[str], bool] = lambda _: False) -> Found:
     """Keys that `is_excluded` names are left out even if they were recorded, as they are by Dora,
-    or before the key was added to `exclude`."""
-    defaults, masks = secret_defaults.of_the_environment(), _Masks()
+    or before the key was added to `exclude`. So are those that the XP's program last excluded."""
+    defaults, masks = SecretDefaults(_known_secrets(found.matching)), _Masks()
     kinds = {True: _ShownPulledEntry, False: ShownEntry}
     return found._replace(
         matching=[
@@ -34,6 +33,18 @@ def for_others(found: Found, is_excluded: Callable[[str], bool] = lambda _: Fals
             for entry in found.matching
         ]
     )
+
+
+def _known_secrets(entries: Iterable[Entry]) -> Secrets:
+    """Return those of this shell, and those of a job's environment that an argument holds.
+    Many XPs share an argument, so only the first that ran with it is read."""
+    secrets, checked = Secrets.of_the_environment(), set[str]()
+    for entry in entries:
+        if entry.sheep.attempts and (texts := set(long_texts_in(entry.delta)) - checked):
+            withheld = Withheld(entry.registry, entry.sheep, secrets, lambda _: False)
+            secrets = secrets.including(withheld.recognised_in("\n".join(texts)))
+            checked |= texts
+    return secrets
 
 
 class _Masks:
@@ -51,7 +62,8 @@ class _Masks:
 
 
 class ShownEntry(Entry):
-    """An excluded text is hidden only in free text. A value that is not excluded may hold it."""
+    """An excluded text is hidden wherever the program or an interpolation has copied it. Only a
+    value that was written out under a key that is not excluded may hold it."""
 
     def __init__(
         self,
@@ -64,21 +76,50 @@ class ShownEntry(Entry):
             setattr(self, one.name, getattr(entry, one.name))
         vars(self).update(getattr(entry, "__dict__", {}))
         self._entry, self._masks, sheep = entry, masks, entry.sheep
-        # A command has an `exclude` of its own, and its records hold no key that is in it.
-        self._is_excluded = (lambda _: False) if COMMAND in entry.delta else is_excluded
-        self._defaults = defaults.knowing(dict(named_words(sheep.xp.argv)))
+        patterns = entry.declared.of(entry.program).excluded
+        typed = dict(named_words(sheep.xp.argv))
+        self._is_excluded = exclusion_of(
+            sheep.xp, lambda key: is_excluded(key) or conf.is_excluded(key, patterns)
+        )
+        self._defaults = defaults.knowing(typed)
         self.secrets = self._defaults.secrets
+        self.withheld = Withheld(self.registry, sheep, self.secrets, self._is_excluded)
+        self._followers = self._find_followers(typed)
         self.delta, self.read_config = self._typed(entry.delta), self._read_config
         self.last = {**entry.last, **self._defaults.changes(entry.last)}
-        self.withheld = Withheld(self.registry, sheep, self.secrets, self._is_excluded)
+        self.last |= self.withheld.values(self.last)
         self.problem, self.sheep = self.withheld.text(entry.problem), copy(sheep)
         self.sheep.reason, self.sheep.hint = map(self.withheld.text, (sheep.reason, sheep.hint))
         if (delta := self._typed(own := dict(sheep.xp.delta))) != own:
             self.sheep.xp = object.__new__(type(sheep.xp))  # `copy` would read its config.
             vars(self.sheep.xp).update(vars(sheep.xp), delta=list(delta.items()))
 
+    def _find_followers(self, typed: Mapping[str, Any]) -> set[str]:
+        """Return the keys that interpolate, if an argument may have given them an excluded text.
+        A typed dict may have an excluded key inside."""
+        if any(self._is_excluded(key) or str(v).startswith("{") for key, v in typed.items()):
+            with suppress(XPError):
+                resolved = self._entry.read_config(self.sig).resolved
+                return {*resolved, *self.declared.of(self.program).translated(resolved)}
+        return set()
+
+    def _in_followers(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what each value that took over an excluded text becomes. In a delta, a dict or
+        an added key may stand for some of the config's keys."""
+        if not self._followers:
+            return {}
+        return self.withheld.values(
+            {
+                key: value
+                for key, value in values.items()
+                if (name := key.lstrip("+")) in self._followers
+                or (type(value) is dict and any(k.startswith(f"{name}.") for k in self._followers))
+            }
+        )
+
     def _typed(self, delta: Mapping[str, Any]) -> dict[str, Any]:
         hidden = self._defaults.knowing(delta).changes(delta)
+        hidden |= self._in_followers({**delta, **hidden})
         for key, value in delta.items():
             if isinstance(value, str) and len(value) >= SHORTEST and self._is_excluded(key):
                 hidden[key] = HIDDEN
@@ -86,8 +127,12 @@ class ShownEntry(Entry):
 
     def _values(self, values: Mapping[str, Any]) -> dict[str, Any]:
         shown = self._defaults.blanked(values)
+        followed = self._in_followers(shown)
+        shown |= {key: self._masks.of(key, values[key], new) for key, new in followed.items()}
         typed = {key: new for key, new in self.delta.items() if new != self._entry.delta[key]}
-        shown |= {key: new for key, new in typed.items() if key in shown}
+        # An interpolation stays as it is written, so that a mean sees that the key only follows.
+        is_written = {k for k in self._followers if k in shown and shown[k] == values[k]}
+        shown |= {key: new for key, new in typed.items() if key in shown and key not in is_written}
         return {key: value for key, value in shown.items() if not self._is_excluded(key)}
 
     def _read_config(self, sig: str) -> Config:

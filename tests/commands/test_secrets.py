@@ -29,6 +29,7 @@ def main():
     cfg = get_xp().cfg
     get_xp().link.push_metrics({"loss": 1})
     if cfg.lr == "fail":
+        get_xp().link.push_metrics({"said": f"{cfg.login} has {cfg.header}"})
         earlier = get_xp().folder / "earlier"
         print(earlier.read_text() if earlier.exists() else "", repr(cfg.login), cfg.header)
         earlier.write_text(cfg.login)
@@ -77,6 +78,17 @@ def test_what_is_made_for_others_has_no_secret_and_no_excluded_argument(project)
     record = {"format": 1, "time": 1, "seen": seen, "note": "as madeUP-first-login"}
     (pulled / "xps" / failed / ".xp/pulled.json").write_text(json.dumps(record))
 
+    del project.env["HF_TOKEN"]
+    project.xp(
+        "run",
+        "--",
+        "--lr=ok",
+        "--split=of hf_madeUP-rotated",
+        env={"HF_TOKEN": "hf_madeUP-rotated"},
+    )
+    table = project.xp("ls", "--csv", "-c", "said,reason,split").stdout
+    assert "<hidden> has Key <hidden>" in table and "of <hidden>" in table
+    assert "hf_" not in table and "first-login" not in table
     data = page_data(project, "--sort", "login", "--where", "login!=madeUP")
     xps = {xp["sig"]: xp for xp in data["xps"]}
     columns = {column["name"]: column["values"] for column in data["columns"]}

@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import quote
 
 import pytest
@@ -16,20 +18,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dora_like import XPError, argparse_main, get_xp, typed_main
-from dora_like.entry.command.line import checked, keyword_argv
-from dora_like.entry.command.main import CommandSchema
+from dora_like.conf import DoraConfig
+from dora_like.entry.command.line import Options, checked, keyword_argv
+from dora_like.entry.command.main import CommandSchema, main_for
 from dora_like.entry.main import DecoratedMain
-from dora_like.identity import secret_defaults
+from dora_like.identity import secret_defaults, secret_digests
 from dora_like.identity.lookup import Drift
-from dora_like.identity.secrets import HIDDEN, Secrets, is_secret
+from dora_like.identity.secret_digests import Digests
+from dora_like.identity.secrets import HIDDEN, Secrets, is_private_name, is_secret
 from dora_like.identity.sharing import public_argv
+from dora_like.report import entries
+from dora_like.report.for_others import for_others
+from dora_like.report.listing import list_means, list_xps
+from dora_like.report.query import Query
 
 KEY, NEXT_KEY = "madeUP0123456789xQ", "madeUP9876543210zW"
 SECRET = {
     "OPENAI_KEY": "plainwords", "DB_PASS": "abc", "PGPASSWORD": "abc", "wandb.api_key": "abc",
     "hfToken": "abc", "token": "plainwords", "STRIPE_KEY": KEY, "auth": f"Basic {KEY}",
     "HF_TOKEN_WRITE": KEY, "AWS_SECRET_ACCESS_KEY": f"/{KEY}", "password": 12345678,
-    "passphrase": "$uperb",
+    "passphrase": "$uperb", "api_keys": f"sk-{KEY}", "tokens.hf": "hf_" + "aBCdEFgh" * 4,
+    "secrets.wandb": "0a1b" * 10, "credentials.pw": "k3J9x0Qm", "auth.prod.value": KEY,
 }  # fmt: skip
 ORDINARY = {
     "max_tokens": "1000000000", "sort_key": KEY, "tokenizer": "meta-llama/Llama-2-7b-hf",
@@ -40,6 +49,9 @@ ORDINARY = {
     "code": "next_token = logits.argmax()", "db_password": "$DB_PASSWORD",
     "ssh_key": f"~/.ssh/{KEY}", "auth": "kerberos", "api_key": "${oc.env:KEY}",
     "url": "https://host:8080/a@b", "prompt": "Print the secret: banana. Bad token: unexpected",
+    "special_tokens": ["<pad>", KEY], "tokens": {"bos": "<s>", "model": "nets.MLPEmbedding"},
+    "keys": ["image", "label", "ResNet50v2"], "git": "ssh://git@github.com/x", "secrets.file": KEY,
+    "line": "tokens=1234567890123 keys: ['image'] sig=97d170e19e8b https://host/?sig=97d170e1",
 }  # fmt: skip
 # No other text of these tests has a capital letter, so one that is left is a leak.
 SECRETS = st.tuples(
@@ -70,13 +82,39 @@ def test_a_known_secret_is_hidden_however_it_is_spelt_or_cut(secret, spelt, befo
     st.sampled_from(
         ["--api_key={}", "--api-key {}", "'--password=a {}'", "api_key='{}'", '{{"token": "{}"}}',
          "https://me:{}@host/", "https://host/?a=1&token={}", "authorization: bearer {}",
-         "env db_pass={} python"]
+         "env db_pass={} python", "https://ghp_{}@host/", "https://{}:x-oauth-basic@host/",
+         "https://host/?x-amz-signature={}&a=1", "https://host/?a=1&sig={}%3d",
+         "{{'api_keys': ['a', 'sk-{}']}}", "tokens={{hf: {}}}"]
     ),
 )  # fmt: skip
 def test_a_text_that_names_a_secret_shows_it_nowhere(secret, form):
     hidden = Secrets().text(f"run {form.format(secret)} then")
     assert hidden.islower() and hidden.startswith("run ") and hidden.endswith(" then")
     assert Secrets().text(hidden) == hidden
+
+
+@given(SECRETS, SPELLINGS, PROSE, PROSE)
+def test_a_digest_finds_a_secret_however_it_is_spelt(secret, spelt, before, after):
+    with mock.patch.dict(os.environ, {"DB_PASSWORD": secret}, clear=True):
+        digests = Digests([("me", [*secret_digests.of_the_environment("me"), "damaged"])])
+    assert secret in digests.found_in(f"{before} {spelt(secret)} {after}")
+
+
+def test_a_password_gets_16_bits_that_are_the_same_in_every_attempt():
+    key = f"sk-{KEY}{NEXT_KEY}"
+    with mock.patch.dict(os.environ, {"DB_PASS": "sunshine1", "API_KEY": key, "A": KEY}, True):
+        recorded = secret_digests.of_the_environment("me")
+        assert recorded == secret_digests.of_the_environment("me")
+        assert set(recorded).isdisjoint(secret_digests.of_the_environment("you"))
+    assert re.fullmatch(r"9:word:\w{4} 39:word:\w{8}", " ".join(recorded))
+    assert Digests([("me", recorded)]).found_in(f"x{key}x, sunshine2, {KEY}") == {key}
+
+
+def test_a_copy_of_a_private_file_is_private():
+    private = """.env .env~ ..env.swp #.env# .#.env prod.env.old prod.env_bak .prod.env.swo
+        .env.yaml .netrc~ id_rsa.bak .id_ed25519.swp id_ecdsa_sk me.p12.2024"""
+    ordinary = ".env.example~ id_rsa.pub conda.env.yml gym.env.py a.environment grid_rsa env.txt"
+    assert list(filter(is_private_name, f"{private} {ordinary}".split())) == private.split()
 
 
 def flags(folder, settings=(), **defaults):
@@ -101,7 +139,8 @@ def typed(folder, **defaults):
 
 
 def defaults(key, host="host"):
-    return {"api_key": key, "header": f"Key {key}", "uri": f"http://me:{key}@{host}", "all": [key]}
+    return {"api_key": key, "header": f"Key {key}", "uri": f"http://me:{key}@{host}", "all": [key],
+            "api_keys": [f"{key[::-1]}0"], "repo": f"https://{key[1:]}1@git"}  # fmt: skip
 
 
 def found(main, *argv, **options):
@@ -228,3 +267,38 @@ def test_excluded_arguments_of_other_programs_are_left_out(tmp_path):
     assert public_argv(schema, line + keyword_argv({"pin": 1}), Secrets()) == line
     with pytest.raises(XPError, match="holds a secret"):
         public_argv(schema, [*line, "--password", "abc"], Secrets())
+
+
+def shown(main):
+    return for_others(Query().run(entries.load(main.registry)), main.dora.is_excluded)
+
+
+@pytest.mark.parametrize("link", ["${hook}/x", "${hook}", ["${hook}"]])
+def test_an_interpolated_excluded_text_is_hidden_and_keeps_xps_apart(tmp_path, link):
+    main = hydra(tmp_path, seed=0, hook="", url=link, dora={"exclude": ["hook"]})
+    sigs = [found(main, f"hook=/madeUP/{n}", f"seed={s}").sig for n in (1, 2) for s in (1, 2)]
+    xps = shown(main)
+    urls = {json.dumps(entry.config()["url"]) for entry in xps.matching}
+    assert urls == {json.dumps(link).replace("${hook}", one) for one in (HIDDEN, "<hidden 2>")}
+    means = list_means(xps, ["seed"])
+    assert sorted(sorted(row["sigs"]) for row in means.json()) == sorted(
+        [sorted(sigs[:2]), sorted(sigs[2:])]
+    )
+    tables = [means, list_xps(xps), list_xps(xps, ["name", "url", "hook"])]
+    assert "madeUP" not in str([list(table.rows) for table in tables])
+    [first] = (entry for entry in xps.matching if entry.sig == sigs[0])
+    assert first.withheld.text("at /madeUP/1.") == f"at {HIDDEN}."
+
+
+def test_excluding_a_commands_dict_covers_its_keys_and_keeps_its_xp(tmp_path, monkeypatch):
+    def argv(**values):
+        return checked("python a.py", exclude=["auth"]).argv() + keyword_argv(values)
+
+    main, auth = main_for(DoraConfig(dir=tmp_path), tmp_path), {"a": "madeUP-login"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Options, "excludes", lambda _, key: key == "auth")
+        sig = found(main, *argv(auth=auth)).sig
+    assert found(main, *argv(auth=auth)).sig == main.get_xp_from_sig(sig).sig == sig
+    assert shown(main).matching[0].delta["auth.a"] == HIDDEN
+    xp = found(main, *argv(auth=auth, author="me"))
+    assert xp.excluded == {"auth.a": "madeUP-login"} and dict(xp.delta)["author"] == "me"

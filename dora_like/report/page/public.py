@@ -19,7 +19,7 @@ _ALWAYS_EXCLUDED = ("dora.", "slurm.")  # Hydra's own file has them, in a folder
 def public_data(
     found: Found, title: str, metric: str | None, x: str | None, is_excluded: Callable[[str], bool]
 ) -> dict[str, Any]:
-    """Most of it comes from entries that hide things. The query, the logs and searches do not."""
+    """Most comes from entries that hide things. The query, commands, logs and searches do not."""
     found = for_others(found, lambda key: key.startswith(_ALWAYS_EXCLUDED) or is_excluded(key))
     entries = {e.sig: e for e in found.matching if isinstance(e, ShownEntry)}
     secrets = Secrets({text for entry in entries.values() for text in entry.secrets.known})
@@ -29,6 +29,8 @@ def public_data(
     found = found._replace(query=found.query._replace(where=where))
     data = page_data(found, secrets.value("", title), metric, x)
     for xp in (*data["xps"], *data["leftOut"]):
+        if "command" in xp:  # Its own check knows only the secrets of this shell.
+            xp["command"] = entries[xp["sig"]].secrets.value("", xp["command"])
         if "log" in xp:
             xp["log"] = _log(entries[xp["sig"]], xp["log"])
     for search in data["searches"]:
