@@ -21,7 +21,7 @@ from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import State
 from dora_like.report import table
 from dora_like.report.best import best_end
-from dora_like.report.marks import is_unfinished
+from dora_like.report.marks import is_unfinished, loss_has_diverged
 from dora_like.report.rows import metric_ranking, row_json
 from dora_like.report.searches import Seen
 from dora_like.runtime.xp import XP
@@ -140,7 +140,13 @@ class View:
         if metric in known:
             by_xp = [getattr(summary, end) for summary in summaries] if end else lasts
             values = [one.get(metric) for one in by_xp]
-            return metric_ranking(values, [last.get(metric) for last in lasts], self._reverse)
+            endings = [
+                math.nan
+                if loss_has_diverged(summary, summary.last, self._reader(sheep).rows)
+                else summary.last.get(metric)
+                for sheep, summary in zip(flock, summaries, strict=True)
+            ]
+            return metric_ranking(values, endings, self._reverse)
         if not metric:
             return rows[::-1] if self._reverse else rows
         if known and not any(sheep.may_change for sheep in flock):

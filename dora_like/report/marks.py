@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dora_like.directions import direction_in_name, words_in
+from dora_like.registry.changes import EVALUATION
 from dora_like.registry.rows import Row, Summary, flatten
 from dora_like.registry.states import State
 from dora_like.state.sheep import Sheep
@@ -49,7 +50,8 @@ def loss_has_diverged(summary: Summary, last: Row, read_rows: Callable[[], Itera
 
 @cache
 def _is_loss(name: str) -> bool:
-    return not words_in(name).isdisjoint(_LOSS) and direction_in_name(name) == "min"
+    is_a_loss = not words_in(name).isdisjoint(_LOSS) and direction_in_name(name) == "min"
+    return is_a_loss and not name.startswith(f"{EVALUATION}.")
 
 
 def has_diverged(last: Any, value: Any) -> bool:

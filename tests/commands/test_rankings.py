@@ -121,6 +121,7 @@ def test_a_row_with_a_diverged_seed_ranks_after_every_sound_mean(sweep, query, e
         ({"valid.loss": [NAN]}, True),
         ({"loss_g": [1, INF], "loss_d": [1, 1]}, True),
         ({"loss": [NAN, 1]}, False),
+        ({"loss": [2, 1], "evaluation.loss": [1, NAN]}, False),
         ({"loss": [1], "precision": [NAN], "grad_norm": [INF], "loss_scale": [INF]}, False),
         ({"loss": [2, 1], "loss_mask": [1, NAN]}, False),
         ({"loss": [3, 2, 1], "val_loss": [NAN, 2, NAN]}, False),
@@ -146,6 +147,8 @@ def test_a_seed_whose_loss_diverged_is_last_and_in_no_mean_whatever_is_ranked(pr
     last = list_xps(found).json()[-1]
     assert (last["sig"], last["diverged"]) == (bad, ["loss", "acc"])
     assert "0.875 (diverged)" in formats.as_table(list_xps(found))[-1]
+    view = View(dora_like.Explorer(print), sort="acc", best=True)
+    assert view.json([entry.sheep for entry in found.matching])[-1]["sig"] == bad
 
     listing = list_means(found, ["seed"], ["acc:max", "grad"])
     assert [line.split(",") for line in formats.as_csv(listing).splitlines()][2][:5] == [
