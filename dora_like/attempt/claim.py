@@ -49,7 +49,7 @@ def new_start(argv: list[str], excluded: dict[str, Any], holder: int = 0, **fiel
     pid = holder or os.getpid()
     fields.setdefault("user", machine.username())
     fields.setdefault("machine", machine.fingerprint())
-    fields.setdefault("secrets", secret_digests.of_the_environment(fields["user"]))
+    fields.setdefault("secrets", secret_digests.of_the_environment())
     started = machine.process_started(pid)
     return Start(
         machine.hostname(), pid, started, list(argv), excluded, notes_pushes=True, **fields

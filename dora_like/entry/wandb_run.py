@@ -8,7 +8,7 @@ from typing import Any
 
 from dora_like import console
 from dora_like.identity.names import name_of
-from dora_like.identity.secrets import Secrets, named_words
+from dora_like.identity.secrets import Secrets, long_texts_in, named_words
 from dora_like.identity.signature import digest
 from dora_like.registry import records
 from dora_like.registry.attempts import read_attempts
@@ -29,6 +29,7 @@ def joined(xp: XP) -> Iterator[None]:
     run_id = f"{xp.sig}-{digest(str(attempts[0].start.started))[:8]}"
     secrets = Secrets.of_the_environment()
     secrets = secrets.with_those_in([*xp.excluded.items(), *named_words(xp.argv)])
+    secrets = secrets.including(long_texts_in(xp.excluded))  # Another key may interpolate one.
     shown = secrets.values(dict(xp.delta))
     name = name_of(pair for pair in shown.items() if pair[0] != COMMAND) or xp.sig
     defaults = {"WANDB_DIR": str(xp.folder), "WANDB_NAME": name}

@@ -66,7 +66,7 @@ class Withheld:
 
     @cached_property
     def _digests(self) -> Digests:
-        return Digests((one.start.user, one.start.secrets) for one in self._attempts)
+        return Digests(one.start.secrets for one in self._attempts)
 
     @cached_property
     def _attempts(self) -> list[Attempt]:

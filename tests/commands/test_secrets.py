@@ -58,7 +58,7 @@ def page_data(project, *args):
 def test_what_is_made_for_others_has_no_secret_and_no_excluded_argument(project):
     project.train(TRAIN).write("fail.py", SCRIPT)
     project.write("pyproject.toml", '[tool.xp]\nmain = "proj.train"\ndir = "outputs"')
-    project.env["HF_TOKEN"] = "hf_madeUP0123456789"
+    project.env["HF_TOKEN"] = "hf_madeUP0123456789xQ"
     project.grid(GRID.replace("LOGIN", repr("madeUP-first-login")))
     project.finish(code=None)
     project.grid(GRID.replace("LOGIN", repr('madeUP\'s "second" é madeUP')))
@@ -83,8 +83,8 @@ def test_what_is_made_for_others_has_no_secret_and_no_excluded_argument(project)
         "run",
         "--",
         "--lr=ok",
-        "--split=of hf_madeUP-rotated",
-        env={"HF_TOKEN": "hf_madeUP-rotated"},
+        "--split=of hf_madeUP9876543210zW",
+        env={"HF_TOKEN": "hf_madeUP9876543210zW"},
     )
     table = project.xp("ls", "--csv", "-c", "said,reason,split").stdout
     assert "<hidden> has Key <hidden>" in table and "of <hidden>" in table

@@ -94,20 +94,20 @@ def test_a_text_that_names_a_secret_shows_it_nowhere(secret, form):
 
 
 @given(SECRETS, SPELLINGS, PROSE, PROSE)
-def test_a_digest_finds_a_secret_however_it_is_spelt(secret, spelt, before, after):
-    with mock.patch.dict(os.environ, {"DB_PASSWORD": secret}, clear=True):
-        digests = Digests([("me", [*secret_digests.of_the_environment("me"), "damaged"])])
-    assert secret in digests.found_in(f"{before} {spelt(secret)} {after}")
+def test_a_digest_finds_a_key_however_it_is_spelt(ending, spelt, before, after):
+    key = f"{KEY}-{ending.replace(' ', '')}"
+    with mock.patch.dict(os.environ, {"API_KEY": key}, clear=True):
+        digests = Digests([[*secret_digests.of_the_environment(), "damaged"]])
+    assert key in digests.found_in(f"{before} {spelt(key)} {after}")
 
 
-def test_a_password_gets_16_bits_that_are_the_same_in_every_attempt():
+def test_only_a_generated_key_gets_a_digest_since_a_password_could_be_guessed_from_one():
     key = f"sk-{KEY}{NEXT_KEY}"
-    with mock.patch.dict(os.environ, {"DB_PASS": "sunshine1", "API_KEY": key, "A": KEY}, True):
-        recorded = secret_digests.of_the_environment("me")
-        assert recorded == secret_digests.of_the_environment("me")
-        assert set(recorded).isdisjoint(secret_digests.of_the_environment("you"))
-    assert re.fullmatch(r"9:word:\w{4} 39:word:\w{8}", " ".join(recorded))
-    assert Digests([("me", recorded)]).found_in(f"x{key}x, sunshine2, {KEY}") == {key}
+    variables = {"DB_PASS": "correct-horse-battery-staple", "API_KEY": key, "A": KEY}
+    with mock.patch.dict(os.environ, variables, clear=True):
+        recorded = secret_digests.of_the_environment()
+    assert re.fullmatch(r"39:\w{8}", " ".join(recorded))
+    assert Digests([recorded]).found_in(f"x{key}x, sunshine2, {KEY}") == {key}
 
 
 def test_a_copy_of_a_private_file_is_private():
@@ -222,10 +222,12 @@ def test_wandb_gets_no_secret_and_no_excluded_argument(tmp_path, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(run=None, init=init))
     monkeypatch.setattr(sys, "argv", ["train.py", f"--api_key={KEY}", "--data=/my/private/data"])
-    main = flags(tmp_path, {"wandb": True, "exclude": ["data"]}, api_key="", data="", lr="1")
+    defaults = {"api_key": "", "data": "", "lr": "1", "split": "/my/private/data/a"}
+    main = flags(tmp_path, {"wandb": True, "exclude": ["data"]}, **defaults)
     main.main = lambda: get_xp().link.push_metrics({"loss": 1})
     main()
-    assert sent == [[{"api_key": HIDDEN, "lr": "1"}, ["train.py"], f"api_key={HIDDEN}"]]
+    config = {"api_key": HIDDEN, "lr": "1", "split": f"{HIDDEN}/a"}
+    assert sent == [[config, ["train.py"], f"api_key={HIDDEN}"]]
 
 
 def public(schema, line):

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dora_like.conf import is_excluded
 from dora_like.entry.command.line import CommandLine, as_it_is_spelt
 
 _FLAG = re.compile(r"--?[^\W\d]")  # A negative number is none.
@@ -17,7 +16,7 @@ def overridden(line: CommandLine, words: Sequence[str]) -> CommandLine:
     """Apply what follows `-f SIG`. A flag that names no keyword goes after them all, since it may
     be another name for one."""
     typed = (word.partition("=")[0].removeprefix("--") for word in words)
-    excluded = [key for key in typed if is_excluded(key, line.options.exclude)]
+    excluded = [key for key in typed if line.options.excludes(key)]
     line, rest = with_typed_keywords(line, words, excluded)
     flags = (n for n, word in enumerate(rest) if _FLAG.match(word) or "=" in word)
     first = next(flags, len(rest)) if line.keywords else len(rest)
