@@ -40,6 +40,7 @@ launcher.after(*parents)(lr=1)
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_siblings_that_share_many_parents_run_after_them_and_wait_for_a_failed_one(either_project):
     project = either_project
     project.grid(f"""

@@ -184,6 +184,7 @@ def test_process_in_an_allocation_without_srun_is_alone(slurm_project, shell):
     assert (attempt["world_size"], attempt["end"]) == (1, "completed") and attempt["job_id"]
 
 
+@pytest.mark.full
 def test_ranks_meet_when_hostnames_resolve_to_loopback(slurm_project):
     hosts = slurm_project.write("hosts", "127.0.0.1 localhost\n127.0.1.1 node1 node2\n")
     as_on_debian = [

@@ -255,6 +255,7 @@ def test_a_terminal_gets_the_live_table_prompts_and_ctrl_c(laptop):
     assert len(laptop.cluster.queue()) == 2
 
 
+@pytest.mark.full
 def test_two_senders_never_mix_and_old_trees_go_only_when_no_job_needs_them(laptop, tmp_path):
     # The remote's folder is an old clone, whose code an editable install puts on the path.
     laptop.write("helper.py", "from extra import WORD\nimport tool\nassert tool.WORD == WORD\n")
@@ -378,6 +379,7 @@ def test_pulled_copies_are_apart_and_one_signature_may_be_on_two_clusters(laptop
     assert bests == [("big", "4"), ("small", "5")]
 
 
+@pytest.mark.full
 def test_doctor_says_what_to_mend_and_the_uv_recipe_makes_the_environment(laptop):
     def findings(code):
         found = laptop.on_json("doctor", code=code)

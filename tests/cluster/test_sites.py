@@ -113,6 +113,7 @@ def test_a_site_with_gpus_and_no_gres_gets_ranks_on_several_nodes(slurm_project)
     ],
     ids=["no tasks", "ntasks, no mem", "a type, no requeue", "no gres, no signal"],
 )
+@pytest.mark.full
 def test_doctor_finds_the_settings_that_a_site_wants_and_they_work(slurm_project, rules):
     project = slurm_project.train()
     project.wrap_command("sbatch", RULES % rules)

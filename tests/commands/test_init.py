@@ -57,6 +57,7 @@ def test_the_grid_of_a_new_project_trains_to_the_end(demo):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_after_a_kill_the_demo_ends_with_the_weights_of_an_uninterrupted_run(demo):
     import torch
 

@@ -153,6 +153,7 @@ def test_run_grid_from_a_script_then_from_a_notebook(project):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_demucs_gives_its_published_signatures_and_its_stored_xps_open(project):
     copy_demucs(project)
     stored = sorted(path.name for path in project.outputs.glob("xps/*"))

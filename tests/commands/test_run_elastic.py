@@ -67,6 +67,7 @@ def test_no_worker_outlives_its_agent(project, number, end):
 
 
 @pytest.mark.parametrize("backend", ["c10d", "static"])
+@pytest.mark.full
 def test_agents_can_meet_at_an_endpoint_and_restart_together(project, backend):
     command = [XP, "run", "--min_nodes=2", "--max_restarts=1", "--start_method=fork"]
     command += ["--rdzv_backend", backend, "--rdzv_endpoint", f"127.0.0.1:{free_port()}"]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import FULL, examples
+from harness import examples
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -113,7 +113,7 @@ def test_the_fast_path_gives_what_hydra_composes(project, tmp_path, monkeypatch)
     def by_hydra(argv):
         return deepcopy(composed(*last_wins(argv)))
 
-    @settings(max_examples=100 if FULL else 40)
+    @settings(max_examples=examples(200))
     @given(argument_lists(project))
     def check(argv):
         with monkeypatch.context() as patch:
@@ -132,9 +132,7 @@ def test_the_fast_path_gives_what_hydra_composes(project, tmp_path, monkeypatch)
 
     monkeypatch.setattr(Composed, "patched", counted)
     check()
-    assert sum(shortcuts) >= (15 if FULL else 3), (
-        "too few examples took the fast path to prove anything"
-    )
+    assert sum(shortcuts) >= examples(15), "too few took the fast path to prove anything"
 
 
 @given(
