@@ -4,6 +4,7 @@ An evaluation's writes over the training's files are undone. A run with new excl
 trains nothing, such as one with `test_only=true`, does not complete an unfinished XP.
 """
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,24 +27,27 @@ def note_work(registry: Registry, attempt: Attempt, earlier: Sequence[Attempt]) 
     may_only_look = _has_new_arguments(attempt, earlier)
     if start.token and not may_only_look:
         return
-    if start.evaluates and start.forced:
-        stamps = {}  # The training may be going on beside it, and its writes must stay.
-    elif start.evaluates:
-        stamps = changes.of_the_training(registry, sig, [*earlier, attempt])
-    else:
-        stamps = changes.stamps(registry, sig)
-    found = changes.Found(attempt.number, stamps)
+    found = changes.Found(attempt.number, {} if start.evaluates else changes.stamps(registry, sig))
     if start.evaluates or may_only_look:
         changes.note_metrics(registry, sig, earlier, found)
-    if start.evaluates:
-        sizes = {name: size for name, (size, _) in stamps.items()}
-        found.modes = spares.modes_to_restore(registry, sig, sizes)
-    if stamps or found.metrics:
-        changes.write_found(registry, sig, found)
+    # Beside a forced attempt the training may be going on, and its writes must stay.
+    if (start.evaluates or may_only_look) and not start.forced:
+        theirs = changes.of_the_training(registry, sig, attempt.folder)
+        found.trainings = list(theirs)
+        if start.evaluates:
+            sizes = {name: size for name, (size, _) in theirs.items()}
+            found.stamps, found.modes = theirs, spares.modes_to_restore(registry, sig, sizes)
+        else:
+            found.journal = os.path.basename(changes.journal_in_use(registry, sig))
+    if not (found.stamps or found.metrics):
+        return
+    changes.write_found(registry, sig, found)
     if start.evaluates:
         record = records.read_record(registry, sig)
         is_a_command = bool(record and COMMAND in dict(record.delta))
-        spares.keep(registry, sig, list(stamps), found.modes, is_guarded=not is_a_command)
+        spares.keep(registry, sig, found.trainings, found.modes, is_guarded=not is_a_command)
+    elif found.journal:
+        spares.keep(registry, sig, [found.journal], {}, is_guarded=True)
 
 
 def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
@@ -58,13 +62,14 @@ def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
             _settle_evaluation(registry, attempt, outcome, found)
         else:
             _settle_training(registry, attempt, outcome, found)
+            spares.discard(registry, attempt.sig)
         changes.forget_found(registry, attempt.sig)
 
 
 def _put_back(registry: Registry, attempt: Attempt, found: changes.Found) -> list[str]:
     aside = f"{attempt.folder}/written"
     try:
-        return spares.put_back(registry, attempt.sig, list(found.stamps), found.modes, aside)
+        return spares.put_back(registry, attempt.sig, found.trainings, found.modes, aside)
     except OSError as error:
         raise files.cannot_write(registry.folder(attempt.sig), error) from None
 
@@ -75,6 +80,8 @@ def _settle_evaluation(
     at_risk = found.stamps.keys() - _put_back(registry, attempt, found)
     lost = [name for name in changes.changed_since(registry, attempt.sig, found) if name in at_risk]
     outcome.changed = next(iter(lost), "")
+    if not attempt.start.forced:
+        changes.note_made_by_evaluations(registry, attempt.sig, found)
     if not outcome.is_success:
         changes.withdraw_rows(registry, attempt)
 
@@ -97,9 +104,12 @@ def _settle_training(
             console.say(f"XP {sig}: {why}. `--retry` takes it on from here.", "note: ")
         return
     was_done = next(one for one in reversed(earlier) if not one.start.evaluates).completes(None)
+    if start.is_training and not (was_done and is_done):
+        return
+    _take_for_an_evaluation(registry, attempt, found, is_done)
     if was_done and is_done and start.token:
         outcome.trained_nothing = True
-    elif (was_done and is_done) or not start.is_training:
+    else:
         attempt.amend(replace(start, evaluates=True))
         outcome.changed = ""
         if is_done and start.token:
@@ -107,6 +117,23 @@ def _settle_training(
         elif is_done and not was_done:
             advice = "If that was all that was left to do, add --replace_done"
             console.say(f"this run does not complete XP {sig}: {_TRAINED_NOTHING}. {advice}.")
+
+
+def _take_for_an_evaluation(
+    registry: Registry, attempt: Attempt, found: changes.Found, is_done: bool
+) -> None:
+    """Give the rows and files of a run that trained nothing the standing of an evaluation's."""
+    from dora_like.readers.copier import note_rewritten
+
+    sig = attempt.sig
+    if not attempt.start.forced:
+        changes.note_made_by_evaluations(registry, sig, found)
+    if found.journal:
+        spare = spares.path_of(registry, sig, found.journal)
+        if rows := changes.make_rows_an_evaluations(registry, attempt, found, spare):
+            note_rewritten(registry, sig, rows)
+        if not is_done:
+            changes.withdraw_rows(registry, attempt)
 
 
 def _has_new_arguments(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:

@@ -69,11 +69,23 @@ def problems(registry: Registry, sig: str) -> list[str]:
     return (files.read_if_sound(Progress, _progress_path(registry, sig)) or Progress()).problems
 
 
+def note_rewritten(registry: Registry, sig: str, rows: int) -> None:
+    """Record that other code has written the copied rows anew, so that none is cut off."""
+    path, copied = _progress_path(registry, sig), _copied_path(registry, sig)
+    if (stored := files.read_if_sound(Progress, path)) and disk.exists(copied):
+        stored.size, stored.rows = disk.status(copied).st_size, rows
+        files.write_record(path, asdict(stored))
+
+
+def _copied_path(registry: Registry, sig: str) -> str:
+    return History(f"{registry.folder(sig)}/{registry.dora.history}").copied
+
+
 class Copier:
     def __init__(self, registry: Registry, attempt: Attempt) -> None:
         self._registry, self._attempt = registry, attempt
         self._id, self._folder = f"{attempt.sig}/{attempt.number}", registry.folder(attempt.sig)
-        self._journal = History(f"{self._folder}/{registry.dora.history}").copied
+        self._journal = _copied_path(registry, attempt.sig)
         self._path = _progress_path(registry, attempt.sig)
         self._progress, self._is_loaded = Progress(), False
         self._sources: list[Source] = []
@@ -241,7 +253,7 @@ class Copier:
             self._note_rewrite(renamed=True)
         if metric is None or metric.stream > cursor.stream:
             return None
-        if metric.stream and metric.stream < cursor.stream:
+        if metric.stream and metric.stream < cursor.stream and not self._attempt.start.evaluates:
             if cursor.replaces_all:
                 cutoffs[metric.name], metric.reached = steps.EVERY_STEP, None
             elif step is not None and metric.has_passed(step):

@@ -1,6 +1,7 @@
 """What an attempt does to the work that it finds, as seen in the XP's files and rows."""
 
 import os
+import re
 import stat
 from bisect import bisect_right
 from collections import Counter
@@ -11,12 +12,13 @@ from dataclasses import dataclass, field
 from dora_like.registry import disk, files, journal, pushes, spares, work
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.history import History, spare_name
-from dora_like.registry.rows import decode_lines, flatten
+from dora_like.registry.rows import Row, decode_lines, encode_line, flatten, take_step
+from dora_like.registry.steps import nested
 from dora_like.registry.store import Registry
 
 Stamps = dict[str, tuple[int, int]]  # Each file's size and time, by its path in the XP's folder.
 EVALUATION = "evaluation"  # The group for an evaluation's values of the training's metrics.
-_FOUND = "found.json"
+_FOUND, _MADE = "found.json", "evaluated.json"
 
 
 @dataclass
@@ -25,9 +27,17 @@ class Found:
 
     attempt: int
     stamps: Stamps
+    trainings: list[str] = field(default_factory=list)  # The files that are the training's.
     metrics: list[str] = field(default_factory=list)
     usual: list[str] = field(default_factory=list)
+    usual_rows: int = 0
+    journal: str = ""  # The history's file, if it has a spare.
     modes: dict[str, int] = field(default_factory=dict)  # Of the files that are read-only now.
+
+
+@dataclass
+class _Made:
+    stamps: Stamps
 
 
 def stamps(registry: Registry, sig: str) -> Stamps:
@@ -47,19 +57,30 @@ def stamps(registry: Registry, sig: str) -> Stamps:
     return found
 
 
-def of_the_training(registry: Registry, sig: str, attempts: Sequence[Attempt]) -> Stamps:
-    """Return the files that an evaluation must leave, given the attempts up to its own.
-
-    Those are the ones from before the first of the latest evaluations. The history is not among
-    them, since an evaluation adds to it.
-    """
-    last = max((n for n, one in enumerate(attempts) if not one.start.evaluates), default=-1)
-    began = disk.status(f"{attempts[last + 1].folder}/start.json").st_mtime_ns
+def of_the_training(registry: Registry, sig: str, attempt_folder: str) -> Stamps:
+    """Return the files from before this attempt, except the history and what evaluations made."""
+    began, made = disk.status(f"{attempt_folder}/start.json").st_mtime_ns, _made(registry, sig)
     return {
         name: stamp
         for name, stamp in stamps(registry, sig).items()
-        if stamp[1] <= began and not _is_history(registry, name)
+        if stamp[1] <= began and made.get(name) != stamp and not _is_history(registry, name)
     }
+
+
+def _made(registry: Registry, sig: str) -> Stamps:
+    stored = files.read_if_sound(_Made, registry.own_file(sig, _MADE))
+    return stored.stamps if stored else {}
+
+
+def note_made_by_evaluations(registry: Registry, sig: str, found: Found) -> None:
+    """Record that the files that are not the training's are an evaluation's to replace."""
+    made = {
+        name: stamp
+        for name, stamp in stamps(registry, sig).items()
+        if name not in found.trainings and not _is_history(registry, name)
+    }
+    if made:
+        files.write_record(registry.own_file(sig, _MADE), {"stamps": made})
 
 
 def _is_history(registry: Registry, name: str) -> bool:
@@ -72,7 +93,7 @@ def _history(registry: Registry, sig: str) -> History:
 
 def note_metrics(registry: Registry, sig: str, attempts: Sequence[Attempt], found: Found) -> None:
     """Add to `found` the names in the rows that no evaluation has pushed."""
-    evaluations = {(sig, one.number) for one in attempts if one.start.evaluates}
+    evaluations = {(sig, one.number) for one in attempts if not one.has_trained}
     spans = pushes.spans(registry, sig, attempts)
     firsts = [span.first_row for span in spans]
     is_trainings = [True, *((span.sig, span.attempt) not in evaluations for span in spans)]
@@ -81,8 +102,9 @@ def note_metrics(registry: Registry, sig: str, attempts: Sequence[Attempt], foun
         for number, row in enumerate(_history(registry, sig).rows())
         if row and is_trainings[bisect_right(firsts, number)]
     )
-    found.metrics = sorted({name for kind in kinds for name in kind})
-    found.usual = list(max(kinds, key=kinds.__getitem__, default=()))
+    found.metrics = sorted({name for kind in kinds for name in kind if not name.startswith("xp.")})
+    for usual, count in kinds.most_common(1):
+        found.usual, found.usual_rows = [name for name in usual if name in found.metrics], count
 
 
 def write_found(registry: Registry, sig: str, found: Found) -> None:
@@ -105,16 +127,69 @@ def changed_since(registry: Registry, sig: str, found: Found) -> list[str]:
 
 
 def has_trained(registry: Registry, attempt: Attempt, found: Found, changed: list[str]) -> bool:
-    """Return True if the attempt saved a model, or pushed all that the training usually does."""
+    """Return True if the attempt saved a model as the training does, or went on with its curve.
+
+    One row of the training's metrics is no sign, since an evaluation may push it too.
+    """
     written = [name for name in changed if not _is_history(registry, name)]
+    models = {_unnumbered(name) for name in found.trainings if _may_be_a_model(name)}
+    if any(name.startswith("checkpoints/") or _unnumbered(name) in models for name in written):
+        return True
     if not found.usual:
-        return any(not spares.is_note(name) for name in written)
-    for name in written:
-        if name.startswith("checkpoints/") or (name in found.stamps and not spares.is_text(name)):
-            return True
+        return not models and any(not spares.is_note(name) for name in written)
     first = pushes.first_row(attempt.folder)
     rows = [] if first is None else _history(registry, attempt.sig).rows()[first:]
-    return {name for row in rows for name in flatten(row)}.issuperset(found.usual)
+    counts = Counter(name for row in rows for name in flatten(row))
+    enough = 2 if models or found.usual_rows > 1 else 1
+    return all(counts[name] >= enough for name in found.usual)
+
+
+def _may_be_a_model(name: str) -> bool:
+    return not (spares.is_text(name) or "tfevents" in name)
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def journal_in_use(registry: Registry, sig: str) -> str:
+    """Return the path of the pushed rows, or else of those that were read, or else ""."""
+    history = _history(registry, sig)
+    return next(filter(disk.exists, (history.journal, history.copied)), "")
+
+
+def _lines(path: str) -> list[str]:
+    content = added.content if (added := journal.read(path, journal.Place())) else b""
+    return [line.rstrip() for line in content.decode(errors="replace").split("\n") if line.strip()]
+
+
+def make_rows_an_evaluations(
+    registry: Registry, attempt: Attempt, found: Found, spare: str
+) -> int | None:
+    """Bring back the history in `spare`, and add the attempt's rows as an evaluation's would be.
+
+    Return the number of rows, or None if the attempt has left the history as it was.
+    """
+    path, first = journal_in_use(registry, attempt.sig), pushes.first_row(attempt.folder)
+    if first is None or not path or not (before := _lines(spare)):
+        return None
+    known, added = set(before), []
+    for line in _lines(path)[first:]:
+        if line not in known and (row := decode_lines(f"{line}\n".encode())[0]):
+            step = take_step(row)
+            added.append(encode_line(beside_the_training(row, frozenset(found.metrics)), step))
+    journal.replace(path, [*before, *added])
+    pushes.forget(attempt.folder)
+    if added:
+        pushes.note(attempt.folder, len(before))
+    return len(before) + len(added)
+
+
+def beside_the_training(row: Row, taken: frozenset[str]) -> Row:
+    """Return an evaluation's row, in which the training's metrics have names of their own."""
+    if taken.isdisjoint(flat := flatten(row)):
+        return row
+    return nested({f"{EVALUATION}.{k}" if k in taken else k: v for k, v in flat.items()})
 
 
 def withdraw_rows(registry: Registry, attempt: Attempt) -> None:
@@ -128,7 +203,7 @@ def withdraw_rows(registry: Registry, attempt: Attempt) -> None:
         return
     if not any(EVALUATION in (row or {}) for row in decode_lines(added.content)[first:]):
         return
-    lines = [line.rstrip() for line in added.content.decode().split("\n") if line.strip()]
+    lines = _lines(path)
     journal.replace(spare_name(path, "dropped"), lines[first:])
     journal.replace(path, lines[:first])
     pushes.forget(attempt.folder)

@@ -13,7 +13,7 @@ from dora_like import console
 from dora_like.registry import disk, files
 from dora_like.registry.store import Registry
 
-_SPARES = "spares"
+SPARES = "spares"
 _SMALL = 1 << 20  # Bytes. Copying so little costs about as much as linking it.
 _NOTES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 _TEXTS = (*_NOTES, ".jsonl", ".csv", ".tsv", ".txt", ".out", ".md")
@@ -40,10 +40,10 @@ def keep(
     """Make the spares. If nothing guards the program's writes, a file that stays writable, as it
     does for root, is copied whatever its size."""
     for name in names:
-        path, spare = f"{registry.folder(sig)}/{name}", registry.own_file(sig, f"{_SPARES}/{name}")
+        path, spare = f"{registry.folder(sig)}/{name}", path_of(registry, sig, name)
         try:
             # Some folders of the XP may be private, and the spares must not open them.
-            os.makedirs(registry.own_file(sig, _SPARES), 0o700, exist_ok=True)
+            os.makedirs(registry.own_file(sig, SPARES), 0o700, exist_ok=True)
             os.makedirs(os.path.dirname(spare), exist_ok=True)
             if name in modes:
                 with suppress(OSError):
@@ -58,11 +58,18 @@ def keep(
             raise files.cannot_write(spare, error) from None
 
 
+def path_of(registry: Registry, sig: str, name: str) -> str:
+    return registry.own_file(sig, f"{SPARES}/{name}")
+
+
+def discard(registry: Registry, sig: str) -> None:
+    disk.remove_tree(registry.own_file(sig, SPARES))
+
+
 def replaced(registry: Registry, sig: str, names: list[str]) -> list[str]:
     """Return those of these files that no longer hold what their spares do."""
     pairs = (
-        (name, f"{registry.folder(sig)}/{name}", registry.own_file(sig, f"{_SPARES}/{name}"))
-        for name in names
+        (name, f"{registry.folder(sig)}/{name}", path_of(registry, sig, name)) for name in names
     )
     return [name for name, path, spare in pairs if os.path.exists(spare) and _lost(path, spare)]
 
@@ -84,7 +91,7 @@ def put_back(
 
     Return the names that had a spare of their own, and so are whole now.
     """
-    top, spares = registry.folder(sig), registry.own_file(sig, _SPARES)
+    top, spares = registry.folder(sig), registry.own_file(sig, SPARES)
     lost = set(replaced(registry, sig, names))
     whole = []
     for name in names:
@@ -107,5 +114,5 @@ def put_back(
     for name, mode in modes.items():
         with suppress(OSError):
             os.chmod(f"{top}/{name}", mode)
-    disk.remove_tree(spares)
+    discard(registry, sig)
     return whole

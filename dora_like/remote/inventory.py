@@ -12,6 +12,7 @@ from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, grids
 from dora_like.registry.pulled import Seen
+from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Catalog, select
 from dora_like.runtime.xp import XP
@@ -116,6 +117,8 @@ def _walk(top: str, only: Sequence[str] | None) -> Iterator[str]:
         folders[:] = [n for n in folders if not _is_temporary(n)]
         if folder == top and only is not None:
             folders[:] = [name for name in folders if name in only]
+        if folder == f"{top}/.xp":  # An evaluation's spares only repeat the XP's files.
+            folders[:] = [name for name in folders if name != SPARES]
         prefix = f"{folder}/".removeprefix(f"{top}/")
         yield from (prefix + name for name in names if not _is_temporary(name))
 

@@ -12,9 +12,8 @@ from dora_like import env
 from dora_like.errors import XPError
 from dora_like.process.ranks import rank
 from dora_like.registry import changes, files, spares
-from dora_like.registry.attempts import Start, read_attempts
-from dora_like.registry.rows import Row, flatten
-from dora_like.registry.steps import nested
+from dora_like.registry.attempts import Start
+from dora_like.registry.rows import Row
 from dora_like.registry.store import Registry
 
 _REMOVING = {"os.rename": 2, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1}  # Their paths.
@@ -43,19 +42,17 @@ def refuse_if_evaluating(xp_folder: files.PathLike, deed: str) -> None:
         )
 
 
-def beside_the_training(xp_folder: files.PathLike, row: Row) -> Row:
-    """Return an evaluation's row, in which the training's metrics have names of their own."""
-    taken, flat = trainings_metrics(env.ATTEMPT.get(), os.fspath(xp_folder)), flatten(row)
-    if taken.isdisjoint(flat):
-        return row
-    return nested({f"{changes.EVALUATION}.{k}" if k in taken else k: v for k, v in flat.items()})
+def renamed(xp_folder: files.PathLike, row: Row) -> Row:
+    """Return the row as this evaluation stores it."""
+    taken = trainings_metrics(env.ATTEMPT.get(), os.fspath(xp_folder))
+    return changes.beside_the_training(row, taken)
 
 
 @functools.lru_cache(maxsize=16)
 def trainings_metrics(attempt: str, xp_folder: str) -> frozenset[str]:
     """Return the names to which this evaluation must give no value. They hold while it runs."""
     found = changes.read_found(xp_folder)
-    return frozenset(n for n in (found.metrics if found else ()) if not n.startswith("xp."))
+    return frozenset(found.metrics if found else ())
 
 
 @contextmanager
@@ -65,9 +62,9 @@ def guarding(registry: Registry, sig: str) -> Iterator[None]:
     if not is_evaluating(folder):
         yield
         return
-    top, own = os.path.realpath(folder), int(os.path.basename(env.ATTEMPT.get()))
-    attempts = [one for one in read_attempts(registry, sig) if one.number <= own]
-    kept = [n for n in changes.of_the_training(registry, sig, attempts) if not spares.is_note(n)]
+    top = os.path.realpath(folder)
+    theirs = changes.of_the_training(registry, sig, env.ATTEMPT.get())
+    kept = [name for name in theirs if not spares.is_note(name)]
     names = list(map(Path, kept))
     _install_hooks()
     _guarded.append((folder, {str(top / p) for name in names for p in (name, *name.parents)}))

@@ -28,7 +28,7 @@ from dora_like.registry.rows import (
 )
 from dora_like.runtime import turns
 from dora_like.runtime.annotations import ANNOTATION, Annotator
-from dora_like.runtime.evaluation import beside_the_training, is_evaluating
+from dora_like.runtime.evaluation import is_evaluating, renamed
 
 _SUMMARY_EVERY = 8192  # Bytes. The most that a table has to parse for one running XP.
 _ALWAYS_COMPARED = 256  # Rows. See `_only_grew`.
@@ -199,7 +199,7 @@ class Link:
                 known = set(map(_without_annotation, self.history))
                 assert self.history_file
                 new = [row for row in rows if _without_annotation(row) not in known]
-                new = [beside_the_training(self.history_file.parent, row) for row in new]
+                new = [renamed(self.history_file.parent, row) for row in new]
                 return self._only_add([r for r in new if _without_annotation(r) not in known])
         with self._turn(replaces=True):
             self._presumed = None
@@ -220,7 +220,7 @@ class Link:
         if not self._loaded:
             self.load()
         for row in rows:
-            self._add(beside_the_training(self.history_file.parent, row), step)
+            self._add(renamed(self.history_file.parent, row), step)
 
     def _only_grew(self, history: Sequence[Mapping[str, Any]]) -> bool:
         """Judging by its last old rows. To compare all rows at every step would be quadratic, so

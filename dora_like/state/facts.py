@@ -137,8 +137,11 @@ class Facts:
 
     @property
     def excluded(self) -> dict[str, Any] | None:
-        """The excluded arguments with which an `xp run` counts as the XP's work. None: any."""
-        if self.for_grid:
+        """The excluded arguments with which an `xp run` counts as the XP's work. None: any.
+
+        Those of its job come first, so that a grid and a query give the same state.
+        """
+        if self.for_grid and not (self.job and self.job.token):
             return self.xp.excluded
         return self.job.excluded if self.job else None
 

@@ -40,7 +40,11 @@ EVALUATE = """
         get_xp().link.push_metrics({"test": get_xp().checkpoints.load_latest()})
 """
 EVALUATOR = ("-P", "proj", "--main_module", "evaluate")
-LOOKING = "--do=xp.checkpoints.load_latest(); xp.link.push_metrics({'test': 1}); assert not BUG"
+LOOKING = (
+    "--do=xp.checkpoints.load_latest(); xp.link.push_metrics({'acc': 9, 'test': 1}); "
+    "(xp.folder / 'predictions.bin').write_bytes(os.urandom(9)); assert not BUG"
+)
+LOOKED = {"evaluation": {"acc": 9}, "test": 1}
 
 
 def trained(project, **options):
@@ -124,6 +128,7 @@ COMMAND = """
         sys.exit()
     print("step 0 loss 2", "step 1 loss 1", sep="\\n")
     (folder / "weights.bin").write_text(words * (1 << 20))
+    assert not os.environ.get("FAIL")
     if "die" in words:
         os.killpg(0, 9)
 """
@@ -135,8 +140,12 @@ def test_a_command_that_evaluates_leaves_the_trainings_curve_and_files(project):
         pattern, excluded = r"step (?P<step>\d+) loss (?P<loss>\S+)", ["test_only", "how"]
         launcher.program("python train.py {folder}", exclude=excluded, metrics=pattern)(lr=1)
     """)
-    [sig] = (row["sig"] for row in project.finish())
+    [sig] = (row["sig"] for row in project.finish(env={"FAIL": "1"}))
     folder = project.outputs / "xps" / sig
+    project.xp("launch", "-f", sig, "--retry", "--check", "--", "--test_only", code=1)
+    history = project.json("info", "--sig", sig, "--metrics")["history"]
+    assert history == [{"loss": 2}, {"loss": 1}, {"evaluation": {"loss": 9.5}}]
+    project.finish("--rerun", "--check")
 
     def work():
         paths = folder / "args.json", folder / "weights.bin"
@@ -181,21 +190,34 @@ def test_a_run_that_only_looks_does_not_complete_a_failed_run(project):
     project.train(TRAIN).xp("run", code=1, env={"FAIL_AFTER": "2"})
     project.xp("run", "--", LOOKING, code=1, env={"BUG": "1"})
     assert "does not complete" in project.xp("run", "--", LOOKING).stderr
-    assert states(project.json("ls")) == ["FAILED"]
+    [sig] = (row["sig"] for row in project.json("ls"))
+    assert result(project, sig) == after(2, LOOKED, state="FAILED")
     project.xp("run", "--", "--epochs=4")
-    assert states(project.json("ls")) == ["COMPLETED"]
+    project.xp("run", "--", LOOKING)  # It may replace its own predictions.
+    assert result(project, sig) == after(4, LOOKED)
+
+
+def test_a_run_that_ends_a_failed_jobs_work_gives_one_state_everywhere(project):
+    trained(project, env={"FAIL_AFTER": "2"})
+    assert "--retry" in project.xp("run", "--", "--epochs=4").stderr
+    project.grid("launcher(epochs=4)")
+    assert states(project.submit()) == states(project.json("ls")) == ["FAILED"]
+    assert states(project.finish("--retry")) == states(project.json("ls")) == ["COMPLETED"]
 
 
 def test_a_job_that_only_looks_completes_nothing_unless_a_grid_lists_it(either_project):
     project = either_project
     sig = trained(project, env={"FAIL_AFTER": "3"})
-    project.xp("launch", "--retry", "--check", "--", LOOKING, code=1)
+    for _ in range(2):
+        project.xp("launch", "--retry", "--check", "--", LOOKING, code=1)
     assert "trained nothing" in project.info(sig)["reason"]
+    assert result(project, sig) == after(3, LOOKED, LOOKED, state="FAILED")
     project.grid("launcher(epochs=2)")  # Only the end of the program is left to do.
     project.finish("--retry", "--check")
 
     project.xp("launch", "--replace_done", "--check", "--", LOOKING)
     assert "evaluating" in project.xp("run", "--", LOOKING).stderr
+    assert result(project, sig) == after(3, *[LOOKED] * 4)
 
 
 def test_a_killed_run_that_changed_a_completed_xp_leaves_it_failed(project):
