@@ -143,6 +143,17 @@ def test_pulls_of_a_running_xp_set_nothing_aside_even_across_a_requeue(remote):
     assert remote.copies() == [("b4", 4, ["1", "2", "3", "4"])]
 
 
+def test_a_pull_without_checkpoints_warns_if_those_of_the_copy_are_behind(remote, capsys):
+    remote.start("job")
+    remote.train([1])
+    remote.pull()
+    remote.pull(checkpoints=False)
+    assert "brings the new ones" not in capsys.readouterr().err
+    remote.train([2])
+    remote.pull(checkpoints=False)
+    assert "--checkpoints brings the new ones" in capsys.readouterr().err
+
+
 def test_a_pull_keeps_what_a_purge_deleted_and_what_a_new_run_replaced(tmp_path, cluster):
     laptop = Laptop(tmp_path / "project", cluster)
     laptop.train().grid("launcher(seed=1)\nlauncher(seed=2)")

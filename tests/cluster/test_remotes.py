@@ -330,7 +330,8 @@ def test_pulled_copies_are_apart_and_one_signature_may_be_on_two_clusters(laptop
     assert (stale.parent.parent / "checkpoint.th").exists()
     laptop.on("run", "--", "--lr=1")
     laptop.on("tag", stale.parent.parent.name, "kept")
-    assert "--checkpoints brings the new ones" in laptop.xp("pull", "big").stderr
+    assert "What was pulled before is kept" in laptop.xp("pull", "big").stderr
+    assert not (stale.parent.parent / "checkpoint.th").exists()  # It is the earlier run's.
     laptop.on("rm", stale.parent.parent.name, "--yes")
     laptop.xp("pull", "big")
     assert [row["tags"] for row in laptop.json("ls", "-w", "lr=1")] == [["kept"]]
