@@ -162,6 +162,7 @@ def test_sharded_state_resumes_whole_on_any_number_of_ranks_in_one_wandb_run(slu
 
     for ranks in (2, 1):
         last = json.loads((project.outputs / "xps" / sig / "history.json").read_text())[-1]
+        last = last if ranks == 2 else last["evaluation"]  # `--alone` is excluded.
         assert (last["weights"], last["at"]) == (list(range(8)), 1)
         assert "into=state" in last["said"][0] and "no place for optimizer" in last["said"][1]
         if ranks == 2:
