@@ -27,12 +27,13 @@ def note_work(registry: Registry, attempt: Attempt, earlier: Sequence[Attempt]) 
     may_only_look = _has_new_arguments(attempt, earlier)
     if start.token and not may_only_look:
         return
-    found = changes.Found(attempt.number, {} if start.evaluates else changes.stamps(registry, sig))
+    now = changes.stamps(registry, sig)
+    found = changes.Found(attempt.number, {} if start.evaluates else now)
     if start.evaluates or may_only_look:
         changes.note_metrics(registry, sig, earlier, found)
     # Beside a forced attempt the training may be going on, and its writes must stay.
     if (start.evaluates or may_only_look) and not start.forced:
-        theirs = changes.of_the_training(registry, sig, attempt.folder)
+        theirs = changes.of_the_training(registry, sig, attempt.folder, now)
         found.trainings = list(theirs)
         if start.evaluates:
             sizes = {name: size for name, (size, _) in theirs.items()}

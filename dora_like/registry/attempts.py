@@ -169,7 +169,7 @@ class Attempt:
 
     @property
     def has_trained(self) -> bool:
-        """Whether its excluded arguments are those of a training."""
+        """Return True if its excluded arguments are those of a training."""
         return not (self.start.evaluates or (self.outcome and self.outcome.trained_nothing))
 
     def all_ranks_succeeded(self) -> bool:

@@ -57,12 +57,12 @@ def stamps(registry: Registry, sig: str) -> Stamps:
     return found
 
 
-def of_the_training(registry: Registry, sig: str, attempt_folder: str) -> Stamps:
-    """Return the files from before this attempt, except the history and what evaluations made."""
+def of_the_training(registry: Registry, sig: str, attempt_folder: str, now: Stamps) -> Stamps:
+    """Return those of `now` from before this attempt, except the history and evaluations' files."""
     began, made = disk.status(f"{attempt_folder}/start.json").st_mtime_ns, _made(registry, sig)
     return {
         name: stamp
-        for name, stamp in stamps(registry, sig).items()
+        for name, stamp in now.items()
         if stamp[1] <= began and made.get(name) != stamp and not _is_history(registry, name)
     }
 
@@ -163,6 +163,10 @@ def _lines(path: str) -> list[str]:
     return [line.rstrip() for line in content.decode(errors="replace").split("\n") if line.strip()]
 
 
+def _row(line: str) -> Row:
+    return decode_lines(f"{line}\n".encode())[0] or {}
+
+
 def make_rows_an_evaluations(
     registry: Registry, attempt: Attempt, found: Found, spare: str
 ) -> int | None:
@@ -173,11 +177,11 @@ def make_rows_an_evaluations(
     path, first = journal_in_use(registry, attempt.sig), pushes.first_row(attempt.folder)
     if first is None or not path or not (before := _lines(spare)):
         return None
-    known, added = set(before), []
+    known, taken, added = set(before), frozenset(found.metrics), []
     for line in _lines(path)[first:]:
-        if line not in known and (row := decode_lines(f"{line}\n".encode())[0]):
+        if line not in known and (row := _row(line)):
             step = take_step(row)
-            added.append(encode_line(beside_the_training(row, frozenset(found.metrics)), step))
+            added.append(encode_line(beside_the_training(row, taken), step))
     journal.replace(path, [*before, *added])
     pushes.forget(attempt.folder)
     if added:
@@ -199,11 +203,9 @@ def withdraw_rows(registry: Registry, attempt: Attempt) -> None:
     """
     path = _history(registry, attempt.sig).journal
     first = pushes.first_row(attempt.folder)
-    if not first or not (added := journal.read(path, journal.Place())):
+    lines = _lines(path) if first else []
+    if not any(EVALUATION in _row(line) for line in lines[first:]):
         return
-    if not any(EVALUATION in (row or {}) for row in decode_lines(added.content)[first:]):
-        return
-    lines = _lines(path)
     journal.replace(spare_name(path, "dropped"), lines[first:])
     journal.replace(path, lines[:first])
     pushes.forget(attempt.folder)

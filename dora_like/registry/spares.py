@@ -91,11 +91,11 @@ def put_back(
 
     Return the names that had a spare of their own, and so are whole now.
     """
-    top, spares = registry.folder(sig), registry.own_file(sig, SPARES)
+    top = registry.folder(sig)
     lost = set(replaced(registry, sig, names))
     whole = []
     for name in names:
-        path, spare = f"{top}/{name}", f"{spares}/{name}"
+        path, spare = f"{top}/{name}", path_of(registry, sig, name)
         if name in lost:
             if os.path.lexists(path):
                 os.makedirs(aside, 0o700, exist_ok=True)

@@ -115,7 +115,7 @@ class Entry:
 
     @property
     def has_diverged(self) -> bool:
-        """Whether its loss has, so that none of its metrics can be trusted."""
+        """Return True if its loss has diverged, so that none of its metrics can be trusted."""
         if self._has_diverged is None:
             found = loss_has_diverged(self.summary, self.last, lambda: self.history()[0])
             self._has_diverged = found

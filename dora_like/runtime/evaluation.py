@@ -63,7 +63,9 @@ def guarding(registry: Registry, sig: str) -> Iterator[None]:
         yield
         return
     top = os.path.realpath(folder)
-    theirs = changes.of_the_training(registry, sig, env.ATTEMPT.get())
+    theirs = changes.of_the_training(
+        registry, sig, env.ATTEMPT.get(), changes.stamps(registry, sig)
+    )
     kept = [name for name in theirs if not spares.is_note(name)]
     names = list(map(Path, kept))
     _install_hooks()
