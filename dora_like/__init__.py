@@ -5,9 +5,9 @@ import importlib
 __version__ = "0.1.0"
 
 _HOMES = {
-    "argparse_main": "entry.argparse.main",
-    "hydra_main": "entry.hydra.main",
-    "typed_main": "entry.typed.main",
+    "argparse_main": "programs.argparse.main",
+    "hydra_main": "programs.hydra.main",
+    "typed_main": "programs.typed.main",
     "get_xp": "runtime.xp",
     "is_xp": "runtime.xp",
     "XP": "runtime.xp",
@@ -15,7 +15,7 @@ _HOMES = {
     "State": "registry.states",
     "on_preemption": "runtime.stop",
     "to_absolute_path": "runtime.xp",
-    "Sheep": "state.sheep",
+    "Sheep": "shepherd.sheep",
     "Explorer": "grid.explorer",
     "Launcher": "grid.launcher",
     "run_grid": "grid.run",

@@ -3,8 +3,8 @@
 import textwrap
 from pathlib import Path
 
-from dora_like.entry.hydra.compose import App
-from dora_like.entry.hydra.schema import HydraSchema
+from dora_like.programs.hydra.compose import App
+from dora_like.programs.hydra.schema import HydraSchema
 
 PROJECTS = Path(__file__).resolve().parent / "fixtures" / "hydra_projects"
 

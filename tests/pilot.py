@@ -13,7 +13,7 @@ from rich.cells import cell_len
 
 from dora_like.dashboard import rounds
 from dora_like.dashboard.overview import Wish
-from dora_like.project import Project
+from dora_like.programs.project import Project
 
 QUICK = {"PAUSE": 1.0}
 

@@ -15,7 +15,7 @@ from dora_like.cli.parser import Parser
 from dora_like.errors import UsageError, XPError, did_you_mean
 
 if TYPE_CHECKING:
-    from dora_like.project import Project
+    from dora_like.programs.project import Project
 
 COMMANDS = {
     "init": ("init", "write a small working project"),
@@ -134,6 +134,6 @@ def _remote(asked: str | None, name: str, rest: list[str]) -> str:
 
 
 def _project(before: Namespace) -> "Project":
-    from dora_like.project import Project
+    from dora_like.programs.project import Project
 
     return Project(before.package, before.main_module)

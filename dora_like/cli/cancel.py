@@ -4,7 +4,7 @@ import argparse
 
 from dora_like import console
 from dora_like.cli import options
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import files, grids, searches
 from dora_like.registry.states import State
 from dora_like.report import entries

@@ -5,13 +5,13 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from dora_like.entry.command.line import CommandLine, checked
-from dora_like.entry.command.main import main_for
-from dora_like.entry.command.overriding import overridden
-from dora_like.entry.location import NoProject
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.command.line import CommandLine, checked
+from dora_like.programs.command.main import main_for
+from dora_like.programs.command.overriding import overridden
+from dora_like.programs.location import NoProject
+from dora_like.programs.main import DecoratedMain
+from dora_like.programs.project import Project
 from dora_like.registry.attempts import read_attempts
 from dora_like.runtime.xp import COMMAND
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from dora_like import cli
 from dora_like.errors import UsageError, XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import grids
 
 _KINDS = {

@@ -5,7 +5,7 @@ import sys
 
 from dora_like import console
 from dora_like.cli import options, query_flags
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.report import diff, entries
 from dora_like.report.rows import print_json
 

@@ -17,15 +17,15 @@ from dora_like.console import plural
 from dora_like.errors import XPError
 from dora_like.grid.finding import list_grids
 from dora_like.process.tracebacks import one_line, show_error
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import files, nodes
 from dora_like.registry.store import Registry
 from dora_like.report.rows import print_json
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.plan import Action, Verb, Wanted
 from dora_like.shepherd.send import Sender
+from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.tickets import Codebase
-from dora_like.state.sheep import Sheep
 from dora_like.worker import probe
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dora_like import __version__
 from dora_like.cli.doctor import Doctor
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.remote.proxy import Command, NotStarted, Proxy
 from dora_like.remote.send import Code, send
 from dora_like.report.rows import print_json

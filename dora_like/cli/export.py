@@ -9,7 +9,7 @@ import zlib
 from dora_like.errors import XPError
 from dora_like.identity.secrets import Secrets
 from dora_like.identity.sharing import public_argv
-from dora_like.project import Project
+from dora_like.programs.project import Project
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from dora_like.cli import deleting
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.shepherd.cleanup import Survey, plan_gc
 
 

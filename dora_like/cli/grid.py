@@ -9,7 +9,7 @@ from dora_like.errors import UsageError
 from dora_like.grid import finding
 from dora_like.grid import run as running
 from dora_like.grid.flags import opens_a_row
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry.states import SUCCEEDED
 from dora_like.report import searches
 from dora_like.report.rows import print_json

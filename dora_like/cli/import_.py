@@ -10,7 +10,7 @@ import zlib
 from dora_like import console
 from dora_like.cli import options
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 
 # Bytes, before and after decompression. 10,000 XPs of 20 arguments each fit in both.
 _LARGEST_STRING = 2 << 20

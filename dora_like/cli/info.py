@@ -5,12 +5,12 @@ import argparse
 from dora_like import console
 from dora_like.cli import options
 from dora_like.errors import UsageError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry.history import History
 from dora_like.report.details import describe, details
 from dora_like.report.rows import print_json
 from dora_like.runtime.xp import XP
-from dora_like.state.observe import Observer
+from dora_like.shepherd.observe import Observer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

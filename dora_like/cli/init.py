@@ -11,7 +11,7 @@ from dora_like import console
 from dora_like.errors import UsageError, XPError
 
 if TYPE_CHECKING:
-    from dora_like.project import Project
+    from dora_like.programs.project import Project
 
 _PACKAGE = "myproj"
 _DEMO = Path(__file__).parent.parent / "demo"

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dora_like import console
 from dora_like.cli import chosen, options
 from dora_like.conf import SlurmConfig
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.grid import monitor
 from dora_like.grid.request import Request
 from dora_like.grid.submission import Submission
-from dora_like.project import Project
+from dora_like.programs.main import DecoratedMain
+from dora_like.programs.project import Project
 from dora_like.registry.dora_jobs import read_dora_job
 from dora_like.registry.jobs import Job
 from dora_like.registry.recovery import read_or_recover_job
@@ -23,7 +23,7 @@ from dora_like.report.rows import print_json
 from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.plan import Wanted
 from dora_like.shepherd.restart import restart_of
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

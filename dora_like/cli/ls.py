@@ -7,7 +7,7 @@ import sys
 from dora_like import console
 from dora_like.cli import query_flags
 from dora_like.errors import UsageError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.report import formats, latex, listing, searches, table
 from dora_like.report.for_others import for_others
 from dora_like.report.query import Found

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.remote.proxy import Command, Proxy
 
 # Any other command only reads, or goes by the records, and runs in the code that was last sent.

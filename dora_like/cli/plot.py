@@ -9,7 +9,7 @@ from typing import TypeVar
 from dora_like import console
 from dora_like.cli import options, query_flags
 from dora_like.errors import UsageError, XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import files
 from dora_like.report import curves, figure, listing, means, plot
 from dora_like.report.entries import Entry

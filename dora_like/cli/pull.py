@@ -6,7 +6,7 @@ import msgspec
 
 from dora_like import console
 from dora_like.cli import options
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.remote import inventory
 from dora_like.remote.proxy import Proxy
 from dora_like.remote.pull import pull

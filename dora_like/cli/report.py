@@ -5,7 +5,7 @@ import argparse
 from dora_like import console
 from dora_like.cli import options, query_flags
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import files
 from dora_like.report import page
 from dora_like.report.rows import print_json

@@ -5,7 +5,7 @@ import argparse
 from dora_like import console
 from dora_like.cli import deleting
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import grids
 from dora_like.report import entries
 from dora_like.shepherd.cleanup import Survey, plan_rm

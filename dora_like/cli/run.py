@@ -15,16 +15,16 @@ from dora_like.attempt import claim, foreground, purpose
 from dora_like.attempt.run_supervisor import RunSupervisor
 from dora_like.cli import chosen, options, run_flags
 from dora_like.conf import DoraConfig
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import UsageError, XPError
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec, launch_id
-from dora_like.project import Project
+from dora_like.programs.main import DecoratedMain
+from dora_like.programs.project import Project
 from dora_like.registry import labels
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.snapshots import git
+from dora_like.versions import git
 
 if TYPE_CHECKING:
     from dora_like.elastic.hosts import Host
@@ -130,7 +130,7 @@ def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain,
 
 
 def _script(project: Project, path: str, argv: list[str]) -> tuple[DecoratedMain, Path, list[str]]:
-    from dora_like.entry.command import script
+    from dora_like.programs.command import script
 
     if not os.path.isfile(path):
         raise UsageError(f"--script {path}: there is no such file.")
@@ -168,7 +168,7 @@ def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path)
 
     dora, code = replace(main.dora, git_save=args.git_save), ""
     if args.git_save and not args.dry_run:
-        from dora_like.snapshots.create import snapshot
+        from dora_like.versions.create import snapshot
 
         code = snapshot(dora, root, [])
     usual = {**DoraConfig().to_json(), "dir": None}

@@ -6,7 +6,7 @@ from dora_like import console
 from dora_like.cli import options, query_flags
 from dora_like.console import plural
 from dora_like.errors import UsageError, XPError, did_you_mean
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import grids, labels
 from dora_like.registry.store import Registry
 from dora_like.report import entries

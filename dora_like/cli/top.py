@@ -7,7 +7,7 @@ import shlex
 import sys
 
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry import grids
 from dora_like.report.extras import require
 from dora_like.report.filters import parse_filter

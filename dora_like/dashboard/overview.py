@@ -20,7 +20,7 @@ from dora_like.report.filters import filtered, sign_of
 from dora_like.report.keys import Key, Keys, marked_values_of, varying
 from dora_like.report.marks import bare
 from dora_like.report.query import Query
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 # Of the terminal's 256 colours, those that can be read on dark and on light.
 RED, GREEN, BLUE, AMBER = "color(160)", "color(34)", "color(33)", "color(172)"

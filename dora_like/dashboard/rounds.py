@@ -19,7 +19,7 @@ from dora_like.registry.states import LIVE, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
-from dora_like.state.observe import Observer
+from dora_like.shepherd.observe import Observer
 
 PAUSE = 10.0  # Seconds from the end of one round to the start of the next, at least.
 NOT_ASKED = "Slurm has not been asked yet"

@@ -24,7 +24,7 @@ from dora_like.registry.codes import link_code
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.snapshots.enter import enter_snapshot
+from dora_like.versions.enter import enter_snapshot
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.identity.sent import arguments_without_tree
+from dora_like.programs.main import DecoratedMain
 
 
 def located(error: XPError, line: str) -> XPError:

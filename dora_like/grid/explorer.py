@@ -9,7 +9,7 @@ from dora_like.report import table
 
 if TYPE_CHECKING:
     from dora_like.grid.launcher import Launcher
-    from dora_like.state.sheep import Sheep
+    from dora_like.shepherd.sheep import Sheep
 
 
 class Explorer:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dora_like.errors import XPError, did_you_mean
 from dora_like.grid.explorer import Explorer
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry.grids import check_name
 
 

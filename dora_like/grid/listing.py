@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from dora_like import console
 from dora_like.conf import SlurmConfig
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.graphs import once_each
 from dora_like.grid.binding import Binding, located
 from dora_like.grid.programs import Program, Programs
 from dora_like.identity.lookup import Lookup
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry.packs import Pack
 from dora_like.registry.rungs import Bracket
 from dora_like.registry.searches import Search

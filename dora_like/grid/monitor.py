@@ -15,7 +15,7 @@ from dora_like.grid.view import View
 from dora_like.registry.causes import Cause
 from dora_like.registry.states import State
 from dora_like.shepherd.plan import parents_first
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 if TYPE_CHECKING:
     from rich.live import Live

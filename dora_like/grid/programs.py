@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dora_like.entry.command import files
-from dora_like.entry.command.line import CommandLine, checked
-from dora_like.entry.command.main import main_for
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.identity.lookup import Lookup
+from dora_like.programs.command import files
+from dora_like.programs.command.line import CommandLine, checked
+from dora_like.programs.command.main import main_for
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry.states import State
 from dora_like.runtime.xp import COMMAND, XP
 from dora_like.shepherd.plan import Action, Entry, Wanted, wanted_of

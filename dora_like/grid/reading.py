@@ -5,7 +5,6 @@ from pathlib import Path
 from dora_like import console
 from dora_like.conf import SlurmConfig, SubmitRules
 from dora_like.console import plural
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents, once_each
 from dora_like.grid import patterns
@@ -18,6 +17,7 @@ from dora_like.grid.searches import Searches
 from dora_like.grid.submission import Submission
 from dora_like.identity import messages
 from dora_like.identity.lookup import Lookup
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry import grids, rungs
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report import entries

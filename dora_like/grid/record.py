@@ -11,7 +11,7 @@ from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.shepherd import on_done
 from dora_like.shepherd.plan import Wanted
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 @dataclass

@@ -10,7 +10,6 @@ from typing import Any
 
 from dora_like import console, env
 from dora_like.conf import SlurmConfig, SubmitRules
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import UsageError, XPError
 from dora_like.grid import patterns, reading
 from dora_like.grid.explorer import Explorer
@@ -21,11 +20,12 @@ from dora_like.grid.request import Request
 from dora_like.grid.submission import Submission
 from dora_like.grid.view import View
 from dora_like.process.import_path import expose_dora
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry import grids, nodes
 from dora_like.report import searches as searches_report
 from dora_like.report.rows import print_json, row_json
 from dora_like.shepherd import on_done
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 def run_grid(

@@ -19,10 +19,10 @@ from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP, read_xp
 from dora_like.search.results import Results
 from dora_like.search.trials import Trials
+from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import SENDS, Feed, Verb, Wanted, decide
 from dora_like.shepherd.searches import has_jobs, job_of, live_jobs, release_jobs
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 class Searches:

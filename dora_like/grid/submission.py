@@ -10,14 +10,14 @@ from pathlib import Path
 from dora_like import console, env
 from dora_like.conf import SubmitRules
 from dora_like.console import plural
-from dora_like.entry.command.files import warn_of_changes
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents
 from dora_like.grid import cost, programs
 from dora_like.grid.record import GridRecord
 from dora_like.identity.lookup import Lookup
 from dora_like.identity.names import names_of
+from dora_like.programs.command.files import warn_of_changes
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, files, grids, packages
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
@@ -27,10 +27,10 @@ from dora_like.shepherd import consent
 from dora_like.shepherd.cancel import owners_only
 from dora_like.shepherd.plan import DROPPED, Action, Verb, Wanted, coming, wanted_of
 from dora_like.shepherd.send import Sender
+from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.shepherd import Shepherd, has_effect
 from dora_like.shepherd.tickets import Codebase
-from dora_like.snapshots import git
-from dora_like.state.sheep import Sheep
+from dora_like.versions import git
 
 
 @dataclass
@@ -222,7 +222,7 @@ class Submission:
             codebase.git = git.describe(self.root, self.registry.dir)
             codebase.git["packages"] = packages.record(self.registry.dir)
             if self._saves_code:
-                from dora_like.snapshots.create import snapshot
+                from dora_like.versions.create import snapshot
 
                 codebase.code = snapshot(self.registry.dora, self.root, list(self.grid_folders))
             self._has_code = True

@@ -25,7 +25,7 @@ from dora_like.report.marks import is_unfinished, loss_has_diverged
 from dora_like.report.rows import metric_ranking, row_json
 from dora_like.report.searches import Seen
 from dora_like.runtime.xp import XP
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 Namer = Callable[[Sequence[XP]], tuple[list[str], str]]
 

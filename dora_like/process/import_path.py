@@ -47,4 +47,4 @@ def editable_modules() -> Iterable[str]:
 def pose_as_program(argv: Sequence[str]) -> None:
     """Lightning starts more ranks from `__main__` and `sys.argv`, which would be `xp` itself."""
     sys.argv[1:] = argv
-    sys.modules["__main__"].__spec__ = ModuleSpec("dora_like.entry.again", None)
+    sys.modules["__main__"].__spec__ = ModuleSpec("dora_like.programs.again", None)

@@ -16,8 +16,8 @@ from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Catalog, select
 from dora_like.runtime.xp import XP
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.observe import Observer
+from dora_like.shepherd.sheep import Sheep
 
 _OF_THE_REGISTRY = (
     "declarations.json", "labels.json", "packages/*.json", "stop_rules/*.json", "searches/*/*.json",

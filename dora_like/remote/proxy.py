@@ -13,10 +13,10 @@ from dora_like.remote import script, session, settings
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.remote.send import Code, send, sender_of
 from dora_like.remote.session import Session
-from dora_like.snapshots.git import checkout_of
+from dora_like.versions.git import checkout_of
 
 if TYPE_CHECKING:
-    from dora_like.project import Project
+    from dora_like.programs.project import Project
 
 _FORWARDED = (
     "NO_COLOR", "COLORTERM", env.PACKAGE.name, env.PACKAGE.alias, env.MAIN_MODULE.name,

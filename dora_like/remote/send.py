@@ -17,8 +17,8 @@ from dora_like.process import permissions
 from dora_like.registry import files
 from dora_like.remote import script
 from dora_like.remote.connection import Connection, last_lines
-from dora_like.snapshots import git, private, sent
-from dora_like.snapshots.selection import list_files
+from dora_like.versions import git, private, sent
+from dora_like.versions.selection import list_files
 
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
 _TRIES = 3

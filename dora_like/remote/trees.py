@@ -14,9 +14,9 @@ from dora_like.conf import SENT_FOLDER
 from dora_like.errors import XPError
 from dora_like.process import permissions
 from dora_like.registry import files
-from dora_like.snapshots import sent
-from dora_like.snapshots.enter import prefer_sent_tree
-from dora_like.snapshots.selection import ls_files
+from dora_like.versions import sent
+from dora_like.versions.enter import prefer_sent_tree
+from dora_like.versions.selection import ls_files
 
 _IDLE = 24 * 3600  # Seconds. A running command marks its tree every hour.
 _ID = re.compile(r"[0-9a-f]{20}")

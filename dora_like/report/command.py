@@ -13,11 +13,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from dora_like.entry.command.line import CommandLine
-from dora_like.entry.location import Location, NoProject, locate, locate_commands
 from dora_like.errors import XPError
 from dora_like.identity.secrets import Secrets, named_words, texts_in
 from dora_like.identity.signature import signature
+from dora_like.programs.command.line import CommandLine
+from dora_like.programs.location import Location, NoProject, locate, locate_commands
 from dora_like.registry import files, records
 from dora_like.registry.pulled import Copy
 from dora_like.registry.records import Record

@@ -15,7 +15,7 @@ from dora_like.registry.store import Registry
 from dora_like.report.command import NoCommand, reproducing_line
 from dora_like.report.entries import Catalog
 from dora_like.report.rows import row_json
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 def details(sheep: Sheep) -> dict[str, Any]:

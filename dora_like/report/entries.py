@@ -35,8 +35,8 @@ from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.marks import loss_has_diverged
 from dora_like.report.values import Moment, Size
 from dora_like.runtime.xp import XP, Origin, read_xp
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.observe import Observer
+from dora_like.shepherd.sheep import Sheep
 
 _WORTH_A_CACHE = 200  # XPs.
 _CACHED = (

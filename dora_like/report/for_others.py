@@ -19,7 +19,7 @@ from dora_like.registry.records import Config
 from dora_like.report.entries import Entry
 from dora_like.report.pulled import PulledEntry
 from dora_like.report.query import Found
-from dora_like.state.withheld import Withheld, exclusion_of
+from dora_like.shepherd.withheld import Withheld, exclusion_of
 
 
 def for_others(found: Found, is_excluded: Callable[[str], bool] = lambda _: False) -> Found:

@@ -8,7 +8,7 @@ from typing import Any
 from dora_like import console
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.project import Project
+from dora_like.programs.project import Project
 from dora_like.registry.pulled import copies
 from dora_like.registry.rows import flatten
 from dora_like.registry.store import Registry

@@ -13,8 +13,8 @@ from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import disk
 from dora_like.registry.store import Registry
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.observe import Observer
+from dora_like.shepherd.sheep import Sheep
 
 _TAIL_BYTES = 1 << 14
 _POLL = 0.2

@@ -10,7 +10,7 @@ from dora_like.directions import direction_in_name, words_in
 from dora_like.registry.changes import EVALUATION
 from dora_like.registry.rows import Row, Summary, flatten
 from dora_like.registry.states import State
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _LOSS = {"loss", "nll"}
 _HELD_OUT = {"val", "valid", "validation", "dev", "eval", "evaluation", "test"}

@@ -17,7 +17,7 @@ from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
 from dora_like.runtime.xp import XP
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _NO_RECORD = Pulled(0, Seen(State.UNKNOWN, "the record of its pull is damaged. Pull it again"))
 

@@ -9,7 +9,7 @@ from dora_like.identity.names import name_of
 from dora_like.registry.rows import Summary
 from dora_like.report.marks import has_diverged
 from dora_like.report.values import Moment, Size
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 def row_json(sheep: Sheep, summary: Summary | None = None) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
 from dora_like.search import results
 from dora_like.shepherd.searches import job_of, live_jobs
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 Seen = Mapping[str, tuple[Sheep, Summary]]
 

@@ -8,7 +8,7 @@ from dora_like.registry import stacks
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 def describe_stacks(sheep: Sheep) -> str:

@@ -12,7 +12,7 @@ import treetable as tt
 from dora_like.console import cut, narrowed, plural, printable, widened
 from dora_like.registry.rows import flatten
 from dora_like.registry.states import LIVE, RETRYABLE, State
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _COLORS = {
     State.RUNNING: "36", State.COMPLETED: "32", State.STOPPED: "2", State.WAITING: "33",

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.identity.comparison import Changes, same
 from dora_like.identity.lookup import Lookup
 from dora_like.identity.staged_records import StagedRecords
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry.searches import Defaults, Point, Search, Trial
 from dora_like.registry.states import State
 from dora_like.runtime.xp import XP

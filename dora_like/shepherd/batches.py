@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents, once_each
 from dora_like.shepherd.plan import Action, Wanted, wanted_of
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 def batches(

@@ -19,9 +19,9 @@ from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import can_cancel
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _GIVEN_UP = "given up with `xp cancel --force`"
 _MOST_LISTED = 5

@@ -29,8 +29,8 @@ from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.observe import Observer
+from dora_like.shepherd.sheep import Sheep
 
 T = TypeVar("T")
 R = TypeVar("R")

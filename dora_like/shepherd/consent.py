@@ -6,7 +6,7 @@ from dora_like import console
 from dora_like.identity.names import name_of
 from dora_like.registry import grids, labels
 from dora_like.registry.store import Registry
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _MOST_NAMED = 20
 

@@ -15,7 +15,7 @@ from dora_like.registry.store import Registry
 from dora_like.shepherd.cancel import cancel_jobs
 from dora_like.shepherd.plan import Action
 from dora_like.shepherd.searches import hand_over
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 QUEUE_FULL = "the queue takes no more of your jobs"
 

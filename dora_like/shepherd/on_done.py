@@ -14,10 +14,10 @@ from dora_like.registry import disk, files, grids, searches
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.searches import has_jobs
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
-from dora_like.state.withheld import Withheld
+from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.withheld import Withheld
 
 _PATIENCE = 300  # Seconds.
 _SAMPLE, _MOST_CAUSES = 20, 20

@@ -14,7 +14,7 @@ from dora_like.registry.packs import Pack
 from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.runtime.xp import XP
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _DEFAULTS = vars(SlurmConfig())
 DROPPED = "dropped from the grid"

@@ -8,7 +8,7 @@ from dora_like.errors import UsageError, XPError
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.shepherd import consent
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 Restart = Literal["", "deleted", "set aside"]
 

@@ -31,8 +31,8 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd import intent
 from dora_like.shepherd.batches import batches, parents_of
 from dora_like.shepherd.plan import Action, Verb, Wanted, wanted_of
+from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.tickets import Codebase, new_ticket
-from dora_like.state.sheep import Sheep
 
 _RESENDS = 3
 _LOOKS_FOR_A_TOKEN = (0, 1, 3)  # Seconds before each. A busy controller acts on a request late.

@@ -16,10 +16,10 @@ from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.shepherd import cancel
 from dora_like.shepherd.batches import check_waits
+from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import SENDS, Action, Verb, Wanted, coming, plan, wanted_of
 from dora_like.shepherd.send import Sender
-from dora_like.state.observe import Observer
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _END_WAIT = 600  # Seconds for cancelled jobs to leave their nodes.
 

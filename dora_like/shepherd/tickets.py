@@ -10,7 +10,7 @@ from dora_like.process import machine
 from dora_like.registry import jobs
 from dora_like.registry.store import Registry
 from dora_like.shepherd.plan import Entry, Feed, Wanted
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 @dataclass

@@ -22,7 +22,7 @@ from dora_like.registry.jobs import Job, Ticket, read_job
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.snapshots import git
+from dora_like.versions import git
 
 _PARENTS_TRUSTED_FOR = 120  # Seconds, after a sibling found that they had all completed.
 

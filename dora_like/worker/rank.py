@@ -27,7 +27,7 @@ from dora_like.process.tracebacks import show_error
 from dora_like.registry import disk, files
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
-from dora_like.snapshots.enter import enter_code
+from dora_like.versions.enter import enter_code
 from dora_like.worker import early_stopping, remedies
 from dora_like.worker.job import RunningJob, check_parents, provenance
 from dora_like.worker.watch import Watch

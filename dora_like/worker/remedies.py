@@ -10,7 +10,7 @@ from dora_like.errors import XPError
 from dora_like.registry import disk, nodes
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import OOM_KILL, Cause, cause_in
-from dora_like.state.diagnosis import read_log
+from dora_like.shepherd.diagnosis import read_log
 from dora_like.worker.job import RunningJob
 
 _MORE_MEMORY = 1.5

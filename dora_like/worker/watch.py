@@ -24,7 +24,7 @@ from dora_like.registry import disk, files, stacks
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.registry.causes import Cause
 from dora_like.registry.history import History
-from dora_like.state.diagnosis import after_nccl_timeout, read_log
+from dora_like.shepherd.diagnosis import after_nccl_timeout, read_log
 from dora_like.worker.job import RunningJob
 
 _DUMP = signal.SIGURG  # Nothing else uses it, and a process with no handler ignores it.
@@ -99,7 +99,7 @@ class Watch:
             return
         self._answered |= new
         stack = stacks.Stack(self._supervisor.rank, machine.hostname(), " ".join(sorted(new)))
-        if self._job.ticket.main != "dora_like.entry.command.main:main":
+        if self._job.ticket.main != "dora_like.programs.command.main:main":
             self._supervisor.send(_DUMP)
             stack.text = self._heard()
             # It comes last, and a list that ends in dots was cut short at 100 threads.

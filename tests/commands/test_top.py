@@ -15,7 +15,7 @@ from checkouts import commit_all
 from harness import XP, states, wait_until
 from pilot import QUICK, drive
 
-from dora_like.project import Project
+from dora_like.programs.project import Project
 
 pytestmark = pytest.mark.slow
 SMALL = "launcher.slurm_(gpus=0, cpus_per_task=1, mem_per_gpu=1)"

@@ -19,10 +19,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import II, OmegaConf
 
-from dora_like.entry.hydra.compose import Composer
-from dora_like.entry.hydra.fast import Composed
-from dora_like.entry.hydra.overrides import last_wins, parse
 from dora_like.errors import XPError
+from dora_like.programs.hydra.compose import Composer
+from dora_like.programs.hydra.fast import Composed
+from dora_like.programs.hydra.overrides import last_wins, parse
 
 
 class Color(Enum):

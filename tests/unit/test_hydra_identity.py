@@ -3,8 +3,8 @@
 import pytest
 from hydra_apps import Conf
 
-from dora_like.entry.main import DecoratedMain
 from dora_like.identity.lookup import Drift
+from dora_like.programs.main import DecoratedMain
 from dora_like.report import entries
 from dora_like.report.for_others import for_others
 from dora_like.report.listing import list_means

@@ -5,7 +5,7 @@ import pytest
 from dora_like.directions import direction_in_name
 from dora_like.registry.states import State
 from dora_like.report.table import cause_of
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 
 @pytest.mark.parametrize(

@@ -19,14 +19,14 @@ from hypothesis import strategies as st
 
 from dora_like import XPError, argparse_main, get_xp, typed_main
 from dora_like.conf import DoraConfig
-from dora_like.entry.command.line import Options, checked, keyword_argv
-from dora_like.entry.command.main import CommandSchema, main_for
-from dora_like.entry.main import DecoratedMain
 from dora_like.identity import secret_defaults, secret_digests
 from dora_like.identity.lookup import Drift
 from dora_like.identity.secret_digests import Digests
 from dora_like.identity.secrets import HIDDEN, Secrets, is_private_name, is_secret
 from dora_like.identity.sharing import public_argv
+from dora_like.programs.command.line import Options, checked, keyword_argv
+from dora_like.programs.command.main import CommandSchema, main_for
+from dora_like.programs.main import DecoratedMain
 from dora_like.report import entries
 from dora_like.report.for_others import for_others
 from dora_like.report.listing import list_means, list_xps

@@ -7,8 +7,8 @@ from checkouts import commit_all, git
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.snapshots.create import snapshot
-from dora_like.snapshots.git import describe
+from dora_like.versions.create import snapshot
+from dora_like.versions.git import describe
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from dora_like.registry.attempts import Attempt, Outcome, Start
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Final, Job
 from dora_like.registry.states import LIVE, SUCCEEDED
-from dora_like.state.facts import Facts
-from dora_like.state.rules import final_of, state_of
+from dora_like.shepherd.facts import Facts
+from dora_like.shepherd.state import final_of, state_of
 
 ENDS = ["completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled"]
 SAID = [

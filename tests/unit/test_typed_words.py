@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dora_like.entry.command.line import CommandLine, Options
-from dora_like.entry.command.main import main
-from dora_like.entry.command.overriding import overridden
 from dora_like.grid.patterns import matches
+from dora_like.programs.command.line import CommandLine, Options
+from dora_like.programs.command.main import main
+from dora_like.programs.command.overriding import overridden
 
 COMMAND = [("xp.command", "python t.py --seed=10 --max-lr=1")]
 

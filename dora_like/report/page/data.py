@@ -20,7 +20,7 @@ from dora_like.report.page.thinning import packed
 from dora_like.report.query import Found
 from dora_like.report.table import cause_of
 from dora_like.runtime.xp import EXTENDS
-from dora_like.state.sheep import Sheep
+from dora_like.shepherd.sheep import Sheep
 
 _ALL_POINTS = 600_000  # About 9 MB. plotly takes 5 more.
 _FEWEST_POINTS, _MOST_POINTS = 16, 1500

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from dora_like.entry.command.running import RUNNING, announcement
 from dora_like.errors import XPError
 from dora_like.identity.secrets import HIDDEN, Secrets
+from dora_like.programs.command.running import RUNNING, announcement
 from dora_like.report.filters import parse_filter, sign_of
 from dora_like.report.for_others import ShownEntry, for_others
 from dora_like.report.page.data import page_data

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from dora_like.process.import_path import editable_modules
 from dora_like.registry.jobs import Ticket
 from dora_like.runtime import stop
-from dora_like.snapshots.enter import enter_code
+from dora_like.versions.enter import enter_code
 from dora_like.worker import early_stopping
 from dora_like.worker.pack.hazards import ImportWatch
 

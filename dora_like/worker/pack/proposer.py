@@ -9,13 +9,13 @@ from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
-from dora_like.entry.main import DecoratedMain
 from dora_like.errors import XPError
 from dora_like.identity import messages
 from dora_like.identity.sources import same_code
 from dora_like.process import children
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.tracebacks import one_line, show_error
+from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, files, jobs, searches
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.codes import link_code

@@ -7,7 +7,7 @@ from typing import Any
 from dora_like.backends.protocol import signal_lead
 from dora_like.registry import disk, jobs, searches
 from dora_like.registry.attempts import Attempt, Outcome
-from dora_like.snapshots.enter import enter_code
+from dora_like.versions.enter import enter_code
 from dora_like.worker.job import RunningJob
 from dora_like.worker.pack.members import Members
 

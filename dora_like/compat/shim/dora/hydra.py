@@ -1,3 +1,3 @@
-from dora_like.entry.hydra.main import HydraMain, hydra_main
+from dora_like.programs.hydra.main import HydraMain, hydra_main
 
 __all__ = ["HydraMain", "hydra_main"]

@@ -1,8 +1,8 @@
 from importlib import import_module
 from typing import Any
 
-from dora_like.entry.argparse.main import ArgparseMain, argparse_main
-from dora_like.entry.main import DecoratedMain
+from dora_like.programs.argparse.main import ArgparseMain, argparse_main
+from dora_like.programs.main import DecoratedMain
 
 __all__ = ["ArgparseMain", "DecoratedMain", "argparse_main"]
 

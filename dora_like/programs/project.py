@@ -1,0 +1,226 @@
+"""The user's project: its folder, its `main`, and its registry."""
+
+import importlib
+import os
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dora_like import console, env
+from dora_like.conf import DoraConfig, outside_sent_tree
+from dora_like.errors import XPError
+from dora_like.process.import_path import expose_dora, import_folders, put_first
+from dora_like.process.tracebacks import one_line
+from dora_like.programs.location import Location, NoProject, locate, locate_commands
+from dora_like.programs.memory import Memory
+from dora_like.registry.store import NoSuchXP, Registry
+from dora_like.runtime.xp import read_xp
+from dora_like.versions.sent import note_registry
+
+if TYPE_CHECKING:
+    from dora_like.programs.main import DecoratedMain
+    from dora_like.runtime.xp import XP
+
+
+class Project:
+    """Nothing is searched for or imported until it is asked for."""
+
+    def __init__(self, package: str = "", main_module: str = "") -> None:
+        self._asked = (package or "", main_module or "")
+
+    def flags(self) -> list[str]:
+        """Those that name this project to another `xp`."""
+        pairs = zip(("--package", "--main_module"), self._asked, strict=True)
+        return [f"{flag}={value}" for flag, value in pairs if value]
+
+    @cached_property
+    def typed_in(self) -> Path:
+        try:
+            return Path.cwd()
+        except FileNotFoundError:
+            raise XPError("the working directory was deleted. Go to your project.") from None
+
+    @cached_property
+    def _location(self) -> Location:
+        """Its `module` is empty in a project that only runs commands."""
+        try:
+            return locate(*self._asked, self.typed_in)
+        except NoProject:
+            if found := locate_commands(self.typed_in):
+                return found
+            raise
+
+    @property
+    def root(self) -> Path:
+        return self._location.root
+
+    @property
+    def package(self) -> str:
+        """The package that holds the main module. Empty for a top-level module."""
+        return self._location.module.rpartition(".")[0]
+
+    @property
+    def grids(self) -> str | None:
+        return self._location.settings.get("grids")
+
+    @cached_property
+    def main(self) -> "DecoratedMain":
+        """Imports the user's code. What that raises goes to the caller as it is."""
+        if not self._location.module:
+            locate(*self._asked, self.typed_in)  # Raises NoProject.
+        memory = self._memory
+        # From the root, so that a relative `dir` is the same registry in every subfolder.
+        os.chdir(self.root)
+        try:
+            with console.Progress(f"Importing {self._location.module}"):
+                main = self._import()
+                main.place(self._location.dir)
+                dora = main.dora
+                read = [os.path.abspath(path) for path in main.schema.files()]
+        finally:
+            os.chdir(self.typed_in)
+        module_file = sys.modules[self._location.module].__file__ or ""
+        memory.keep(dora, [*read, module_file, str(self.root / "pyproject.toml")])
+        main.store_declarations()
+        note_registry(self.root, dora.dir)
+        return main
+
+    @property
+    def has_main(self) -> bool:
+        return bool(self._location.module)
+
+    def start_here_if_none(self) -> None:
+        """A command needs no project."""
+        try:
+            _ = self._location
+        except NoProject:
+            self._location = Location(self.typed_in, "", settings={"dir": "outputs"})
+
+    @cached_property
+    def host(self) -> "DecoratedMain":
+        """What a grid starts from: `main`, or else a program that runs commands."""
+        from dora_like.programs.command import defaults
+        from dora_like.programs.command.main import main_for
+
+        if self.has_main:
+            return self.main
+        _ = self._memory  # For the import of grid files.
+        note_registry(self.root, self.dora.dir)
+        defaults.refuse_unusable(self.dora)
+        host = main_for(self.dora, self.root)
+        host.command_options = defaults.options_in(self.dora)
+        return host
+
+    @property
+    def dora(self) -> DoraConfig:
+        """Enough to read the registry. To register or submit, use `main.dora`."""
+        return self.main.dora if "main" in vars(self) else self._dora_for_reading
+
+    def dora_as_last_seen(self) -> DoraConfig:
+        """With no import: a laptop may lack what the program needs."""
+        self.start_here_if_none()
+        if not self.has_main:
+            return self.dora
+        dora = self._memory.recall()[0] or DoraConfig(dir=self.root / "outputs")
+        dora.dir = self._location.dir or dora.dir
+        return dora
+
+    @property
+    def registry(self) -> Registry:
+        return Registry(self.dora)
+
+    def registry_to_change(self) -> Registry:
+        """For commands that delete or cancel. It is not taken from memory, and it is named."""
+        if not self._location.dir:
+            try:
+                _ = self.main
+            except (Exception, SystemExit) as error:
+                if not (last := self._memory.recall()[0]):
+                    raise
+                raise XPError(
+                    f"{self._cannot_import(error)}, so its registry is in doubt.\nMend it, or set "
+                    f"`dir` under [tool.xp] in pyproject.toml. It was last {last.dir}."
+                ) from error
+        console.say(f"Registry: {self.registry.dir}")
+        return self.registry
+
+    def xp(self, prefix: str) -> "XP":
+        """The XP with this signature. Imports the user's code only if it has no record yet."""
+        from dora_like.registry import records, shared
+
+        try:
+            return read_xp(self.registry, self.registry.find(prefix))
+        except records.NoRecord:
+            pass
+        except NoSuchXP:
+            if not shared.find(self.dora, prefix):
+                raise
+        return self.main.get_xp_from_sig(prefix)
+
+    @cached_property
+    def _memory(self) -> Memory:
+        # The import needs these, and a memory is checked in the environment that it would see.
+        env.ORIGINAL_DIR.set(self.typed_in)
+        put_first(*import_folders(str(self.root), self._location.module))
+        expose_dora()
+        target = f"{self._location.module}:{self._location.function}"
+        return Memory(outside_sent_tree(self.root), target)
+
+    @cached_property
+    def _dora_for_reading(self) -> DoraConfig:
+        if self._location.dir and not self._location.module:
+            settings = {**self._location.settings, "dir": self._location.dir}
+            settings.pop("grids", None)
+            return DoraConfig().update(settings)
+        last, still_holds = self._memory.recall()
+        if last and still_holds:
+            return last
+        if self._location.dir:
+            last = last or DoraConfig()
+            last.dir = self._location.dir
+            if _reads_as_usual(last) and not self._memory.may_declare():
+                return DoraConfig(dir=self._location.dir)
+        try:
+            return self.main.dora
+        except (Exception, SystemExit) as error:
+            if last is None:
+                raise
+            console.warn(f"{self._cannot_import(error)}.\nReading {last.dir}, as it was last seen.")
+            return last
+
+    def _cannot_import(self, error: BaseException) -> str:
+        return f"{self._location.module} cannot be imported ({one_line(error).rstrip('.')})"
+
+    def _import(self) -> "DecoratedMain":
+        from dora_like.programs.main import DecoratedMain
+
+        name, function = self._location.module, self._location.function
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise XPError(
+                f"there is no module {name} in {self.root} or among the installed packages. "
+                "Check -P, --main_module, XP_PACKAGE, XP_MAIN_MODULE and [tool.xp] main."
+            ) from None
+        main = getattr(module, function, None)
+        if not isinstance(main, DecoratedMain):
+            raise XPError(
+                f"{name} ({module.__file__}) has no `{function}` that is decorated with "
+                "argparse_main, hydra_main or typed_main."
+            )
+        home, _, own_name = main.target.partition(":")
+        if id(getattr(sys.modules.get(home), own_name, None)) != id(main):  # A factory made it.
+            main.target = f"{name}:{function}"
+        return main
+
+
+def _reads_as_usual(dora: DoraConfig) -> bool:
+    """Whether the default settings read this registry rightly, so that no import is needed."""
+    usual = DoraConfig()
+    names = ("xps", "history", "shep", "shared", "silent_minutes")
+    return all(getattr(dora, name) == getattr(usual, name) for name in names) and (
+        os.path.isdir(dora.dir / dora.xps) or not os.path.isdir(dora.dir / "cache")
+    )

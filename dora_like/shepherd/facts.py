@@ -1,0 +1,151 @@
+"""All that the files and the backend say about one XP, before anything is concluded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dora_like.backends.protocol import JobStatus
+from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, Outcome
+from dora_like.registry.jobs import Final, Job, log_pattern
+from dora_like.registry.states import LIVE, State
+from dora_like.runtime.xp import XP
+from dora_like.shepherd.diagnosis import LogFindings, Status
+from dora_like.shepherd.sheep import Sheep
+
+
+class Family:
+    """Where the parents of some siblings stand. `waited` has the version of each that they had."""
+
+    def __init__(self, waited: Mapping[str, str], flock: Mapping[str, Sheep]) -> None:
+        self.parents = [flock[sig] for sig in waited]
+        self.rerun = [one for one in self.parents if waited[one.xp.sig] != one.version]
+        self.out_of_date = [one for one in self.parents if one.out_of_date]
+        self.unfinished = [one for one in self.parents if one.status is not State.COMPLETED]
+        self.broken = [one for one in self.unfinished if not one.may_change]
+        self.jobless = [
+            one for one in self.unfinished if not one.live_ids and one.status is not State.UNKNOWN
+        ]
+        self.hopeless = any(one.stuck and one.status is State.PENDING for one in self.unfinished)
+        self.completed_at = 0.0  # Read only for a child that is pending.
+
+
+@dataclass
+class Facts:
+    xp: XP
+    now: float = 0.0
+    for_grid: bool = False  # Then an `xp run` counts only if it did what the grid asks for.
+    looks_ahead: bool = False  # A job that is about to leave the queue counts as gone.
+    unknown: Status | None = None  # Set if a file or the backend could not tell us.
+
+    # From the XP's records.
+    job: Job | None = None
+    final: Final | None = None  # How that job ended, if that is cached.
+    attempts: list[Attempt] = field(default_factory=list)  # Not read where `final` covers them.
+    last_attempt: int = 0
+    was_sent: bool = False
+    damage: str = ""  # Why its job had to be recovered from the tickets.
+    original: str = ""  # The registry that its job writes in, if this one is a copy.
+
+    # From the backend.
+    listed: list[JobStatus] = field(default_factory=list)  # The job and its follow-ups.
+    orphans: list[Job] = field(default_factory=list)  # Superseded jobs that are still live.
+    in_outage: bool = False
+
+    # Read only where those leave something open.
+    signs_of_life: dict[int, float] = field(default_factory=dict)  # Of attempts with no outcome.
+    silent_seconds: float = 0.0  # Only if that is over `silent_minutes`.
+    silent_where: str = ""
+    outlives_queue: bool = False  # A local job still has a process, though its queue has died.
+    ranks_succeeded: bool = False  # In an attempt whose last step left no outcome.
+    dora_end: State | None = None  # What the logs of a job that Dora sent say.
+    log: LogFindings = field(default_factory=LogFindings)
+    disk_is_full: bool = False
+    registry_was_moved: bool = False
+    foreground: Attempt | None = None  # An `xp run` that holds the XP, or may.
+    foreground_is_alive: bool = False
+    family: Family | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has a job whose state is still to be found."""
+        return bool(self.job and not self.final and not self.unknown)
+
+    @property
+    def live(self) -> JobStatus | None:
+        return next((one for one in self.listed if one.state in LIVE), None)
+
+    @property
+    def since(self) -> list[Attempt]:
+        """The attempts of its job, and of the jobs that it took the place of."""
+        before = self.job.attempts_before if self.job else 0
+        return [one for one in self.attempts if one.number > before and one.start.token]
+
+    @property
+    def last(self) -> Attempt | None:
+        """The last attempt of its job."""
+        job = self.job
+        for one in reversed(self.attempts) if job and job.token else ():
+            if (
+                job
+                and one.number > job.attempts_before
+                and one.start.token in (job.token, UNKNOWN_TOKEN)
+            ):
+                return one
+        return None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """That of its last attempt, unless the work was done by a job that it replaced."""
+        for one in self.since:
+            if one.outcome and one.outcome.is_success:
+                return one.outcome
+        if self.ranks_succeeded:
+            return Outcome("completed")
+        return last.outcome if (last := self.last) else None
+
+    @property
+    def has_last_word(self) -> bool:
+        """Whether the job itself has recorded how it ended."""
+        last = self.last
+        return bool(last and last.outcome and not last.outcome.requeued)
+
+    @property
+    def job_id(self) -> str | None:
+        """The id under which its job last ran, or else the first that it got."""
+        assert self.job
+        ran_as = self.last.start.job_id if self.last else None
+        if self.job.pack and not ran_as:
+            is_array = self.job.job_id and self.job.array_size > 1
+            return f"{self.job.job_id}_0" if is_array else self.job.job_id
+        return ran_as or self.job.job_id or (self.listed[0].job_id if self.listed else None)
+
+    @property
+    def log_pattern(self) -> str:
+        assert self.job
+        if self.job.pack and (self.last or self.live):
+            return log_pattern(self.xp.dora.shep.arrays, self.job.token, self.xp.sig)
+        job_id = self.live.job_id if self.live and not self.last else self.job_id
+        if self.job.log or not job_id:
+            return self.job.log
+        return log_pattern(self.xp.dora.shep.arrays, self.job.token, job_id)
+
+    @property
+    def runs(self) -> list[Attempt]:
+        """The attempts of `xp run` since its job was sent."""
+        before = self.job.attempts_before if self.job else 0
+        return [one for one in self.attempts if one.number > before and not one.start.token]
+
+    @property
+    def excluded(self) -> dict[str, Any] | None:
+        """The excluded arguments with which an `xp run` counts as the XP's work. None: any.
+
+        Those of its job come first, so that a grid and a query give the same state.
+        """
+        if self.for_grid and not (self.job and self.job.token):
+            return self.xp.excluded
+        return self.job.excluded if self.job else None
+
+    @property
+    def final_key(self) -> str:
+        assert self.job
+        return f"{self.job.token or self.job.job_id}{' cancelled' if self.job.cancelled else ''}"

@@ -1,0 +1,292 @@
+"""From the facts about an XP to its state. No I/O.
+
+Its job gives the state. An `xp run` may overrule that, and then its parents may.
+"""
+
+from dataclasses import replace
+
+from dora_like.backends.protocol import JobStatus
+from dora_like.registry import jobs
+from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, deciding
+from dora_like.registry.causes import Cause
+from dora_like.registry.jobs import Job
+from dora_like.registry.states import ENDED, LIVE, RETRYABLE, SUCCEEDED, State
+from dora_like.shepherd.diagnosis import HINTS, Status, diagnosed
+from dora_like.shepherd.facts import Facts, Family
+from dora_like.shepherd.sheep import Sheep
+
+_OUTCOME_DELAY = 120  # Seconds. Slurm says FAILED for an XP that was stopped or timed out too.
+_STATE_OF_END = {
+    "completed": State.COMPLETED, "stopped": State.STOPPED, "timeout": State.TIMEOUT,
+    "cancelled": State.CANCELLED,
+}  # fmt: skip
+_WASTED = ("failed", "node_failure", "hung", "bad_node", "out_of_memory")
+_BY_THE_BACKEND = {
+    State.TIMEOUT: ("reached its time limit", Cause.TIME_LIMIT),
+    State.OUT_OF_MEMORY: ("ran out of host memory", Cause.HOST_MEMORY),
+    State.CANCELLED: ("cancelled from outside xp", Cause.ENDED_FROM_OUTSIDE),
+    State.COMPLETED: ("", Cause.NONE),
+}
+_SETTINGS_OF_LIMIT = {
+    "time": "`time`", "cpus": "`cpus_per_gpu` or `cpus_per_task`", "memory": "`mem_per_gpu`",
+    "gpus": "`gpus`", "nodes": "`gpus` or `placement`", "qos": "`qos`", "account": "`account`",
+    "jobs": "`account` or `qos`",
+    "billing": "`gpus`, `cpus_per_gpu` or `mem_per_gpu`",
+    "size": "`cpus_per_gpu`, `mem_per_gpu`, `constraint` or `partition`",
+}  # fmt: skip
+
+
+def state_of(facts: Facts) -> Sheep:
+    sheep = _by_its_job(facts)
+    if facts.foreground or facts.runs:
+        sheep = _after_runs(sheep, facts)
+    if facts.family:
+        sheep = _after_parents(sheep, facts.family, facts.looks_ahead)
+    return sheep
+
+
+def final_of(facts: Facts) -> jobs.Final | None:
+    """What to cache of a job that has ended: nothing while a job may be left to cancel, nor while
+    a disk may be hiding the outcome."""
+    if not facts.is_open or facts.live or facts.orphans or facts.in_outage:
+        return None
+    sheep = _by_its_job(facts)
+    if sheep.status not in ENDED or sheep.status is State.LOST:
+        return None
+    may_be_hidden = facts.last and not facts.has_last_word and sheep.status is State.FAILED
+    if may_be_hidden and facts.now - max(facts.signs_of_life.values()) < _OUTCOME_DELAY:
+        return None
+    return jobs.Final(
+        facts.final_key, sheep.last_attempt, sheep.status, sheep.reason, sheep.hint,
+        sheep.current_job_id, sheep.log_pattern, sheep.rank, sheep.ran,
+        any(not attempt.start.token for attempt in facts.attempts), sheep.attempts,
+        sheep.gpu_hours, sheep.failed_gpu_hours, sheep.cause, sheep.stopped_by,
+    )  # fmt: skip
+
+
+def _with(sheep: Sheep, status: Status) -> Sheep:
+    sheep.status, sheep.reason, sheep.cause, sheep.hint, sheep.stuck = status
+    return sheep
+
+
+def _by_its_job(facts: Facts) -> Sheep:
+    job, final = facts.job, facts.final
+    sheep = Sheep(facts.xp, job, last_attempt=facts.last_attempt, damage=facts.damage)
+    sheep.orphans = list(facts.orphans)
+    if facts.unknown:
+        sheep = _with(sheep, facts.unknown)
+        sheep.current_job_id = job.job_id if job else None
+        sheep.log_pattern = facts.attempts[-1].start.log if facts.attempts else ""
+    elif final:
+        sheep.status, sheep.reason, sheep.hint = final.state, final.reason, final.hint
+        sheep.cause, sheep.stopped_by = final.cause or Cause.NONE, final.stopped_by
+        sheep.current_job_id, sheep.log_pattern, sheep.rank = final.job_id, final.log, final.rank
+        sheep.ran, sheep.attempts = final.ran, final.attempts
+        sheep.gpu_hours, sheep.failed_gpu_hours = final.gpu_hours, final.failed_gpu_hours
+    elif job:
+        sheep = _with(_with_job_details(sheep, facts, job), _status_of_job(facts, job))
+    if facts.attempts:
+        sheep.attempts = len(facts.attempts)
+        sheep.gpu_hours, sheep.failed_gpu_hours = _gpu_hours(facts, sheep.status)
+    return sheep
+
+
+def _with_job_details(sheep: Sheep, facts: Facts, job: Job) -> Sheep:
+    live, outcome = facts.live, facts.outcome
+    sheep.ran, sheep.adopted = bool(facts.last), bool(facts.listed) and not job.ids
+    if sheep.adopted:
+        sheep.job = job = replace(job, ids=[one.job_id for one in facts.listed])
+    sheep.live_ids = [one.job_id for one in facts.listed if one.state in LIVE]
+    sheep.current_job_id = live.job_id if live else facts.job_id
+    sheep.log_pattern = facts.log_pattern
+    if live:
+        sheep.pending_since = outcome.ended if outcome else job.created
+        sheep.expected_start = live.expected_start
+        if job.cancelled and not job.resubmit and live.cause is not Cause.ENDING:
+            sheep.orphans.append(replace(job, ids=sheep.live_ids))  # The command may have died.
+    elif outcome:
+        sheep.rank, sheep.stopped_by = outcome.rank or 0, outcome.stopped_by
+    return sheep
+
+
+def _status_of_job(facts: Facts, job: Job) -> Status:
+    if live := facts.live:
+        return _live(facts, job, live)
+    if facts.outlives_queue:
+        return Status(State.RUNNING, "stopping, since its queue has died")
+    if facts.last and facts.last.start.token == UNKNOWN_TOKEN and not facts.outcome:
+        reason = f"{facts.last.damage} `xp cancel --force` gives up that attempt."
+        return Status(State.UNKNOWN, reason, stuck=True)
+    status = _ended(facts, job)
+    return _explained(status, facts, job) if status.state in RETRYABLE else status
+
+
+def _live(facts: Facts, job: Job, live: JobStatus) -> Status:
+    if job.cancelled and not job.resubmit:
+        return Status(live.state, "being cancelled")
+    has_one_partition = "," not in str(job.slurm.get("partition"))
+    if (live.hopeless or live.limit in job.over) and has_one_partition:
+        why = job.over.get(live.limit, "it is outside a limit")
+        hint = f"Change {_SETTINGS_OF_LIMIT[live.limit]}, then submit with --update_pending."
+        return Status(live.state, f"can never start: {why} ({live.reason})", hint=hint, stuck=True)
+    if facts.silent_seconds and not live.reason:
+        silence = f"silent for {facts.silent_seconds / 60:.0f} min"
+        hint = "`xp info --stack` shows every rank's stack." if facts.silent_where else ""
+        return Status(live.state, ": ".join(filter(None, [silence, facts.silent_where])), hint=hint)
+    if live.state is State.PENDING and (outcome := facts.outcome) and outcome.end == "bad_node":
+        hint = f"It goes on away from {outcome.node}."
+        return Status(live.state, outcome.reason, live.cause, hint)
+    return Status(live.state, live.reason, live.cause)
+
+
+def _ended(facts: Facts, job: Job) -> Status:
+    """For a job that is not live. The first line that holds decides."""
+    outcome, said = facts.outcome, _backends_last_word(facts, job)
+    if outcome and outcome.is_success:
+        return Status(_STATE_OF_END[outcome.end], outcome.reason, outcome.cause)
+    if job.resubmit and (outcome is None or outcome.requeued):
+        return Status(State.WAITING, "its job was cancelled in order to be replaced")
+    if job.cancelled and not job.resubmit:
+        return Status(State.CANCELLED, job.cancelled)
+    if outcome and not outcome.requeued:
+        state = _STATE_OF_END.get(outcome.end, State.FAILED)
+        if said and said.state in (State.TIMEOUT, State.OUT_OF_MEMORY):
+            if outcome.end == "cancelled":
+                return Status(said.state, *_BY_THE_BACKEND[said.state])
+            state = said.state if outcome.end == "failed" else state
+        return Status(state, outcome.reason, outcome.cause)
+    if not (facts.was_sent or facts.last or facts.listed):
+        reason = job.held or "its submission was cut short"
+        return Status(State.WAITING, reason, job.held_for, job.refusal if job.held else "")
+    before = f"{outcome.reason}, then " if outcome else ""
+    if job.pack and not facts.original:
+        why = "" if facts.last else facts.log.refusal or facts.log.error
+        reason = before + ": ".join(filter(None, ["its pack's jobs have ended", why]))
+        hint = "Run the grid again to submit it."
+        return Status(State.WAITING, reason, Cause.PACK_ENDED, hint, stuck=True)
+    if said and said.state is State.COMPLETED and job.token:
+        return Status(State.LOST, before + "its job ended, and left no outcome")
+    if said:
+        failed = said.reason or "its job failed", said.cause or Cause.JOB_FAILED
+        reason, cause = _BY_THE_BACKEND.get(said.state, failed)
+        return Status(said.state, before + reason, cause)
+    if facts.dora_end:
+        return Status(facts.dora_end)
+    return Status(State.LOST, before + "its job is gone, and left no outcome")
+
+
+def _backends_last_word(facts: Facts, job: Job) -> JobStatus | None:
+    if job.token:
+        ours = [one for one in facts.listed if one.job_id == facts.job_id]
+    else:  # Dora's follow-ups leave no attempts to tell them by.
+        ours = [one for one in facts.listed if one.state is not State.CANCELLED]
+        ours = ours or facts.listed[:1]
+    return (ours or facts.listed)[-1] if facts.listed else None
+
+
+def _explained(status: Status, facts: Facts, job: Job) -> Status:
+    """What else is known about a job that did not succeed."""
+    if facts.original and status.state is State.LOST:
+        reason = f"this registry is a copy, and the job works in {facts.original}"
+        hint = "Follow it there. Here, --retry submits a job of this registry's own."
+        return Status(State.LOST, reason, hint=hint)
+    if facts.disk_is_full and status.state in (State.FAILED, State.LOST):  # It could not say so.
+        reason = f"{status.reason}. No space left in {facts.xp.dora.dir}"
+        status = Status(status.state, reason, Cause.DISK_FULL)
+    rank = facts.outcome.rank or 0 if facts.outcome else 0
+    status = diagnosed(status, facts.log, rank, ran=bool(facts.last))
+    if facts.registry_was_moved and not (facts.has_last_word or job.cancelled):
+        reason = f"the registry was moved from {job.registry} before the job had ended"
+        hint = "Submit with --retry, and it goes on from its last checkpoint."
+        return Status(status.state, reason, hint=hint)
+    return status
+
+
+def _gpu_hours(facts: Facts, state: State) -> tuple[float, float]:
+    """Those of all attempts, and those of the failed ones."""
+    total = lost = 0.0
+    for attempt in facts.attempts:
+        if attempt.outcome:
+            end, failed = attempt.outcome.ended, attempt.outcome.end in _WASTED
+        else:
+            is_running = state is State.RUNNING or facts.foreground_is_alive
+            is_last = attempt is facts.attempts[-1]
+            end = facts.now if is_running and is_last else facts.signs_of_life[attempt.number]
+            failed = state in RETRYABLE and bool(attempt.start.token)
+        hours = attempt.start.gpus * max(end - attempt.start.started, 0) / 3600
+        total, lost = total + hours, lost + hours * failed
+    return total, lost
+
+
+def _after_runs(sheep: Sheep, facts: Facts) -> Sheep:
+    """`xp run` shows while it runs. Afterwards it counts for a grid only if it did the work."""
+    if facts.foreground:
+        start = facts.foreground.start
+        sheep = replace(sheep, in_foreground=True, log_pattern=start.log, rank=0)
+        if facts.foreground_is_alive:
+            return _with(sheep, Status(State.RUNNING, f"`xp run` on {start.host}"))
+        if sheep.status in LIVE | SUCCEEDED:
+            return sheep
+        reason = f"`xp run` on {start.host} cannot be checked from here"
+        hint = "Look from that host. If the run is gone, `xp cancel --force` frees the XP."
+        return _with(sheep, Status(State.UNKNOWN, reason, hint=hint, stuck=True))
+    if sheep.live_ids or sheep.status is State.UNKNOWN:
+        return sheep
+    before = facts.job.attempts_before if facts.job else 0
+    since = [one for one in facts.attempts if one.number > before]
+    decided = deciding(since, facts.excluded, facts.xp.delta)
+    if decided and not decided.start.token and decided.completes(None):
+        if sheep.status is State.COMPLETED:
+            return sheep
+        sheep = replace(sheep, log_pattern=decided.start.log, rank=0, done_by_hand=True)
+        return _with(sheep, Status(State.COMPLETED))
+    if sheep.status is State.COMPLETED:
+        return _ended_by(sheep, decided) if decided and not decided.start.token else sheep
+    if facts.job or facts.for_grid:
+        return sheep
+    counted = [one for one in facts.runs if not one.start.evaluates or one is decided]
+    return _ended_by(sheep, counted[-1]) if counted and counted[-1].outcome else sheep
+
+
+def _ended_by(sheep: Sheep, run: Attempt) -> Sheep:
+    """Give the XP the state of an `xp run` that did not complete it."""
+    outcome, reason = run.outcome, ""
+    assert outcome
+    if run.start.evaluates:
+        reason = f"an evaluation has replaced {outcome.changed}"
+    elif sheep.status is State.COMPLETED:
+        reason = f"`xp run` changed {outcome.changed}, and did not finish"
+    reason = ": ".join(filter(None, [reason, outcome.reason]))
+    state = State.CANCELLED if outcome.end == "cancelled" else State.FAILED
+    sheep = replace(sheep, log_pattern=run.start.log, rank=outcome.rank or 0)
+    return _with(sheep, Status(state, reason, outcome.cause, HINTS.get(outcome.cause, "")))
+
+
+def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:
+    job = sheep.job
+    assert job
+    if sheep.status in SUCCEEDED and (family.rerun or family.out_of_date):
+        sig = (family.rerun or family.out_of_date)[0].xp.sig
+        why = f"parent {sig} was submitted again" if family.rerun else f"so is parent {sig}"
+        reason = "; ".join(filter(None, [sheep.reason, f"out of date: {why}"]))
+        return replace(sheep, reason=reason, out_of_date=True)
+    # A pack's jobs pass such a child over. Any other job leaves the queue after its parent's.
+    if sheep.status is State.PENDING and family.broken and (job.pack or looks_ahead):
+        sheep.status = State.WAITING
+    if sheep.status is State.PENDING:  # It queues only once it is free to start.
+        is_free = job.backend == "local" and not family.unfinished  # Its queue cannot tell.
+        if sheep.cause is Cause.DEPENDENCY and is_free:
+            sheep = _with(sheep, Status(State.PENDING, "Resources"))
+        since = max(sheep.pending_since, family.completed_at)
+        return replace(sheep, pending_since=since, stuck=sheep.stuck or family.hopeless)
+    # A child whose job died with its parent's is WAITING, not failed.
+    late = family.broken or family.jobless
+    never_started = sheep.status in RETRYABLE and not sheep.ran and not job.cancelled
+    died_with_them = never_started and bool(late or family.rerun)
+    if not (died_with_them or sheep.status is State.WAITING):
+        return sheep
+    if not (late or died_with_them or sheep.cause is Cause.PARENT):
+        return sheep
+    late = late or family.unfinished
+    why = f"parent {late[0].xp.sig} is {late[0].status}" if late else "its parents have completed"
+    return _with(sheep, Status(State.WAITING, why, Cause.PARENT, stuck=bool(family.broken)))

@@ -1,1 +1,0 @@
-"""Where XPs stand: `observe` gathers the facts, and `rules` turns them into Sheep."""

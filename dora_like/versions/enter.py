@@ -1,0 +1,153 @@
+"""Putting a process in the code that it must run: the project's folder, or a snapshot of it."""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import dora_like
+from dora_like import env
+from dora_like.conf import SENT_TREE, outside_sent_tree, sent_tree_of
+from dora_like.errors import XPError
+from dora_like.process.import_path import expose_dora, import_folders, inherited_path, put_first
+from dora_like.registry import disk
+from dora_like.registry.codes import read_place
+from dora_like.registry.jobs import Ticket
+from dora_like.versions.git import checkout_of
+
+_NFS_MEMORY = 120  # Seconds, after which no cache is left from before the submission.
+
+
+def enter_code(ticket: Ticket) -> None:
+    """Set the working directory and the import path of a job. Call it before importing `main`."""
+    env.ORIGINAL_DIR.set(ticket.typed_in)
+    root = ticket.root
+    if tree := sent_tree_of(root):
+        _forget_other_trees(tree)
+        prefer_sent_tree(tree)
+    if ticket.code:
+        root = enter_snapshot(root, ticket.code, local=ticket.dora["local_code"])
+    try:
+        os.chdir(root)
+    except OSError as error:
+        raise XPError(
+            f"cannot enter the project's folder {root} on {os.uname().nodename}: {error.strerror}. "
+            "It must be on a disk that the nodes share."
+        ) from None
+    folders = import_folders(root, ticket.main.partition(":")[0])
+    if not ticket.code and time.time() - ticket.created < _NFS_MEMORY:
+        for folder in folders:
+            _refresh_sources(folder)
+    put_first(*folders)
+    expose_dora()
+
+
+def _refresh_sources(folder: str) -> None:
+    """Python matches bytecode to its source by `stat`, which NFS may answer from before an edit."""
+    with suppress(OSError):
+        for entry in os.scandir(folder):
+            if entry.name.endswith(".py"):
+                disk.refresh(entry.path)
+            elif entry.is_dir(follow_symlinks=False) and any(
+                disk.exists(f"{entry.path}/{name}") for name in ("__init__.py", "__pycache__")
+            ):
+                _refresh_sources(entry.path)
+
+
+def enter_snapshot(root: str, code: str, local: bool = False) -> str:
+    """Send every import of the checkout to the snapshot `code`. Returns the root's place there."""
+    place = read_place(code)
+    checkout = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
+    if local:
+        code = _copy_to_this_node(code)
+
+    def moved(path: str) -> str:
+        """What the snapshot lacks, such as an ignored virtual environment, stays where it is."""
+        inside = os.path.relpath(os.path.realpath(path), checkout)
+        twin = os.path.normpath(os.path.join(code, inside))
+        return twin if inside.split(os.sep)[0] != ".." and os.path.exists(twin) else path
+
+    # A child process reads the .pth files again, so their folders must be named in PYTHONPATH.
+    folders = [moved(entry) for entry in sys.path if entry and moved(entry) != entry]
+    for name, path in _editable_modules():
+        if moved(path) != path:
+            folders.append(_folder_that_offers(name, moved(path), code))
+    sys.path[:] = [entry and moved(entry) for entry in sys.path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(moved, inherited_path()))
+    put_first(*folders)
+    if moved(dora_like.__path__[0]) != dora_like.__path__[0]:  # Our own checkout, for its demo.
+        dora_like.__path__[:] = map(moved, dora_like.__path__)
+    return os.path.normpath(os.path.join(code, place))
+
+
+def _forget_other_trees(tree: str) -> None:
+    """A job that `xp top` has sent again inherits the variables of a command in a later tree."""
+    own = tree.removeprefix(outside_sent_tree(tree))
+    sys.path[:] = [SENT_TREE.sub(own, entry) for entry in sys.path]
+    os.environ.update({name: SENT_TREE.sub(own, value) for name, value in os.environ.items()})
+
+
+def prefer_sent_tree(tree: str) -> None:
+    """An editable install may point at another tree, at a copy in the remote's `dir`, or at another
+    checkout. Put each of its folders that this tree has too in front of it, for children too."""
+    home = outside_sent_tree(tree)
+
+    def twin(path: str) -> str:
+        """Empty if that was not sent."""
+        path = outside_sent_tree(os.path.realpath(path))
+        top = home if f"{path}/".startswith(f"{home}/") else checkout_of(path)
+        if top is None:
+            return ""
+        found = os.path.normpath(f"{tree}/{os.path.relpath(path, top)}")
+        return found if os.path.exists(found) and os.path.realpath(found) == found else ""
+
+    own = [entry for entry in sys.path if entry and not entry.startswith(sys.base_prefix)]
+    folders = list(filter(None, map(twin, own)))
+    for name, path in _editable_modules():
+        if twin(path):
+            folders.append(_folder_that_offers(name, twin(path), tree))
+    put_first(*folders)
+
+
+def _editable_modules() -> Iterator[tuple[str, str]]:
+    """Modules that an editable install serves through an import hook, not through `sys.path`."""
+    for hook, module in list(sys.modules.items()):
+        if hook.startswith("__editable__"):  # setuptools
+            yield from getattr(module, "MAPPING", {}).items()
+        elif hook == "editables.redirector":  # hatchling and PDM
+            for name, path in getattr(module.RedirectingFinder, "_redirections", {}).items():
+                yield name, path.removesuffix("/__init__.py")
+
+
+def _folder_that_offers(name: str, path: str, code: str) -> str:
+    """A folder from which `import name` gives `path`."""
+    tail = "/" + name.replace(".", "/") + (".py" if path.endswith(".py") else "")
+    if path.endswith(tail):
+        return path.removesuffix(tail)
+    links = os.path.join(code, ".xp-imports")  # The install gives the package another name.
+    os.makedirs(os.path.dirname(links + tail), exist_ok=True)
+    with suppress(FileExistsError):
+        os.symlink(os.path.relpath(path, os.path.dirname(links + tail)), links + tail)
+    return links
+
+
+def _copy_to_this_node(code: str) -> str:
+    import shutil
+    import tempfile
+
+    def remove(copy: str, owner: int) -> None:
+        if os.getpid() == owner:  # Not in a process that the program forked.
+            shutil.rmtree(copy, ignore_errors=True)
+
+    try:
+        copy = os.path.realpath(tempfile.mkdtemp(prefix="xp-code-"))
+        atexit.register(remove, copy, os.getpid())
+        shutil.copytree(code, copy, symlinks=True, dirs_exist_ok=True)
+    except OSError as error:
+        raise XPError(
+            f"cannot copy the snapshot {code} to {os.uname().nodename}: {error}. "
+            "Point TMPDIR at a disk with room, or turn `local_code` off."
+        ) from None
+    return copy
