@@ -5,13 +5,14 @@ import argparse
 from dora_like import console
 from dora_like.cli import options
 from dora_like.programs.project import Project
-from dora_like.registry import files, grids, searches
+from dora_like.registry import files, grids
 from dora_like.registry.states import State
 from dora_like.report import entries
 from dora_like.report.rows import print_json, row_json
+from dora_like.search import records as searches
+from dora_like.search.jobs import halt
 from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.on_done import tell_if_done
-from dora_like.shepherd.searches import halt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,10 @@ from dora_like.registry import files, labels
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry, read_any_xp, select
+from dora_like.search.jobs import halt
 from dora_like.shepherd import retry
 from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.on_done import tell_if_done
-from dora_like.shepherd.searches import halt
 
 _MOST_NAMED = 4
 

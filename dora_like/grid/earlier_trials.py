@@ -7,7 +7,7 @@ from dataclasses import replace
 from dora_like.errors import XPError
 from dora_like.grid.binding import Binding
 from dora_like.grid.listing import SearchCall, Template
-from dora_like.registry.searches import Search, Trial
+from dora_like.search.records import Search, Trial
 from dora_like.search.trials import argv_of
 
 

@@ -9,12 +9,12 @@ from operator import is_
 from typing import Any
 
 from dora_like.directions import required_direction
+from dora_like.early_stop.rungs import Bracket, StopRule
 from dora_like.errors import XPError
 from dora_like.grid.binding import Binding, located
 from dora_like.grid.listing import Handle, Listing, Template
 from dora_like.grid.search_call import checked_call
 from dora_like.registry.packs import Pack
-from dora_like.registry.rungs import Bracket, StopRule
 from dora_like.runtime.xp import XP
 
 _IMMUTABLE = frozenset({int, float, str, bool, type(None)})

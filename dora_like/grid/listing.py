@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dora_like import console
 from dora_like.conf import SlurmConfig
+from dora_like.early_stop.rungs import Bracket
 from dora_like.errors import XPError
 from dora_like.graphs import once_each
 from dora_like.grid.binding import Binding, located
@@ -17,10 +18,9 @@ from dora_like.grid.programs import Program, Programs
 from dora_like.identity.lookup import Lookup
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry.packs import Pack
-from dora_like.registry.rungs import Bracket
-from dora_like.registry.searches import Search
 from dora_like.runtime.xp import XP
 from dora_like.search.probes import Probes
+from dora_like.search.records import Search
 from dora_like.shepherd.plan import Feed, Wanted
 
 _READ_AHEAD = 250  # XPs. Their whole configs are in memory together.

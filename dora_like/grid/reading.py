@@ -5,6 +5,7 @@ from pathlib import Path
 from dora_like import console
 from dora_like.conf import SlurmConfig, SubmitRules
 from dora_like.console import plural
+from dora_like.early_stop import rungs
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents, once_each
 from dora_like.grid import patterns
@@ -18,7 +19,7 @@ from dora_like.grid.submission import Submission
 from dora_like.identity import messages
 from dora_like.identity.lookup import Lookup
 from dora_like.programs.main import DecoratedMain
-from dora_like.registry import grids, rungs
+from dora_like.registry import grids
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report import entries
 from dora_like.report.filters import filtered

@@ -4,9 +4,10 @@ import zlib
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
+from dora_like.early_stop import rungs
 from dora_like.graphs import all_parents, once_each
 from dora_like.grid.searches import Searches
-from dora_like.registry import grids, rungs
+from dora_like.registry import grids
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.shepherd import on_done

@@ -10,11 +10,11 @@ from dora_like.console import plural
 from dora_like.grid.submission import Submission
 from dora_like.identity import messages
 from dora_like.runtime.xp import XP
+from dora_like.search.jobs import halt
 from dora_like.shepherd import restart
 from dora_like.shepherd.cancel import cancel
 from dora_like.shepherd.plan import Action, Verb, can_cancel
 from dora_like.shepherd.restart import kept_from_clear, restart_of
-from dora_like.shepherd.searches import halt
 
 
 @dataclass

@@ -4,16 +4,16 @@ import json
 from typing import Any
 
 from dora_like.directions import required_direction
+from dora_like.early_stop.rungs import StopRule
 from dora_like.errors import XPError
 from dora_like.grid.listing import Listing, SearchCall, Template
 from dora_like.identity.names import name_of
 from dora_like.identity.signature import delta_text, digest
 from dora_like.registry.packs import Pack
-from dora_like.registry.rungs import StopRule
-from dora_like.registry.searches import Search
 from dora_like.report.extras import require
 from dora_like.search import space
 from dora_like.search.probes import Probes
+from dora_like.search.records import Search
 from dora_like.search.trials import argv_of
 from dora_like.shepherd.plan import Feed
 

@@ -11,17 +11,17 @@ from dora_like.errors import XPError
 from dora_like.grid.cost import Share
 from dora_like.grid.earlier_trials import renamed_into, template_of
 from dora_like.grid.listing import Listing, SearchCall, Template
-from dora_like.registry import searches
 from dora_like.registry.jobs import Job
-from dora_like.registry.searches import Search, Trial
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP, read_xp
+from dora_like.search import records as searches
+from dora_like.search.jobs import has_jobs, job_of, live_jobs, release_jobs
+from dora_like.search.records import Search, Trial
 from dora_like.search.results import Results
 from dora_like.search.trials import Trials
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import SENDS, Feed, Verb, Wanted, decide
-from dora_like.shepherd.searches import has_jobs, job_of, live_jobs, release_jobs
 from dora_like.shepherd.sheep import Sheep
 
 

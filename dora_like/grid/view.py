@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from dora_like import console
+from dora_like.early_stop.rungs import StopRule
 from dora_like.errors import XPError, did_you_mean
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.patterns import checked_index
@@ -17,7 +18,6 @@ from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import files
 from dora_like.registry.history import History
 from dora_like.registry.rows import Row, Summary, flatten
-from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import State
 from dora_like.report import table
 from dora_like.report.best import best_end

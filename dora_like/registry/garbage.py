@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dora_like.errors import XPError
-from dora_like.registry import codes, disk, ended_cache, files, grids, jobs, records, searches
+from dora_like.registry import codes, disk, ended_cache, files, grids, jobs, records
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.store import Registry
+from dora_like.search import records as searches
 
 # As `files.temporary_name` and `work.clear` have them.
 _TEMPORARY = re.compile(r"\..*\.([0-9a-f]{12}|cleared)\.tmp", re.DOTALL)

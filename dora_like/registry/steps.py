@@ -5,7 +5,8 @@ import os
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 
-from dora_like.registry import disk, files, journal, pushes, rungs
+from dora_like.early_stop import rungs
+from dora_like.registry import disk, files, journal, pushes
 from dora_like.registry.history import spare_name
 from dora_like.registry.records import nest
 from dora_like.registry.rows import Row, decode_lines, encode_line, flatten, take_step

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from dora_like.directions import direction_in_name
+from dora_like.early_stop import rungs
 from dora_like.errors import UsageError
-from dora_like.registry import grids, rungs
+from dora_like.registry import grids
 from dora_like.report import searches
 from dora_like.report.entries import Entry
 

@@ -9,16 +9,17 @@ from typing import NamedTuple
 from dora_like.console import printable
 from dora_like.identity.messages import some
 from dora_like.identity.names import name_of
-from dora_like.registry import files, searches
+from dora_like.registry import files
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.pulled import Copy
 from dora_like.registry.rows import Summary
-from dora_like.registry.searches import Search, Trial
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
+from dora_like.search import records as searches
 from dora_like.search import results
-from dora_like.shepherd.searches import job_of, live_jobs
+from dora_like.search.jobs import job_of, live_jobs
+from dora_like.search.records import Search, Trial
 from dora_like.shepherd.sheep import Sheep
 
 Seen = Mapping[str, tuple[Sheep, Summary]]

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from dora_like import console, env
+from dora_like.early_stop import rungs
 from dora_like.errors import XPError
 from dora_like.process.ranks import rank
-from dora_like.registry import files, journal, pushes, rungs, steps
+from dora_like.registry import files, journal, pushes, steps
 from dora_like.registry.history import History, spare_name
 from dora_like.registry.rows import (
     Row,

@@ -10,8 +10,8 @@ from typing import Any
 from dora_like.errors import XPError
 from dora_like.identity.comparison import same
 from dora_like.identity.schema import Description
-from dora_like.registry.searches import Defaults, Point
 from dora_like.search import space
+from dora_like.search.records import Defaults, Point
 
 _ABSENT = "xp.absent"
 

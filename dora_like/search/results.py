@@ -12,9 +12,9 @@ from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.history import History
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.rows import Summary
-from dora_like.registry.searches import Search
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
+from dora_like.search.records import Search
 
 _FIRST_SEVERAL = 5
 _STATE_OF_END = {

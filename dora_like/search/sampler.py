@@ -9,9 +9,9 @@ import optuna
 from optuna import distributions, samplers
 from optuna.trial import TrialState
 
-from dora_like.registry.searches import Dimension, Point, Search
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.search import space
+from dora_like.search.records import Dimension, Point, Search
 from dora_like.search.results import Result
 
 _RANDOM_AT_FIRST = 5  # Trials, before TPE has anything to model.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dora_like.errors import XPError
-from dora_like.registry.searches import Dimension, Point
+from dora_like.search.records import Dimension, Point
 
 Space = Mapping[str, Dimension]
 

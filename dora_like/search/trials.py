@@ -9,11 +9,11 @@ from dora_like.identity.comparison import Changes, same
 from dora_like.identity.lookup import Lookup
 from dora_like.identity.staged_records import StagedRecords
 from dora_like.programs.main import DecoratedMain
-from dora_like.registry.searches import Defaults, Point, Search, Trial
 from dora_like.registry.states import State
 from dora_like.runtime.xp import XP
 from dora_like.search import space
 from dora_like.search.probes import Probes
+from dora_like.search.records import Defaults, Point, Search, Trial
 from dora_like.search.results import Results, why_hopeless
 
 _MOST_REFUSALS = 20

@@ -13,12 +13,13 @@ from dora_like.backends import get_backend
 from dora_like.console import plural
 from dora_like.errors import XPError
 from dora_like.process.machine import username
-from dora_like.registry import files, jobs, packs, searches
+from dora_like.registry import files, jobs, packs
 from dora_like.registry.attempts import Outcome, create_attempt, read_attempts
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+from dora_like.search import records as searches
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import can_cancel
 from dora_like.shepherd.sheep import Sheep

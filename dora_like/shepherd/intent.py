@@ -12,9 +12,9 @@ from dora_like.registry.codes import link_code
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.search.jobs import hand_over
 from dora_like.shepherd.cancel import cancel_jobs
 from dora_like.shepherd.plan import Action
-from dora_like.shepherd.searches import hand_over
 from dora_like.shepherd.sheep import Sheep
 
 QUEUE_FULL = "the queue takes no more of your jobs"

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from dora_like.backends.shell import job_environment
 from dora_like.console import plural, printable
 from dora_like.identity.secrets import Secrets
-from dora_like.registry import disk, files, grids, searches
+from dora_like.registry import disk, files, grids
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+from dora_like.search import records as searches
+from dora_like.search.jobs import has_jobs
 from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.searches import has_jobs
 from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.withheld import Withheld
 

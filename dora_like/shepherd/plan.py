@@ -7,11 +7,11 @@ from graphlib import CycleError
 from typing import Any
 
 from dora_like.conf import SlurmConfig, SubmitRules
+from dora_like.early_stop.rungs import StopRule
 from dora_like.errors import XPError
 from dora_like.graphs import once_each, parents_before_children
 from dora_like.registry.causes import Cause
 from dora_like.registry.packs import Pack
-from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Sheep

@@ -17,11 +17,12 @@ from typing import Any
 
 from dora_like import console
 from dora_like.attempt.program import StoppedEarly
+from dora_like.early_stop import rungs
 from dora_like.errors import did_you_mean
 from dora_like.process.import_path import editable_modules
 from dora_like.process.machine import hostname
 from dora_like.process.ranks import rank
-from dora_like.registry import files, rungs
+from dora_like.registry import files
 from dora_like.registry.attempts import Report
 from dora_like.registry.history import History, flatten
 from dora_like.runtime import link, stop

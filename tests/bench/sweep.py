@@ -9,7 +9,7 @@ from statistics import median
 from figures import Figure
 from harness import states
 
-from dora_like.registry.rungs import StopRule
+from dora_like.early_stop.rungs import StopRule
 from dora_like.worker.early_stopping import verdict
 
 EPOCHS, ORDERS = 54, 1000

@@ -5,7 +5,7 @@ from harness import states
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dora_like.registry.rungs import StopRule
+from dora_like.early_stop.rungs import StopRule
 from dora_like.worker.early_stopping import verdict
 
 RULE = "launcher.early_stop_(metric='train.loss', mode='min', grace=2, factor=3)"

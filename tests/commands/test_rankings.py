@@ -11,9 +11,9 @@ from harness import Project
 from sweeps import INF, NAN, misleading_sweep
 
 import dora_like
+from dora_like.early_stop import rungs
 from dora_like.errors import UsageError
 from dora_like.grid.view import View
-from dora_like.registry import rungs, searches
 from dora_like.registry.attempts import Outcome
 from dora_like.registry.rows import Summary
 from dora_like.report import entries, formats, means
@@ -22,6 +22,7 @@ from dora_like.report.listing import list_means, list_xps
 from dora_like.report.marks import loss_has_diverged
 from dora_like.report.panels import Panels
 from dora_like.report.query import Query
+from dora_like.search import records as searches
 
 slow = pytest.mark.slow
 # By `lr` and seed. The two XPs that diverged have the lowest losses of all.

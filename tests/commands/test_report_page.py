@@ -16,7 +16,8 @@ from numpy import interp
 from sweeps import HOSTILE, NAN, misleading_sweep
 
 from dora_like.console import printable
-from dora_like.registry import records, rungs
+from dora_like.early_stop import rungs
+from dora_like.registry import records
 from dora_like.registry.attempts import Outcome
 from dora_like.report.curves import along, mean_curve
 from dora_like.report.entries import load

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dora_like import XP, DoraConfig, Sheep, SlurmConfig, State, SubmitRules, XPError
+from dora_like.early_stop.rungs import StopRule
 from dora_like.grid.cost import most_gpu_hours
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Job
-from dora_like.registry.rungs import StopRule
 from dora_like.registry.states import LIVE
 from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide, plan
 

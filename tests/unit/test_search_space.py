@@ -9,9 +9,9 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from dora_like import argparse_main
 from dora_like.errors import XPError
 from dora_like.grid.run import RunGridArgs, run_grid
-from dora_like.registry.searches import Search, Trial
 from dora_like.registry.states import State
 from dora_like.search import space
+from dora_like.search.records import Search, Trial
 from dora_like.search.results import Result
 from dora_like.search.sampler import candidates
 

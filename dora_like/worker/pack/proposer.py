@@ -16,14 +16,15 @@ from dora_like.process import children
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.programs.main import DecoratedMain
-from dora_like.registry import disk, files, jobs, searches
+from dora_like.registry import disk, files, jobs
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.codes import link_code
 from dora_like.registry.lock import check_still_held
-from dora_like.registry.searches import Search, Trial
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
+from dora_like.search import records as searches
+from dora_like.search.records import Search, Trial
 from dora_like.search.results import Results
 from dora_like.search.trials import Trials, argv_of
 

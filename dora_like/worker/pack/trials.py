@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dora_like.backends.protocol import signal_lead
-from dora_like.registry import disk, jobs, searches
+from dora_like.registry import disk, jobs
 from dora_like.registry.attempts import Attempt, Outcome
+from dora_like.search import records as searches
 from dora_like.versions.enter import enter_code
 from dora_like.worker.job import RunningJob
 from dora_like.worker.pack.members import Members

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from dora_like.registry import disk, files, grids, rungs
+from dora_like.early_stop import rungs
+from dora_like.registry import disk, files, grids
 from dora_like.registry.store import Registry
 
 Point = dict[str, Any]

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from dora_like.backends import get_backend
 from dora_like.backends.protocol import JobStatus, Unreachable
-from dora_like.registry import files, jobs, searches
-from dora_like.registry.searches import Search
+from dora_like.registry import files, jobs
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
+from dora_like.search import records as searches
+from dora_like.search.records import Search
 from dora_like.shepherd.cancel import cancel_jobs
 
 

@@ -1,0 +1,1 @@
+"""Early stopping: XPs are compared at rungs, and the worse ones stop."""
