@@ -21,7 +21,6 @@ from dora_like.registry import (
     labels,
     pushes,
     records,
-    searches,
     work,
 )
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
@@ -29,6 +28,7 @@ from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+from dora_like.search import records as searches
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
