@@ -1,11 +1,9 @@
 """What the rest of the code may ask of a backend, from outside a job and from inside."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
-from dora_like import console, env
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry.attempts import Start
@@ -13,7 +11,10 @@ from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Job, Receipt, Ticket
 from dora_like.registry.states import State
 
-T = TypeVar("T")
+# A job that fails before it may write in its XP's folder says why in its log, after these words.
+REFUSAL = "xp: the job stops here: "
+# A requeued job appends to its logs. These words part one attempt from the next.
+RESTART = "xp: the job starts again, as attempt "
 
 
 @dataclass(frozen=True)
@@ -218,25 +219,3 @@ class Inside(Protocol):
     def forbid_requeue(self) -> None:
         """For a job that is about to end for good."""
         return None
-
-
-def patiently(call: Callable[[], T], patience: float | None = None) -> T:
-    """Repeat, backing off, a call that did not reach the controller. Never an unclear one."""
-    patience = env.SLURM_PATIENCE.get() if patience is None else patience
-    deadline, pause = time.monotonic() + patience, 1.0
-    while True:
-        try:
-            return call()
-        except Unreachable as error:
-            if isinstance(error, Unclear | NotInstalled) or time.monotonic() + pause > deadline:
-                raise
-            if pause == 1:
-                console.say(f"{error}\nTrying again for up to {patience:g} s.")
-        with console.Progress("Waiting for Slurm to answer"):
-            time.sleep(pause)
-        pause = min(pause * 2, 15)
-
-
-def signal_lead(slurm: SlurmConfig, minutes: int | None) -> int:
-    """Seconds between the warning and the time limit. A short job keeps most of its time."""
-    return min(slurm.signal_delay_s, minutes * 60 // 4) if minutes else slurm.signal_delay_s

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dora_like.backends.shell import REFUSAL, RESTART
+from dora_like.backends.protocol import REFUSAL, RESTART
 from dora_like.registry.causes import CANNOT_RUN, NCCL_TIMEOUT, OOM_KILL, Cause, cause_in
 from dora_like.registry.states import State
 

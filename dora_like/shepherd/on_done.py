@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dora_like.backends.shell import job_environment
+from dora_like.backends import job_environment
 from dora_like.console import plural, printable
 from dora_like.identity.secrets import Secrets
 from dora_like.registry import disk, files, grids

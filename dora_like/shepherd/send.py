@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dora_like import console
+from dora_like.backends import patiently
 from dora_like.backends.protocol import (
     ArrayTooBig,
     Backend,
@@ -16,7 +17,6 @@ from dora_like.backends.protocol import (
     Shape,
     Unclear,
     Unreachable,
-    patiently,
 )
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError

@@ -12,7 +12,7 @@ def main(step: str, ticket_path: str, number: str = "0") -> int:
     # Before any slow import. A signal that comes now is delivered once there is a handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR2, signal.SIGTERM))
     from dora_like import console
-    from dora_like.backends.shell import REFUSAL
+    from dora_like.backends.protocol import REFUSAL
     from dora_like.errors import XPError
     from dora_like.process.machine import hostname
     from dora_like.registry import files, jobs

@@ -17,8 +17,8 @@ from dora_like import console, env, readers
 from dora_like.attempt import claim, verdict
 from dora_like.attempt.program import StoppedEarly, run_program, shut_down
 from dora_like.attempt.supervisor import Supervisor
-from dora_like.backends.protocol import signal_lead
-from dora_like.backends.shell import RESTART
+from dora_like.backends import signal_lead
+from dora_like.backends.protocol import RESTART
 from dora_like.errors import XPError
 from dora_like.process import children, devices, machine
 from dora_like.process.import_path import pose_as_program

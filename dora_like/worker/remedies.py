@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from dora_like.backends.protocol import Change
-from dora_like.backends.shell import RESTART
+from dora_like.backends.protocol import RESTART, Change
 from dora_like.errors import XPError
 from dora_like.registry import disk, nodes
 from dora_like.registry.attempts import Attempt, Outcome

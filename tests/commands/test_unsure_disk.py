@@ -8,7 +8,7 @@ from harness import states
 
 from dora_like import DoraConfig, XPError, env
 from dora_like.attempt import claim
-from dora_like.backends.slurm import site
+from dora_like.backends.slurm import commands
 from dora_like.registry.store import Registry
 
 
@@ -61,4 +61,4 @@ def test_slurms_settings_are_read_from_included_files_too(tmp_path, monkeypatch)
     (tmp_path / "slurm.conf").write_text("ClusterName=c\nInclude more.conf\n")
     (tmp_path / "more.conf").write_text("PrivateData=jobs,usage\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    assert site.settings() == {"clustername": "c", "privatedata": "jobs,usage"}
+    assert commands.settings() == {"clustername": "c", "privatedata": "jobs,usage"}

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from dora_like.backends import shell
+from dora_like.backends import job_environment, setup_lines, worker_command
 from dora_like.backends.protocol import (
     Backend,
     Destination,
@@ -71,8 +71,8 @@ class LocalBackend(Backend):
 
     def script(self, request: JobRequest) -> str:
         slurm = request.ticket.slurm_config()
-        worker = shell.worker_command("local", request.ticket, slurm.python)
-        lines = ["#!/bin/bash", "trap '' USR2", *shell.setup_lines(request.ticket)]
+        worker = worker_command("local", request.ticket, slurm.python)
+        lines = ["#!/bin/bash", "trap '' USR2", *setup_lines(request.ticket)]
         return "\n".join([*lines, f"exec {worker} {request.shape.tasks_per_node}", ""])
 
     def check(self, request: JobRequest) -> None:
@@ -96,7 +96,7 @@ class LocalBackend(Backend):
             input=after.encode(),
             capture_output=True,
             cwd=ticket.root,
-            env=shell.job_environment(),
+            env=job_environment(),
             start_new_session=True,
         )
         if started.returncode:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dora_like import env
+from dora_like.backends import signal_lead
 from dora_like.backends.local import REQUEUE_STATUS, slots
 from dora_like.backends.local.backend import LocalBackend, job_id
-from dora_like.backends.protocol import signal_lead
 from dora_like.process import machine
 from dora_like.process.devices import shown, visible_gpus
 from dora_like.registry import files, local_jobs

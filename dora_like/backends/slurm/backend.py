@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from dora_like import console
+from dora_like.backends import patiently
 from dora_like.backends.protocol import (
     Check,
     Destination,
@@ -20,9 +21,8 @@ from dora_like.backends.protocol import (
     Shape,
     Unclear,
     Unreachable,
-    patiently,
 )
-from dora_like.backends.slurm import cancelling, commands, matching, parse, refusals, site
+from dora_like.backends.slurm import cancelling, commands, matching, parse
 from dora_like.backends.slurm.commands import Address
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
@@ -33,7 +33,7 @@ from dora_like.registry.jobs import Job, Receipt, Ticket
 from dora_like.registry.states import LIVE, State
 
 if TYPE_CHECKING:
-    from dora_like.backends.slurm.script import Executor
+    from dora_like.backends.slurm.sbatch import Executor
     from dora_like.backends.slurm.sizing import Sizer
 
 # Jobs are listed by user, because `squeue -j` fails on an id that Slurm has forgotten.
@@ -53,30 +53,34 @@ class SlurmBackend:
 
     @cached_property
     def _settings(self) -> dict[str, str]:
-        return site.settings()
+        return commands.settings()
 
     @property
     def _cluster(self) -> str:
         return self._settings.get("clustername", "").lower()
 
     def destination(self, slurm: SlurmConfig) -> Destination:
-        return Destination(self._cluster, site.remote_for(slurm), os.environ.get("SLURM_CONF", ""))
+        return Destination(
+            self._cluster, commands.remote_for(slurm), os.environ.get("SLURM_CONF", "")
+        )
 
     def largest_array(self) -> int:
-        size = self._settings.get("maxarraysize", "") if site.is_configured() else ""
+        size = self._settings.get("maxarraysize", "") if commands.is_configured() else ""
         return max(int(size), 1) if size.isdecimal() else 1001
 
     def sizer(self, slurm: SlurmConfig) -> "Sizer":
         from dora_like.backends.slurm.sizing import Sizer
 
-        remote = site.remote_for(slurm)
+        remote = commands.remote_for(slurm)
         if remote not in self._sizers:
             self._sizers[remote] = Sizer(Address(remote), {} if remote else self._settings)
         return self._sizers[remote]
 
     def fit(self, ticket: Ticket) -> Shape:
+        from dora_like.backends.slurm.sbatch import is_a_cap
+
         slurm = ticket.slurm_config()
-        if not site.is_configured():
+        if not commands.is_configured():
             problem = "Slurm is not configured on this machine. Use `--backend local` to run here."
             raise DoesNotFit(problem, self.guess(slurm))
 
@@ -84,7 +88,7 @@ class SlurmBackend:
             try:
                 return patiently(_executor(JobRequest(ticket, shape)).check)
             except commands.Refused as error:
-                if refusals.is_a_cap(error):
+                if is_a_cap(error):
                     raise QueueFull(str(error)) from None
                 raise
 
@@ -97,18 +101,25 @@ class SlurmBackend:
 
     def can_await(self, parent: Job, slurm: SlurmConfig) -> bool:
         """On another cluster, its id means another job."""
-        return (parent.remote or parent.cluster) in ("", site.remote_for(slurm) or self._cluster)
+        return (parent.remote or parent.cluster) in (
+            "",
+            commands.remote_for(slurm) or self._cluster,
+        )
 
     def script(self, request: JobRequest) -> str:
         return _executor(request).script()
 
     def check(self, request: JobRequest) -> None:
+        from dora_like.backends.slurm.sbatch import explained
+
         # An unclear answer to a question changes nothing, and `submit` will ask for real.
         with suppress(Unclear):
-            refusals.explained(_executor(request).check, request)
+            explained(_executor(request).check, request)
 
     def submit(self, request: JobRequest) -> Receipt:
-        receipt = refusals.explained(lambda: self._send(request), request)
+        from dora_like.backends.slurm.sbatch import explained
+
+        receipt = explained(lambda: self._send(request), request)
         for _ in range(request.ticket.slurm.get("dependents", 0)):
             try:
                 receipt.ids += patiently(_executor(request, receipt.ids).send).ids
@@ -136,7 +147,7 @@ class SlurmBackend:
         if not target or target == self._cluster:
             return commands.HERE
         is_foreign = job.cluster not in ("", self._cluster)
-        named = site.settings_in(job.slurm_conf).get("clustername", "") if is_foreign else ""
+        named = commands.settings_in(job.slurm_conf).get("clustername", "") if is_foreign else ""
         if named and named.lower() == job.cluster and job.user == username():
             return Address(job.remote, job.slurm_conf)
         return Address(target)
@@ -255,6 +266,6 @@ class SlurmBackend:
 
 
 def _executor(request: JobRequest, after_failure_of: list[str] | None = None) -> "Executor":
-    from dora_like.backends.slurm.script import Executor
+    from dora_like.backends.slurm.sbatch import Executor
 
     return Executor(request, after_failure_of)

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from dora_like.backends.protocol import (
-    JobStatus,
-    patiently,
-)
+from dora_like.backends import patiently
+from dora_like.backends.protocol import JobStatus
 from dora_like.backends.slurm import commands
 from dora_like.backends.slurm.commands import Address
 from dora_like.registry.jobs import Job

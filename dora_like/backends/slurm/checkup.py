@@ -1,8 +1,8 @@
 """What `xp doctor` asks Slurm. Each function returns what it found, or raises XPError."""
 
 from dora_like.backends.protocol import Check
-from dora_like.backends.slurm import commands, fit, site
-from dora_like.backends.slurm.limits import table
+from dora_like.backends.slurm import commands, fit
+from dora_like.backends.slurm.sizing import table
 from dora_like.console import plural
 from dora_like.errors import XPError
 from dora_like.process.machine import username
@@ -16,7 +16,7 @@ _QOS_LIMITS = ("MaxJobsPU", "MaxSubmitJobsPU", "MaxWall", "MaxTRESPU")
 def controller() -> str:
     commands.ask("squeue", "--noheader", f"--user={username()}", "--format=%i")
     version = commands.ask("squeue", "--version").strip().rpartition("\n")[2]
-    return f"{version} answers, as cluster {site.settings().get('clustername', '?')}"
+    return f"{version} answers, as cluster {commands.settings().get('clustername', '?')}"
 
 
 def partitions() -> str:

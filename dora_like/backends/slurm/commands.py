@@ -1,8 +1,13 @@
-"""Running a Slurm command, and telling a refusal from a controller that does not answer."""
+"""Reaching Slurm: which cluster this is, and how to run a command on it.
+
+A refusal is kept apart from a controller that does not answer. Settings come from slurm.conf where
+possible, because that costs no query.
+"""
 
 import errno
 import os
 import pwd
+import re
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +15,7 @@ from typing import IO, NamedTuple
 
 from dora_like import console
 from dora_like.backends.protocol import NotInstalled, Unclear, Unreachable
+from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 
 _TIMEOUT = 120  # Seconds. Slurm's own time-outs come first, unless a wrapper or a disk hangs.
@@ -29,6 +35,9 @@ _NO_ANSWER = (
 _REDIRECTS = (
     "SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT", "SLURM_CLUSTERS",
 )  # fmt: skip
+_USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*([^\s#]*)", re.MULTILINE)
+_INCLUDE = re.compile(r"^[ \t]*include[ \t]+(\S+)", re.MULTILINE | re.IGNORECASE)
 
 
 class Refused(XPError):
@@ -157,3 +166,52 @@ def user_flag(users: set[str]) -> list[str]:
     except KeyError:
         return []
     return [f"--user={','.join(sorted(users))}"]
+
+
+def is_configured() -> bool:
+    """Slurm's commands can be installed on a machine that belongs to no cluster."""
+    folders = os.environ.get("PATH", "").split(os.pathsep)
+    if not any(os.access(os.path.join(folder, "sbatch"), os.X_OK) for folder in folders):
+        return False
+    if _config_file("") or "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ:
+        return True
+    try:
+        ask("sinfo", "--noheader", "--format=%P")
+    except Unreachable as error:
+        return not isinstance(error, NotInstalled)
+    return True
+
+
+def settings() -> dict[str, str]:
+    """Keyed in lower case."""
+    found = settings_in(os.environ.get("SLURM_CONF", ""))
+    return found if "clustername" in found else _settings_of(ask("scontrol", "show", "config"))
+
+
+def settings_in(slurm_conf: str) -> dict[str, str]:
+    """Those that this value of SLURM_CONF leads to, as far as files tell."""
+    with suppress(OSError, RecursionError):
+        if path := _config_file(slurm_conf):
+            return _settings_of(_with_includes(path))
+    return {}
+
+
+def remote_for(slurm: SlurmConfig) -> str:
+    """The cluster, or the comma list, that the settings or the environment send a job to."""
+    default = os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS")
+    return str(slurm.additional_parameters.get("clusters", default) or "").lower()
+
+
+def _settings_of(text: str) -> dict[str, str]:
+    return {key.lower(): value for key, value in _SETTING.findall(text)}
+
+
+def _with_includes(path: str) -> str:
+    with open(path, errors="replace") as file:
+        folder, text = os.path.dirname(path), file.read()
+    return _INCLUDE.sub(lambda line: _with_includes(os.path.join(folder, line[1])), text)
+
+
+def _config_file(slurm_conf: str) -> str | None:
+    paths = [slurm_conf] if slurm_conf else _USUAL_FILES
+    return next((path for path in paths if os.access(path, os.R_OK)), None)

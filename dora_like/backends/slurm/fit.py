@@ -7,20 +7,31 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from dora_like.backends.protocol import DoesNotFit, Shape
 from dora_like.backends.slurm import parse
-from dora_like.backends.slurm.limits import Limit
 from dora_like.conf import Default, SlurmConfig
 from dora_like.console import plural
 from dora_like.errors import XPError, did_you_mean
 
+Per = Literal["job", "node", "cpu", "minute"]  # "minute": the resource times the job's minutes.
 SINFO_FORMAT = "%P|%D|%c|%m|%G|%l|%f"
 _ASSUMED_GPUS_PER_NODE = 8  # Where nothing says how many a node has.
 _USABLE_MEMORY = 0.95  # Sites keep some of a node's memory for the system.
 MEMORY_FLAGS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 _UNITS = {"time": "minutes", "cpus": "CPUs", "memory": "MB", "gpus": "GPUs", "nodes": "nodes"}
+
+
+class Limit(NamedTuple):
+    """`resource` is time (minutes), cpus, memory (MB), gpus or nodes. It is "jobs" or
+    "submissions" only where none is allowed."""
+
+    resource: str
+    per: Per
+    most: int
+    owner: str  # Such as "QOS short".
+    field: str = ""  # Slurm's name for it.
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 
 from dora_like import console
-from dora_like.backends import shell
-from dora_like.backends.protocol import Change, Situation, Unclear, patiently
+from dora_like.backends import job_environment, patiently
+from dora_like.backends.protocol import Change, Situation, Unclear
 from dora_like.backends.slurm import commands
 from dora_like.errors import XPError
 from dora_like.process.ranks import local_world_size
@@ -53,7 +53,7 @@ class InsideSlurm:
                 for flag, value in zip(("exclude", "mem"), self._with(change), strict=True)
                 if value
             ]
-            commands.execute(["sbatch", "--test-only", *flags], shell.job_environment(), script)
+            commands.execute(["sbatch", "--test-only", *flags], job_environment(), script)
         except commands.Refused as error:
             return bool(re.search("MaxSubmit|GrpSubmit|MaxJobCount|Access/permission", str(error)))
         except XPError:

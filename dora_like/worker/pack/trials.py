@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dora_like.backends.protocol import signal_lead
+from dora_like.backends import signal_lead
 from dora_like.registry import disk, jobs
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.search import records as searches

@@ -1,20 +1,29 @@
-"""The batch script, which submitit renders and sends."""
+"""Calling sbatch: the script, which submitit renders, and what a refusal means."""
 
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from submitit import SlurmExecutor
 
 from dora_like import env
-from dora_like.backends import shell
-from dora_like.backends.protocol import JobRequest, Unclear, signal_lead
-from dora_like.backends.slurm import commands, parse, site
+from dora_like.backends import job_environment, patiently, setup_lines, signal_lead, worker_command
+from dora_like.backends.protocol import (
+    REFUSAL,
+    ArrayTooBig,
+    JobRequest,
+    NoNodesNow,
+    QueueFull,
+    Unclear,
+    Unreachable,
+)
+from dora_like.backends.slurm import commands, parse
+from dora_like.backends.slurm.commands import Address
 from dora_like.backends.slurm.fit import MEMORY_FLAGS
 from dora_like.errors import XPError
-from dora_like.registry.jobs import Job, Receipt
+from dora_like.registry.jobs import Job, Receipt, Ticket
 
 # Flags that we depend on. Every other may be removed or replaced.
 _RESERVED = {
@@ -33,6 +42,7 @@ _RESTORE_SLURM = (
 # script has the same flag.
 _SITE_DEFAULTS = ("account", "qos", "reservation", "constraint", "wckey", "partition")
 _UNSEEN = 66  # An exit status of our own: no other failure of the roll call ends the job.
+T = TypeVar("T")
 
 
 class Executor(SlurmExecutor):
@@ -42,7 +52,7 @@ class Executor(SlurmExecutor):
         super().__init__(request.ticket.logs)
         self._request, self._slurm = request, request.ticket.slurm_config()
         self._flags = self._directives(after_failure_of or [])
-        setup = shell.setup_lines(request.ticket)
+        setup = setup_lines(request.ticket)
         self.parameters = {
             "job_name": None,
             "time": None,
@@ -119,7 +129,7 @@ class Executor(SlurmExecutor):
             "gres": ",".join(gres),
             "mem": memory and f"{memory}M",
             "time": shape.minutes,
-            "clusters": site.remote_for(slurm),
+            "clusters": commands.remote_for(slurm),
             "partition": slurm.partition,
             "account": slurm.account,
             "qos": slurm.qos,
@@ -165,22 +175,22 @@ class Executor(SlurmExecutor):
             start += "exec "
         start += shlex.join([*srun, *slurm.srun_args])
         if self._request.is_probe:
-            return f"{start} {shell.worker_command('probe', ticket, slurm.python)}"
+            return f"{start} {worker_command('probe', ticket, slurm.python)}"
         if self._spans_nodes:
-            step = f"{start} {shell.worker_command('slot', ticket, slurm.python)}"
-            leader = shell.worker_command("local", ticket)
+            step = f"{start} {worker_command('slot', ticket, slurm.python)}"
+            leader = worker_command("local", ticket)
             return "\n".join(
                 [*self._roll_call(), f"{env.PACK_STEP.name}={shlex.quote(step)} exec {leader}"]
             )
         # The last step needs Slurm's commands, so it stays out of the job's container if it can.
-        finish = shell.worker_command("finish", ticket)
+        finish = worker_command("finish", ticket)
         if slurm.python:
             ours = shlex.join([shlex.split(finish)[0], "-c", "import dora_like"])
-            theirs = shell.worker_command("finish", ticket, slurm.python)
+            theirs = worker_command("finish", ticket, slurm.python)
             finish = f'{ours} 2>/dev/null || exec {theirs} "$xp_status"\nexec {finish}'
         else:
             finish = f"exec {finish}"
-        rank = shell.worker_command("rank", ticket, slurm.python)
+        rank = worker_command("rank", ticket, slurm.python)
         return "\n".join(
             [
                 "set +e",
@@ -197,9 +207,9 @@ class Executor(SlurmExecutor):
         nodes, ticket = self._request.shape.nodes, shlex.quote(self._request.ticket.path)
         if nodes == 1:
             return []
-        say = f'echo "{shell.REFUSAL}$(uname -n) cannot see the output folder: no $0."'
+        say = f'echo "{REFUSAL}$(uname -n) cannot see the output folder: no $0."'
         check = shlex.quote(f'[ -e "$0" ] || {{ {say}; exit {_UNSEEN}; }}')
-        finish = shell.worker_command("finish", self._request.ticket)
+        finish = worker_command("finish", self._request.ticket)
         is_plain = not (self._request.is_probe or self._slurm.python)
         last = (
             f"{{ trap '' TERM; exec {finish} 1; }}" if is_plain else "exit 1"
@@ -210,7 +220,7 @@ class Executor(SlurmExecutor):
     def _environment(self) -> dict[str, str]:
         spoken_for = {*self._flags, *self._slurm.additional_parameters}
         kept = {f"SBATCH_{flag.upper()}" for flag in _SITE_DEFAULTS if flag not in spoken_for}
-        environment = shell.job_environment()
+        environment = job_environment()
         if "SLURM_JOB_ID" in os.environ:
             environment.pop("CUDA_VISIBLE_DEVICES", None)
         environment.pop("SLURM_CLUSTERS", None)  # The script names the cluster.
@@ -236,3 +246,43 @@ def _waits(parents: Sequence[Job], for_a_pack: bool) -> list[str]:
     return [
         ":".join([kind, *ids]) for kind, ids in (("afterok", succeed), ("afterany", end)) if ids
     ]
+
+
+def is_a_cap(refusal: commands.Refused) -> bool:
+    caps = ("MaxSubmit", "GrpSubmit", "MaxJobCount", "temporarily unavailable")
+    return any(words in str(refusal) for words in (*caps, commands.CLUSTER_FULL))
+
+
+def explained(call: Callable[[], T], request: JobRequest) -> T:
+    for _ in range(2):  # Our last job may end between the refusal and our look at the queue.
+        try:
+            return patiently(call)
+        except commands.Refused as error:
+            said = str(error)
+            if "Invalid job array specification" in said:
+                raise ArrayTooBig(said) from None
+            if not is_a_cap(error):
+                kind = NoNodesNow if "not available" in said else XPError
+                raise kind(f"Slurm refused the job. {said}") from None
+            if limit := request.shape.over.get("submissions"):
+                said += f"\nWaiting cannot help: {limit}."
+                raise XPError(f"Slurm refused the job. {said}") from None
+            if request.ticket.size > 1 or _has_jobs(request.ticket, "Submit" not in said):
+                raise QueueFull(said) from None
+    raise XPError(
+        f"Slurm refused the job. {said}\nNone of your jobs is queued, so their ending cannot make "
+        "room. The cluster or your group may be full, or the site may need an `account` or a `qos`."
+    )
+
+
+def _has_jobs(ticket: Ticket, ended_too: bool) -> bool:
+    """Jobs that have ended count against MaxJobCount until the controller forgets them."""
+    squeue = ["squeue", "--all", "--noheader", "--format=%i|%T|%r|%j"]
+    squeue += commands.user_flag({ticket.user})
+    if ended_too:
+        squeue.append("--states=all")
+    try:
+        output = commands.ask(*squeue, at=Address(ticket.remote))
+    except Unreachable:
+        return True
+    return any(parse.job_rows(output))
