@@ -1,6 +1,7 @@
 """A Slurm-aware experiment manager. The public names, each imported on first use."""
 
 import importlib
+import sys
 
 __version__ = "0.1.0"
 
@@ -44,6 +45,18 @@ def __getattr__(name: str) -> "Any":
 def __dir__() -> list[str]:
     return __all__
 
+
+class _MovedModuleFinder:
+    """Finds the modules that old pickles and jobs name. Python asks it after every other finder."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> "Any":
+        if not name.startswith("dora_like."):
+            return None
+        return importlib.import_module("dora_like.registry.format1").spec_of_moved(name)
+
+
+sys.meta_path.append(_MovedModuleFinder)
 
 TYPE_CHECKING = False  # A job installs its signal handlers before it pays for importing `typing`.
 if TYPE_CHECKING:

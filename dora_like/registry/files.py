@@ -2,6 +2,11 @@
 
 A reader sees a whole record or none. A record that is damaged, or from a newer format, raises an
 error that names the file.
+
+Each record carries two numbers. `writer` is the format of the release that wrote it, and a record
+without it is upgraded by format1.py as it is read. `format` is the oldest format whose releases can
+read it. It stays at 1 unless they would misread the record, because their jobs may still be running
+in the registry, and those refuse a newer number.
 """
 
 import errno
@@ -11,6 +16,7 @@ import resource
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -18,7 +24,7 @@ import msgspec
 from dora_like.errors import XPError
 from dora_like.registry import disk
 
-FORMAT = 1
+FORMAT = 2
 _PROBED_ITEMS = 8
 _SLOW_WAIT = 0.0003  # Seconds off the CPU for one item, above which threads pay for themselves.
 _THREADS = 16
@@ -101,7 +107,10 @@ def read_record(path: PathLike) -> dict[str, Any] | None:
     try:
         record: dict[str, Any] = decode(content)
         newer = record["format"] > FORMAT
-    except (ValueError, TypeError, KeyError):
+        if not newer and "writer" not in record:
+            # It is imported by name, since it builds on this module.
+            import_module("dora_like.registry.format1").upgrade(record, os.fspath(path))
+    except (ValueError, TypeError, LookupError, AttributeError):
         raise DamagedFile(f"{path} is damaged: it is empty, cut short or not ours.") from None
     if newer:
         raise NewerFormat(
@@ -130,12 +139,13 @@ def read_if_sound(kind: type[T], path: PathLike) -> T | None:
         return None
 
 
-def encode_record(record: dict[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **record}).encode() + b"\n"
+def encode_record(record: dict[str, Any], format: int = 1) -> bytes:
+    """Pass `format=2` for a record that the releases of format 1 would misread."""
+    return json.dumps({"format": format, "writer": FORMAT, **record}).encode() + b"\n"
 
 
-def write_record(path: PathLike, record: dict[str, Any]) -> None:
-    write_whole(path, encode_record(record))
+def write_record(path: PathLike, record: dict[str, Any], format: int = 1) -> None:
+    write_whole(path, encode_record(record, format))
 
 
 def temporary_name(path: PathLike) -> str:

@@ -1,5 +1,6 @@
 """The versions of the installed packages. Each distinct list is stored once, under its digest."""
 
+import json
 import os
 import sys
 from contextlib import suppress
@@ -28,12 +29,13 @@ def installed() -> dict[str, str]:
 
 
 def record(registry_dir: files.PathLike) -> str:
-    """Returns the digest."""
-    content = files.encode_record(vars(_Packages(installed())))
-    digest = sha1(content, usedforsecurity=False).hexdigest()[:16]
+    """Store the list, and return its digest, which is the same in every release."""
+    packages = vars(_Packages(installed()))
+    text = json.dumps({"format": 1, **packages}) + "\n"
+    digest = sha1(text.encode(), usedforsecurity=False).hexdigest()[:16]
     if not disk.exists(path := f"{registry_dir}/packages/{digest}.json"):
         with suppress(files.CannotWrite):  # The caller's own write will say so.
-            files.write_whole(path, content)
+            files.write_record(path, packages)
     return digest
 
 

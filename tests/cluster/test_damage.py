@@ -131,11 +131,11 @@ def test_a_record_from_a_newer_format_is_refused_and_not_overwritten(slurm_proje
     saved = files_of(project.outputs)
     for name in names:
         [path] = [path for path in saved if path.name == name]
-        path.write_text(json.dumps({**json.loads(saved[path]), "format": 2}))
+        path.write_text(json.dumps({**json.loads(saved[path]), "format": 99}))
         before = files_of(project.outputs)
         for flags in (["--retry"], ["--clear", "--yes"]):
             done = project.xp(*SUBMIT, *flags, "--json", code=None)
-            assert f"{path} has format 2" in done.stdout + done.stderr
+            assert f"{path} has format 99" in done.stdout + done.stderr
             assert files_of(project.outputs) == before
         restore(saved)
     assert project.cluster.queue() == []

@@ -6,8 +6,7 @@ import sys
 import pytest
 from harness import TESTS, states
 
-from dora_like.registry.files import FORMAT
-
+REGISTRIES = sorted(TESTS.glob("fixtures/format-*.tar.gz"))
 QUEUED = sorted(TESTS.glob("fixtures/queued-*.tar.gz"))
 RELEASES = sorted(TESTS.glob("fixtures/release-*.tar.gz"))
 # These depend on where and when the fixture is unpacked.
@@ -25,9 +24,9 @@ def assert_shown_as(project, recorded):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_stored_registry_opens_whole_and_its_xps_resume(project, version):
-    project.run("tar", "-xzf", TESTS / f"fixtures/format-{version}.tar.gz", "--no-same-owner")
+@pytest.mark.parametrize("path", REGISTRIES, ids=lambda path: path.name)
+def test_a_stored_registry_opens_whole_and_its_xps_resume(project, path):
+    project.run("tar", "-xzf", path, "--no-same-owner")
     recorded = json.loads((project.root / "expected.json").read_text())
     assert {row["sig"] for row in project.json("ls")} == {row["sig"] for row in recorded}
     assert_shown_as(project, recorded)

@@ -1,0 +1,119 @@
+"""What the releases of format 1 stored. No other module knows an old shape or an old name.
+
+Nothing is converted on disk, because their jobs may still run in the registry. A record is upgraded
+in memory as it is read, and an old module name is resolved when something imports it. This module
+is itself imported only then.
+
+To upgrade a kind of record, write a function under `@_upgrades`. After moving a class or a function
+that a pickle can hold, add a row to `MOVED`, and correct the rows that lead to it.
+"""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import CodeType, ModuleType
+from typing import Any
+
+Fields = dict[str, Any]
+Upgrade = Callable[[Fields, str], None]
+
+# The names that pickles, tickets and running jobs hold, and where each is now. A row names a
+# package, a module or `module:name`, and the most specific row wins. A row applies only if its old
+# module is gone.
+MOVED = {
+    # Programs.
+    "entry": "programs",
+    "entry.script": "programs.command.script",
+    "entry.recorded": "identity.recorded",
+    "project": "programs.project",
+    "project.memory": "programs.memory",
+    # XPs.
+    "registry.xp": "runtime.xp",
+    "distrib.stop": "runtime.stop",
+    # Links and checkpoints.
+    "registry.link": "runtime.link",
+    "registry.checkpoints": "runtime.checkpoints",
+    # Sheep.
+    "state": "shepherd",
+    "state.rules": "shepherd.state",
+    # Jobs.
+    "snapshots": "versions",
+    "worker.elastic": "elastic.agent",
+}
+_PACKAGE = "dora_like."
+_UPGRADES: list[tuple[re.Pattern[str], Upgrade]] = []
+
+
+# Records
+
+
+def upgrade(record: Fields, path: str) -> None:
+    """Give a record that a release of format 1 wrote today's shape, in place."""
+    for pattern, function in _UPGRADES:
+        if pattern.search(path):
+            function(record, path)
+
+
+def _upgrades(*path_ends: str) -> Callable[[Upgrade], Upgrade]:
+    """Register a function for the records whose path ends so. A `*` stands for part of one name.
+
+    The function gets the record's fields and its path. It need not guard against damage, since
+    the reader reports a missing field or a wrong type as such.
+    """
+    ends = "|".join(re.escape(end).replace(r"\*", "[^/]*") for end in path_ends)
+
+    def register(function: Upgrade) -> Upgrade:
+        _UPGRADES.append((re.compile(f"/(?:{ends})$"), function))
+        return function
+
+    return register
+
+
+@_upgrades("tickets/*/ticket.json")
+def _name_our_programs_as_today(ticket: Fields, path: str) -> None:
+    ticket["main"] = todays_name(ticket["main"])
+
+
+# Names
+
+
+def todays_name(old: str) -> str:
+    """Return where a `module` or a `module:name` is now. One that has not moved is unchanged."""
+    if not old.startswith(_PACKAGE):
+        return old
+    start = name = old.removeprefix(_PACKAGE)
+    while start and start not in MOVED:
+        start = start[: max(start.rfind(":"), start.rfind("."), 0)]
+    return _PACKAGE + MOVED.get(start, "") + name[len(start) :]
+
+
+def spec_of_moved(module: str) -> ModuleSpec | None:
+    """Return the spec of a stand-in for a module that is gone, or None if it was never ours."""
+    inside = (f"{module}.", f"{module}:")
+    has_rows = any((_PACKAGE + old).startswith(inside) for old in MOVED)
+    if has_rows or (todays_name(module) != module and find_spec(todays_name(module))):
+        return ModuleSpec(module, _StandInLoader())  # type: ignore[arg-type]
+    return None
+
+
+class _StandInLoader:
+    """Loads a module that has no code, and fetches each name from where it is now."""
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        def fetch(name: str) -> Any:
+            home, _, new_name = todays_name(f"{module.__name__}:{name}").partition(":")
+            if name.startswith("__") or home == module.__name__:
+                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            return getattr(import_module(home), new_name)
+
+        vars(module).update(__getattr__=fetch, __path__=[])
+
+    def get_code(self, module: str) -> CodeType:
+        """Serve `python -m`, and multiprocessing, which runs its parent's main module by name."""
+        run = f"__import__('runpy').run_module({todays_name(module)!r}, run_name=__name__)"
+        return compile(run, module, "exec")
