@@ -11,22 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dora_like.errors import XPError, did_you_mean
+from dora_like.hooks import lasting_path
 
 DRIFT_CHOICES = ("keep", "accept", "fork")
-SENT_FOLDER = ".xp-sent"  # In a remote's `dir`. See snapshots/sent.py.
-SENT_TREE = re.compile(r"/\.xp-sent/[0-9a-f]{20}/[\w.-]+")
-
-
-def sent_tree_of(path: str | os.PathLike[str]) -> str | None:
-    """The top of the tree that holds this path, if it is in code that a laptop has sent."""
-    match = SENT_TREE.search(text := os.fspath(path))
-    return text[: match.end()] if match else None
-
-
-def outside_sent_tree(path: str | os.PathLike[str]) -> str:
-    """The absolute path that this would be if the sent code were in the remote's `dir` itself."""
-    absolute = os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-    return os.path.abspath(SENT_TREE.sub("", absolute))
 
 
 class Default(int):
@@ -241,7 +228,7 @@ class DoraConfig(_Settings):
     def __setattr__(self, name: str, value: Any) -> None:
         value = _checked_setting(self, name, value)
         if name in ("dir", "shared") and value is not None:
-            value = Path(outside_sent_tree(os.path.expanduser(value)))
+            value = Path(lasting_path(os.path.expanduser(value)))
         super().__setattr__(name, value)
 
     def is_excluded(self, key: str) -> bool:

@@ -11,7 +11,7 @@ from dora_like.grid import run as running
 from dora_like.grid.flags import opens_a_row
 from dora_like.programs.project import Project
 from dora_like.registry.states import SUCCEEDED
-from dora_like.report import searches
+from dora_like.report.features import searches_of_grid
 from dora_like.report.rows import print_json
 
 
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
     )  # fmt: skip
     if not args.check:
         return 0
-    is_short = any(one.has_fallen_short for one in searches.of_grid(main.registry, args.name))
+    is_short = any(one.has_fallen_short for one in searches_of_grid(main.registry, args.name))
     return int(is_short or any(sheep.status not in SUCCEEDED for sheep in flock))
 
 

@@ -8,7 +8,7 @@ from dora_like import console
 from dora_like.cli import query_flags
 from dora_like.errors import UsageError
 from dora_like.programs.project import Project
-from dora_like.report import formats, latex, listing, searches, table
+from dora_like.report import features, formats, latex, listing, table
 from dora_like.report.for_others import for_others
 from dora_like.report.query import Found
 from dora_like.report.rows import print_json
@@ -64,5 +64,5 @@ def _table(listed: listing.Listing, found: Found) -> list[str]:
     if shared := " ".join(f"{key}={value}" for key, value in listed.shared.items()):
         lines.insert(0, f"All have: {console.printable(shared)}")
     flock = [entry.sheep for entry in found.matching]
-    searched = searches.of_entries(found.matching)
+    searched = features.searches_of(found.matching)
     return [*lines, *table.notes(flock), table.totals(flock), *(one.line for one in searched)]

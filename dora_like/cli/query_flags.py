@@ -9,7 +9,7 @@ from dora_like import console
 from dora_like.cli.options import count
 from dora_like.errors import UsageError
 from dora_like.registry.store import Registry
-from dora_like.report import entries, pulled
+from dora_like.report import entries, features
 from dora_like.report.filters import parse_filter
 from dora_like.report.means import name_some
 from dora_like.report.query import Found, Query
@@ -56,7 +56,7 @@ def find(args: argparse.Namespace, registry: Registry) -> Found:
     gc.disable()  # What is read lives to the end, so collecting would only cost time.
     query = Query(args.where, args.sort, args.best, args.reverse, args.top)
     with console.Progress("Reading the XPs"):
-        load = entries.load if getattr(args, "grids", False) else pulled.load
+        load = entries.load if getattr(args, "grids", False) else features.load_with_pulled
         found = query.run(load(registry, args.targets))
     found.warn_of_hidden_labels()
     return found

@@ -11,8 +11,8 @@ from dora_like.registry import files
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
-from dora_like.report import searches
 from dora_like.report.entries import Entry
+from dora_like.report.features import searches_of_grid
 
 QUEUED = frozenset({State.PENDING, State.WAITING, State.SUSPENDED})
 _SAMPLE = 16  # XPs whose attempts are read, of those that have succeeded and of those that run.
@@ -64,7 +64,7 @@ def time_left(done: Sequence[Run], live: Sequence[Run], running: int, queued: in
 
 
 def standing_of(registry: Registry, grid: str, entries: Sequence[Entry]) -> Standing:
-    standing, found = Standing.of(entries), searches.of_grid(registry, grid, entries)
+    standing, found = Standing.of(entries), searches_of_grid(registry, grid, entries)
     standing.planned = sum(search.planned for search in found)
     standing.searching = [grid] if standing.planned else []
     standing.searches = [search.line for search in found]

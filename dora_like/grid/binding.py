@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dora_like import hooks
 from dora_like.errors import XPError
-from dora_like.identity.sent import arguments_without_tree
 from dora_like.programs.main import DecoratedMain
 
 
@@ -41,7 +41,9 @@ class Binding:
                 except XPError as error:
                     raise located(error, binding.line) from None
             argv = binding.argv
-        return arguments_without_tree(argv)
+        if hooks.SENT_FOLDER in " ".join(argv):
+            argv = hooks.load("remote", "arguments").arguments_without_tree(argv)
+        return argv
 
     def on(self, argv: list[str]) -> "Binding":
         """The same values, for a program whose arguments start with these."""

@@ -22,7 +22,7 @@ from dora_like.grid.view import View
 from dora_like.process.import_path import expose_dora
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import grids, nodes
-from dora_like.report import searches as searches_report
+from dora_like.report import features
 from dora_like.report.rows import print_json, row_json
 from dora_like.shepherd import on_done
 from dora_like.shepherd.sheep import Sheep
@@ -103,7 +103,7 @@ def _check_typed(submission: Submission, typed: dict[str, Any]) -> None:
 
 def _view_of(submission: Submission, explorer: Explorer, args: RunGridArgs) -> View:
     stop_rules = {one.xp.sig: one.stop_rule for one in submission.wanted if one.stop_rule}
-    search_lines = partial(searches_report.lines, submission.registry, submission.name)
+    search_lines = partial(features.search_lines, submission.registry, submission.name)
     modes = submission.record.searches.modes() if submission.record else []
     return View(
         explorer, stop_rules, args.trim, args.trim_last, args.sort, args.reverse, args.best,

@@ -21,9 +21,9 @@ from dora_like.registry.rows import Row, Summary, flatten
 from dora_like.registry.states import State
 from dora_like.report import table
 from dora_like.report.best import best_end
+from dora_like.report.features import Seen
 from dora_like.report.marks import is_unfinished, loss_has_diverged
 from dora_like.report.rows import metric_ranking, row_json
-from dora_like.report.searches import Seen
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Sheep
 

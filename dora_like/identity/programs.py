@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dora_like.conf import DoraConfig, outside_sent_tree, sent_tree_of
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.hooks import lasting_path, sent_code
 from dora_like.registry.records import Record
 
 
@@ -25,7 +26,7 @@ class Program:
         self._registry, self._tops = os.path.realpath(dora.dir), [Path.cwd()]
         self.is_borrower = False  # It uses the XPs of the program that `share_xps_with` names.
         self._others: dict[tuple[str, str], bool] = {}
-        self._sent_tree = sent_tree_of(Path.cwd())
+        self._sent = sent_code(Path.cwd())
         if name or not path:
             return
         file = Path(os.path.realpath(path))
@@ -40,7 +41,7 @@ class Program:
                 raise XPError(f"share_xps_with={dora.share_xps_with!r} names no module or script.")
             self.is_borrower = file != Path(os.path.realpath(found))
             self.name, file = f"{module_name}:", Path(os.path.realpath(found))
-        self.file = os.path.relpath(outside_sent_tree(file), self._registry)
+        self.file = os.path.relpath(lasting_path(file), self._registry)
 
     def made(self, record: Record) -> bool:
         (module, _, function), ours = record.program.partition(":"), self.name.partition(":")
@@ -60,10 +61,8 @@ class Program:
 
     def _file_today(self, recorded: str) -> Path:
         """A laptop's code is in the tree that it has sent, and not in the remote's `dir`."""
-        path, tree = Path(os.path.normpath(f"{self._registry}/{recorded}")), self._sent_tree
-        if tree and path.is_relative_to(outside_sent_tree(tree)):
-            return tree / path.relative_to(outside_sent_tree(tree))
-        return path
+        path = os.path.normpath(f"{self._registry}/{recorded}")
+        return Path(self._sent.inside(path) if self._sent else path)
 
     def _places(self, module: str) -> list[Path]:
         return [top / f"{module.replace('.', '/')}.py" for top in reversed(self._tops)]

@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
-from dora_like import console, env
-from dora_like.conf import sent_tree_of
+from dora_like import console, env, hooks
 from dora_like.errors import XPError
 from dora_like.identity import comparison, matching, messages, secret_defaults
 from dora_like.identity.comparison import Difference, Request, Setting
@@ -15,7 +14,6 @@ from dora_like.identity.hydra_snapshot import read_group_choices, read_hydra_con
 from dora_like.identity.programs import Program
 from dora_like.identity.schema import Description, Schema
 from dora_like.identity.secret_defaults import SecretDefaults, holds_hidden
-from dora_like.identity.sent import describe_without_tree
 from dora_like.identity.sharing import public_argv
 from dora_like.identity.signature import jsonable, signature
 from dora_like.identity.sources import Sources, same_code
@@ -52,7 +50,7 @@ class Recorded:
     @cached_property
     def _was_sent(self) -> bool:
         """By a laptop. Unlike the working directory, this also holds in a snapshot."""
-        return bool(sent_tree_of(env.ORIGINAL_DIR.get()))
+        return bool(hooks.sent_code(env.ORIGINAL_DIR.get()))
 
     @cached_property
     def program(self) -> Program:
@@ -87,7 +85,9 @@ class Recorded:
 
     def request(self, argv: Sequence[str], extends: str = "") -> Request:
         if self._was_sent:
-            description = describe_without_tree(self._schema, argv)
+            description = hooks.load("remote", "arguments").describe_without_tree(
+                self._schema, argv
+            )
         else:
             description = self._schema.describe(argv)
         description = _extending(description, extends) if extends else description

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dora_like import env
-from dora_like.conf import DoraConfig, sent_tree_of
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError, did_you_mean
+from dora_like.hooks import sent_code
 
 _SETTINGS = ("main", "grids", "dir")
 _HOW_TO_NAME = 'pass -P PACKAGE, or set main = "PACKAGE.train" under [tool.xp] in pyproject.toml'
@@ -100,7 +101,7 @@ def configured_remotes(here: Path) -> tuple[Path | None, Any]:
 
 def _upwards(here: Path) -> list[Path]:
     """Above a sent tree lies the remote's `dir`, which may hold an old copy of the project."""
-    top = sent_tree_of(here) or "/"
+    top = sent.top if (sent := sent_code(here)) else "/"
     return [folder for folder in (here, *here.parents) if folder.is_relative_to(top)]
 
 
@@ -123,7 +124,7 @@ def _search(folders: list[Path], main_module: str) -> str:
     plain: list[str] = []
     for folder in folders:
         is_top = os.path.exists(folder / ".git") or os.path.exists(folder / "pyproject.toml")
-        is_top |= str(folder) == sent_tree_of(folder)
+        is_top |= (sent := sent_code(folder)) is not None and sent.top == str(folder)
         if os.path.exists(folder / "__init__.py") and not is_top and len(folders) > 1:
             continue  # Its subpackages cannot be imported from here.
         # Above the working directory, a plain folder is more likely a neighbouring project.

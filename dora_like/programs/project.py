@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dora_like import console, env
-from dora_like.conf import DoraConfig, outside_sent_tree
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.hooks import lasting_path, sent_code
 from dora_like.process.import_path import expose_dora, import_folders, put_first
 from dora_like.process.tracebacks import one_line
 from dora_like.programs.location import Location, NoProject, locate, locate_commands
 from dora_like.programs.memory import Memory
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.runtime.xp import read_xp
-from dora_like.versions.sent import note_registry
 
 if TYPE_CHECKING:
     from dora_like.programs.main import DecoratedMain
@@ -83,7 +83,8 @@ class Project:
         module_file = sys.modules[self._location.module].__file__ or ""
         memory.keep(dora, [*read, module_file, str(self.root / "pyproject.toml")])
         main.store_declarations()
-        note_registry(self.root, dora.dir)
+        if sent := sent_code(self.root):
+            sent.keep_for(dora.dir)
         return main
 
     @property
@@ -106,7 +107,8 @@ class Project:
         if self.has_main:
             return self.main
         _ = self._memory  # For the import of grid files.
-        note_registry(self.root, self.dora.dir)
+        if sent := sent_code(self.root):
+            sent.keep_for(self.dora.dir)
         defaults.refuse_unusable(self.dora)
         host = main_for(self.dora, self.root)
         host.command_options = defaults.options_in(self.dora)
@@ -165,7 +167,7 @@ class Project:
         put_first(*import_folders(str(self.root), self._location.module))
         expose_dora()
         target = f"{self._location.module}:{self._location.function}"
-        return Memory(outside_sent_tree(self.root), target)
+        return Memory(lasting_path(self.root), target)
 
     @cached_property
     def _dora_for_reading(self) -> DoraConfig:

@@ -17,6 +17,8 @@ _PREFIX = re.compile(r"[0-9a-f]{1,40}")
 class Registry:
     """Paths that are built once for each XP are strings: `Path` costs more than a local read."""
 
+    remote = ""  # If this is a pulled copy of a remote's registry: the name of that remote.
+
     def __init__(self, dora: DoraConfig) -> None:
         self.dora = dora
         self.dir: Path = dora.dir

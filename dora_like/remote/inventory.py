@@ -11,9 +11,9 @@ from glob import escape, glob
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, grids
-from dora_like.registry.pulled import Seen
 from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
+from dora_like.remote.copies import Seen
 from dora_like.report.entries import Catalog, select
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.observe import Observer

@@ -15,7 +15,7 @@ from typing import Any
 from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.history import History
-from dora_like.registry.pulled import Stamps
+from dora_like.remote.copies import Stamps
 from dora_like.remote.inventory import stamp
 
 EARLIER = "earlier-"

@@ -15,11 +15,12 @@ import msgspec
 
 from dora_like import console
 from dora_like.errors import XPError
-from dora_like.registry import files, grids, pulled
-from dora_like.registry.pulled import Copy, Pulled, Seen, Source, Stamps
+from dora_like.registry import files, grids
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import SIGNATURE, Registry
+from dora_like.remote import copies
 from dora_like.remote.connection import Connection, last_lines
+from dora_like.remote.copies import Copy, Pulled, Seen, Source, Stamps
 from dora_like.remote.inventory import Inventory, Listed, stamp
 from dora_like.remote.losses import EARLIER, Change, Losses, compare
 from dora_like.remote.proxy import Command, Proxy
@@ -40,8 +41,8 @@ def pull(
     proxy: Proxy, registry: Registry, flags: list[str], targets: Sequence[str], checkpoints: bool
 ) -> Summary:
     """`flags` are those of `xp` itself, which say what the project is."""
-    folder = pulled.folder_of(registry, proxy.remote.name)
-    if files.list_folder(folder) and not os.path.exists(folder / pulled.RECORD):
+    folder = copies.folder_of(registry, proxy.remote.name)
+    if files.list_folder(folder) and not os.path.exists(folder / copies.RECORD):
         raise XPError(f"{folder} is not a copy that `xp pull` made. Move it out of the way.")
     argv = [*flags, "pull", proxy.remote.name, "--list"]
     if checkpoints:
@@ -91,7 +92,7 @@ def _without(listed: dict[str, str], names: Collection[str]) -> dict[str, str]:
 class _Pull:
     def __init__(self, folder: Path, inventory: Inventory, checkpoints: bool) -> None:
         self._inventory, self._time, self._has_checkpoints = inventory, time.time(), checkpoints
-        earlier = files.read_if_sound(Source, folder / pulled.RECORD)
+        earlier = files.read_if_sound(Source, folder / copies.RECORD)
         self._source = Source(inventory.xps, inventory.history, earlier.files if earlier else {})
         self._copy, self._top = Copy(folder, self._source), os.path.realpath(folder)
         self._incoming = f"{self._top}/.incoming"  # It stays after a drop, for the next pull.
@@ -153,7 +154,7 @@ class _Pull:
         return self._summary
 
     def _write_source(self) -> None:
-        files.write_record(f"{self._top}/{pulled.RECORD}", vars(self._source))
+        files.write_record(f"{self._top}/{copies.RECORD}", vars(self._source))
 
     def _changed(self, listed: dict[str, str], had: Stamps) -> list[str]:
         return [
@@ -178,7 +179,7 @@ class _Pull:
 
     def _update(self, sig: str, listed: Listed, before: Pulled) -> None:
         def write(record: Pulled) -> None:
-            path = self._copy.own_file(sig, pulled.RECORD_OF_AN_XP)
+            path = self._copy.own_file(sig, copies.RECORD_OF_AN_XP)
             files.write_record(self._checked(path), msgspec.to_builtins(record))
 
         folder = f"{self._inventory.xps}/{sig}"

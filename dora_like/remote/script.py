@@ -11,7 +11,7 @@ from shlex import quote
 from typing import Any
 
 from dora_like import env
-from dora_like.conf import SENT_FOLDER
+from dora_like.hooks import SENT_FOLDER
 from dora_like.remote.settings import Remote
 
 PROTOCOL = 1  # Of a request, and of the marks that answer it.

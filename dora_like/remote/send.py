@@ -11,13 +11,14 @@ from hashlib import sha256
 from pathlib import Path
 
 from dora_like import console
-from dora_like.conf import SENT_FOLDER, DoraConfig
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.hooks import SENT_FOLDER
 from dora_like.process import permissions
 from dora_like.registry import files
-from dora_like.remote import script
+from dora_like.remote import script, sent
 from dora_like.remote.connection import Connection, last_lines
-from dora_like.versions import git, private, sent
+from dora_like.versions import git, private
 from dora_like.versions.selection import list_files
 
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
@@ -58,10 +59,10 @@ class Code:
             stamp += sha256(Path(self.top, name).read_bytes()).hexdigest()
         return stamp
 
-    def record(self) -> sent.Record:
+    def record(self) -> sent.SentRecord:
         statuses = self._statuses
         inside = Counter(str(folder) for name in statuses for folder in Path(name).parents)
-        record = sent.Record([], {}, [], self._git)
+        record = sent.SentRecord([], {}, [], self._git)
         for name, status in statuses.items():
             folder, base = os.path.split(name)
             if stat.S_ISLNK(status.st_mode):
@@ -100,7 +101,9 @@ def send(connection: Connection, code: Code) -> Code:
     )
 
 
-def _copy(connection: Connection, code: Code, record: sent.Record, draft: str) -> tuple[int, bytes]:
+def _copy(
+    connection: Connection, code: Code, record: sent.SentRecord, draft: str
+) -> tuple[int, bytes]:
     """A file that an earlier tree has becomes a hard link to that, so none may be written to."""
     folder = f"{SENT_FOLDER}/{draft}/{code.name}"
     steps = [
@@ -117,7 +120,9 @@ def _copy(connection: Connection, code: Code, record: sent.Record, draft: str) -
     return connection.rsync(" && ".join(steps), record.files, *flags, f"{code.top}/", "there:.")
 
 
-def _name(connection: Connection, code: Code, record: sent.Record, draft: str) -> tuple[int, bytes]:
+def _name(
+    connection: Connection, code: Code, record: sent.SentRecord, draft: str
+) -> tuple[int, bytes]:
     content, path = files.encode_record(vars(record)), f"{draft}/{sent.RECORD}"
     steps = [
         f"{script.enter(connection.remote)} && cd {SENT_FOLDER} && cat > {path}",

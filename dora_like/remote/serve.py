@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dora_like import __version__, env
-from dora_like.conf import sent_tree_of
 from dora_like.remote import script, trees
+from dora_like.remote.sent import tree_of
 
 _HEARTBEAT = 3600  # Seconds.
 
@@ -25,7 +25,8 @@ _HEARTBEAT = 3600  # Seconds.
 def serve(text: str, home: str) -> list[str]:
     """Returns only in the child, with the arguments of the command that it is to run."""
     request = json.loads(text)
-    token, tree = request["token"], sent_tree_of(env.CODE.get())
+    token, sent = request["token"], tree_of(env.CODE.get())
+    tree = sent.top if sent else None
     if request["protocol"] != script.PROTOCOL:
         os.write(1, script.mark(token, "protocol", __version__))
         raise SystemExit(1)

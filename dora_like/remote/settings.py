@@ -10,7 +10,7 @@ from typing import Any
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError, did_you_mean
 from dora_like.programs.location import configured_remotes, read_toml
-from dora_like.registry.pulled import LOCAL
+from dora_like.remote.copies import LOCAL
 
 _KINDS = {
     "host": (str, "a string"),

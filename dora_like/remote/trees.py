@@ -10,12 +10,12 @@ from glob import escape, glob
 from pathlib import Path
 
 from dora_like import console
-from dora_like.conf import SENT_FOLDER
 from dora_like.errors import XPError
+from dora_like.hooks import SENT_FOLDER
 from dora_like.process import permissions
 from dora_like.registry import files
-from dora_like.versions import sent
-from dora_like.versions.enter import prefer_sent_tree
+from dora_like.remote import sent
+from dora_like.remote.imports import prefer_sent_tree
 from dora_like.versions.selection import ls_files
 
 _IDLE = 24 * 3600  # Seconds. A running command marks its tree every hour.

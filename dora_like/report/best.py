@@ -7,7 +7,7 @@ from dora_like.directions import direction_in_name
 from dora_like.early_stop import rungs
 from dora_like.errors import UsageError
 from dora_like.registry import grids
-from dora_like.report import searches
+from dora_like.report import features
 from dora_like.report.entries import Entry
 
 Declared = set[tuple[str, str]]  # The metric and the mode of each search and stop rule.
@@ -22,9 +22,7 @@ def declared_for(entries: Sequence[Entry]) -> Declared:
             for bracket in rungs.read_brackets(registry, grid):
                 if not sigs.isdisjoint(bracket.sigs):
                     declared.add((bracket.rule.metric, bracket.rule.mode))
-            for search in searches.listed_in(registry, grid):
-                if any(trial.sig in sigs for trial in (*search.known, *search.trials)):
-                    declared.add((search.metric, search.mode))
+            declared |= features.declared_modes(registry, grid, sigs)
     return declared
 
 

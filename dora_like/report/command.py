@@ -19,7 +19,6 @@ from dora_like.identity.signature import signature
 from dora_like.programs.command.line import CommandLine
 from dora_like.programs.location import Location, NoProject, locate, locate_commands
 from dora_like.registry import files, records
-from dora_like.registry.pulled import Copy
 from dora_like.registry.records import Record
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
@@ -46,7 +45,7 @@ def command_of(entry: Entry, for_others: bool = False) -> str:
 def reproducing_line(registry: Registry, sig: str, for_others: bool = False) -> str:
     """For a shell in the working directory. A line `for_others` shows no excluded argument and no
     secret."""
-    if isinstance(registry, Copy):  # Its record and its program are another host's.
+    if registry.remote:  # Its record and its program are another host's.
         raise NoCommand(f"it was pulled from {registry.remote}, and `xp info` there has its line")
     by_record = ["run", "-f", sig]
     try:

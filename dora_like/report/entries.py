@@ -79,6 +79,7 @@ class Entry:
     declared: Stored
     read_config: Callable[[str], Config]
     catalog: Catalog
+    suffix: str = ""  # What tells it from another entry with its signature, such as @REMOTE.
     _has_diverged: bool | None = field(default=None, init=False)
     _disk: Size | None = field(default=None, init=False)
     _read_attempts: list[Attempt] | None = field(default=None, init=False)
@@ -86,12 +87,17 @@ class Entry:
 
     @property
     def sig(self) -> str:
-        return self.sheep.xp.sig
+        """Return the name that is its own in a list."""
+        return self.sheep.xp.sig + self.suffix
 
     @property
     def xp(self) -> XP:
-        """With `sig` for its signature."""
-        return self.sheep.xp
+        """Return the XP with `sig` for its signature."""
+        if not self.suffix:
+            return self.sheep.xp
+        xp = XP(self.registry.dora, self.sig, [], self.sheep.xp.delta)
+        xp.origin = self.sheep.xp.origin
+        return xp
 
     @property
     def program(self) -> str:
@@ -99,15 +105,15 @@ class Entry:
 
     @property
     def tags(self) -> list[str]:
-        return sorted(self.catalog.labels.tags.get(self.sig, ()))
+        return sorted(self.catalog.labels.tags.get(self.sheep.xp.sig, ()))
 
     @property
     def note(self) -> str:
-        return self.catalog.labels.notes.get(self.sig, "")
+        return self.catalog.labels.notes.get(self.sheep.xp.sig, "")
 
     @property
     def grids(self) -> list[str]:
-        return self.catalog.grids.get(self.sig, [])
+        return self.catalog.grids.get(self.sheep.xp.sig, [])
 
     def has_numbers(self, metric: str) -> bool:
         """The summary has no minimum for a metric that is always NaN."""

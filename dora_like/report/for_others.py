@@ -17,7 +17,6 @@ from dora_like.identity.secret_defaults import SecretDefaults
 from dora_like.identity.secrets import HIDDEN, SHORTEST, Secrets, long_texts_in, named_words
 from dora_like.registry.records import Config
 from dora_like.report.entries import Entry
-from dora_like.report.pulled import PulledEntry
 from dora_like.report.query import Found
 from dora_like.shepherd.withheld import Withheld, exclusion_of
 
@@ -26,12 +25,8 @@ def for_others(found: Found, is_excluded: Callable[[str], bool] = lambda _: Fals
     """Keys that `is_excluded` names are left out even if they were recorded, as they are by Dora,
     or before the key was added to `exclude`. So are those that the XP's program last excluded."""
     defaults, masks = SecretDefaults(_known_secrets(found.matching)), _Masks()
-    kinds = {True: _ShownPulledEntry, False: ShownEntry}
     return found._replace(
-        matching=[
-            kinds[isinstance(entry, PulledEntry)](entry, defaults, masks, is_excluded)
-            for entry in found.matching
-        ]
+        matching=[ShownEntry(entry, defaults, masks, is_excluded) for entry in found.matching]
     )
 
 
@@ -74,7 +69,6 @@ class ShownEntry(Entry):
     ) -> None:
         for one in fields(Entry):
             setattr(self, one.name, getattr(entry, one.name))
-        vars(self).update(getattr(entry, "__dict__", {}))
         self._entry, self._masks, sheep = entry, masks, entry.sheep
         patterns = entry.declared.of(entry.program).excluded
         typed = dict(named_words(sheep.xp.argv))
@@ -162,7 +156,3 @@ class ShownEntry(Entry):
     @property
     def note(self) -> str:
         return self.withheld.text(self._entry.note)
-
-
-class _ShownPulledEntry(ShownEntry, PulledEntry):
-    """It keeps the signature, the tags and the grids of a pulled XP."""

@@ -9,10 +9,9 @@ from dora_like import console
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.programs.project import Project
-from dora_like.registry.pulled import copies
 from dora_like.registry.rows import flatten
 from dora_like.registry.store import Registry
-from dora_like.report import entries, pulled
+from dora_like.report import entries, features
 from dora_like.report.extras import require
 from dora_like.report.keys import COSTLY, FIELDS, values_of, varying
 from dora_like.report.marks import is_unfinished
@@ -94,9 +93,9 @@ def _find(targets: Sequence[str], where: Words, dir: Folder) -> Found:
     if not all(isinstance(target, str) for target in targets):
         raise XPError("give each grid or signature as a string of its own: `results(*sigs)`.")
     registry = Project().registry if dir is None else Registry(DoraConfig().update({"dir": dir}))
-    if dir is not None and not (os.path.isdir(registry.xps) or copies(registry)):
+    if dir is not None and not (os.path.isdir(registry.xps) or features.has_remotes(registry)):
         raise XPError(f"{registry.dir} is not an output folder: it has no {registry.dora.xps}/.")
-    found = Query(_listed(where)).run(pulled.load(registry, targets))
+    found = Query(_listed(where)).run(features.load_with_pulled(registry, targets))
     found.warn_of_hidden_labels()
     for problem in entries.problems(found.matching):
         console.warn(problem)

@@ -9,7 +9,6 @@ from dora_like import console
 from dora_like.errors import XPError, did_you_mean
 from dora_like.identity.names import name_of
 from dora_like.registry import files, pushes
-from dora_like.registry.pulled import Copy
 from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.entries import Entry, differences
 from dora_like.report.marks import marked
@@ -202,7 +201,7 @@ def varying(
         return [], {}
     names = dict.fromkeys(chain.from_iterable(entry.delta for entry in entries))
     shared = dict(entries[0].delta)
-    if isinstance(entries[0].registry, Copy):  # Its `remote` comes first, and is always a column.
+    if entries[0].registry.remote:  # Its `remote` comes first, and is always a column.
         del shared[next(iter(shared))]
     for entry in entries:
         if shared:

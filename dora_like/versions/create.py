@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from dora_like import console
-from dora_like.conf import DoraConfig, sent_tree_of
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.hooks import sent_code
 from dora_like.process import permissions
 from dora_like.process.import_path import inherited_path
 from dora_like.registry import codes, disk, files
@@ -111,7 +112,7 @@ class _Checkout:
         parents = {str(parent) for name in self.links for parent in Path(name).parents}
         for parent in sorted(parents.union(self.folders)):
             permissions.make_folder_like(f"{self.top}/{parent}", f"{draft}/{parent}")
-        was_sent = bool(sent_tree_of(self.top))  # Then its files are read-only.
+        was_sent = bool(sent_code(self.top))  # Then its files are read-only.
         with console.Progress("Saving the code", len(self.names)) as progress:
             for name in self.names:
                 if name not in self.links:

@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import dora_like
-from dora_like import env
-from dora_like.conf import SENT_TREE, outside_sent_tree, sent_tree_of
+from dora_like import env, hooks
 from dora_like.errors import XPError
 from dora_like.process.import_path import expose_dora, import_folders, inherited_path, put_first
 from dora_like.registry import disk
 from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Ticket
-from dora_like.versions.git import checkout_of
 
 _NFS_MEMORY = 120  # Seconds, after which no cache is left from before the submission.
 
@@ -24,9 +22,8 @@ def enter_code(ticket: Ticket) -> None:
     """Set the working directory and the import path of a job. Call it before importing `main`."""
     env.ORIGINAL_DIR.set(ticket.typed_in)
     root = ticket.root
-    if tree := sent_tree_of(root):
-        _forget_other_trees(tree)
-        prefer_sent_tree(tree)
+    if sent := hooks.sent_code(root):
+        hooks.load("remote", "imports").enter_tree(sent.top)
     if ticket.code:
         root = enter_snapshot(root, ticket.code, local=ticket.dora["local_code"])
     try:
@@ -71,9 +68,9 @@ def enter_snapshot(root: str, code: str, local: bool = False) -> str:
 
     # A child process reads the .pth files again, so their folders must be named in PYTHONPATH.
     folders = [moved(entry) for entry in sys.path if entry and moved(entry) != entry]
-    for name, path in _editable_modules():
+    for name, path in editable_modules():
         if moved(path) != path:
-            folders.append(_folder_that_offers(name, moved(path), code))
+            folders.append(folder_that_offers(name, moved(path), code))
     sys.path[:] = [entry and moved(entry) for entry in sys.path]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(moved, inherited_path()))
     put_first(*folders)
@@ -82,36 +79,7 @@ def enter_snapshot(root: str, code: str, local: bool = False) -> str:
     return os.path.normpath(os.path.join(code, place))
 
 
-def _forget_other_trees(tree: str) -> None:
-    """A job that `xp top` has sent again inherits the variables of a command in a later tree."""
-    own = tree.removeprefix(outside_sent_tree(tree))
-    sys.path[:] = [SENT_TREE.sub(own, entry) for entry in sys.path]
-    os.environ.update({name: SENT_TREE.sub(own, value) for name, value in os.environ.items()})
-
-
-def prefer_sent_tree(tree: str) -> None:
-    """An editable install may point at another tree, at a copy in the remote's `dir`, or at another
-    checkout. Put each of its folders that this tree has too in front of it, for children too."""
-    home = outside_sent_tree(tree)
-
-    def twin(path: str) -> str:
-        """Empty if that was not sent."""
-        path = outside_sent_tree(os.path.realpath(path))
-        top = home if f"{path}/".startswith(f"{home}/") else checkout_of(path)
-        if top is None:
-            return ""
-        found = os.path.normpath(f"{tree}/{os.path.relpath(path, top)}")
-        return found if os.path.exists(found) and os.path.realpath(found) == found else ""
-
-    own = [entry for entry in sys.path if entry and not entry.startswith(sys.base_prefix)]
-    folders = list(filter(None, map(twin, own)))
-    for name, path in _editable_modules():
-        if twin(path):
-            folders.append(_folder_that_offers(name, twin(path), tree))
-    put_first(*folders)
-
-
-def _editable_modules() -> Iterator[tuple[str, str]]:
+def editable_modules() -> Iterator[tuple[str, str]]:
     """Modules that an editable install serves through an import hook, not through `sys.path`."""
     for hook, module in list(sys.modules.items()):
         if hook.startswith("__editable__"):  # setuptools
@@ -121,7 +89,7 @@ def _editable_modules() -> Iterator[tuple[str, str]]:
                 yield name, path.removesuffix("/__init__.py")
 
 
-def _folder_that_offers(name: str, path: str, code: str) -> str:
+def folder_that_offers(name: str, path: str, code: str) -> str:
     """A folder from which `import name` gives `path`."""
     tail = "/" + name.replace(".", "/") + (".py" if path.endswith(".py") else "")
     if path.endswith(tail):

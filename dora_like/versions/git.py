@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from dora_like.conf import sent_tree_of
-from dora_like.versions import sent
+from dora_like.hooks import sent_code
 
 _PATIENCE = 20  # Seconds. A note about the commit is not worth holding a run for longer.
 
@@ -12,8 +11,8 @@ _PATIENCE = 20  # Seconds. A note about the commit is not worth holding a run fo
 def checkout_of(folder: str | os.PathLike[str]) -> str | None:
     """The top of the git checkout that holds this folder."""
     top = os.path.realpath(folder)
-    if tree := sent_tree_of(top):
-        return tree
+    if sent := sent_code(top):
+        return sent.top
     while not os.path.exists(os.path.join(top, ".git")):
         if top == os.path.dirname(top):
             return None
@@ -41,8 +40,8 @@ def describe(
     top = checkout_of(root)
     if top is None:
         return {}
-    if sent_tree_of(top):
-        return dict(sent.read_record(top).git)
+    if sent := sent_code(top):
+        return sent.git()
     import subprocess
 
     passed_over = [f":(exclude,literal){path}" for path in paths_inside(top, registry) - {"."}]

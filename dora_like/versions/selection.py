@@ -6,10 +6,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from dora_like.conf import DoraConfig, sent_tree_of
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.hooks import sent_code
 from dora_like.identity.secrets import is_private_file
-from dora_like.versions import sent
 from dora_like.versions.git import paths_inside
 
 _IMPORT = re.compile(rb"^[^\n#]*import[^\n(]*(?:\([^)]*\))?", re.MULTILINE)
@@ -19,9 +19,8 @@ _ENTRY_POINT = re.compile(rb"\b(?:argparse|hydra|typed)_main\b")
 def list_files(top: str, dora: DoraConfig, who: str = "git_save") -> tuple[list[str], list[str]]:
     """Return the tracked files, and the untracked ones that git does not ignore, submodules
     included. An untracked `.env` or private key is in a second list, and is never copied."""
-    if sent_tree_of(top):
-        record = sent.read_record(top)
-        return sorted([*record.files, *record.links]), []
+    if sent := sent_code(top):
+        return sent.names(), []
     passed_over = paths_inside(top, dora.dir) | paths_inside(top, dora.shared)
     if "." in passed_over:
         raise XPError(f"{who} cannot tell code from results in {top}. Set `dir` to a subfolder.")

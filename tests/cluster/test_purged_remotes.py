@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 from laptop import Laptop
 
-from dora_like.registry.pulled import Seen
 from dora_like.registry.states import State
+from dora_like.remote.copies import Seen
 from dora_like.remote.inventory import Inventory, Listed, stamp
 from dora_like.remote.pull import _Pull
 

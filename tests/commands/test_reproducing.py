@@ -6,8 +6,8 @@ import pytest
 from sweeps import add_dora_folder
 
 from dora_like import DoraConfig
-from dora_like.registry.pulled import Copy, Source
 from dora_like.registry.store import Registry
+from dora_like.remote.copies import Copy, Source
 from dora_like.report import entries
 from dora_like.report.command import NoCommand, command_of, reproducing_line
 

@@ -9,7 +9,7 @@ from dora_like import console
 from dora_like.process.forks import in_forks
 from dora_like.registry import disk
 from dora_like.registry.states import RETRYABLE, State
-from dora_like.report import best, curves, means, searches
+from dora_like.report import best, curves, features, means
 from dora_like.report.command import command_of
 from dora_like.report.entries import Entry, differences
 from dora_like.report.formats import cell
@@ -44,7 +44,7 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
     for xp, details in zip(xps, _details(found, columns, metrics, x), strict=False):
         xp.update(details)
     _add_failures(xps, found.matching)
-    progress = searches.of_entries(found.matching)
+    progress = features.searches_of(found.matching)
     ranked = order if order and order.is_metric and order.name in metrics else None
     suggested = [metric, ranked and ranked.name, *(one.metric for one in progress)]
     opened = next((name for name in suggested if name in metrics), curves.usual_metric(metrics))
@@ -170,7 +170,7 @@ def _log_end(sheep: Sheep) -> str:
     return "\n".join(console.printable(line.expandtabs()) for line in lines[-_LOG_LINES:])
 
 
-def _search(progress: searches.Progress) -> dict[str, Any]:
+def _search(progress: features.SearchStanding) -> dict[str, Any]:
     points = [
         {**point._asdict(), "time": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(point.time))}
         for point in progress.points

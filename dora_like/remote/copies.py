@@ -76,7 +76,7 @@ def folder_of(registry: Registry, remote: str) -> Path:
     return registry.dir / "remotes" / remote
 
 
-def copies(registry: Registry) -> list[Copy]:
+def copies_in(registry: Registry) -> list[Copy]:
     folders = [folder_of(registry, n) for n in sorted(files.list_folder(registry.dir / "remotes"))]
     sources = [(folder, files.read_as(Source, folder / RECORD)) for folder in folders]
     return [Copy(folder, source) for folder, source in sources if source]

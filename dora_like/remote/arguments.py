@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dora_like.conf import SENT_FOLDER, SENT_TREE, sent_tree_of
 from dora_like.errors import XPError
+from dora_like.hooks import SENT_FOLDER
 from dora_like.identity.schema import Description, Schema
+from dora_like.remote.sent import SENT_TREE, tree_of
 
 
 def describe_without_tree(schema: Schema, argv: Sequence[str]) -> Description:
@@ -48,9 +49,10 @@ def _without_tree(value: Any) -> Any:
 
 def _refuse_sent_files(texts: Iterable[str]) -> None:
     """In `dir`, such a file is missing or is an old copy."""
-    tree = sent_tree_of(os.getcwd())
-    if tree is None:
+    sent = tree_of(os.getcwd())
+    if sent is None:
         return
+    tree = sent.top
     for text in texts:
         for after_tree in text.split(f"{tree}/")[1:]:
             name = after_tree.partition(" ")[0].rstrip("\"',]}")

@@ -9,51 +9,21 @@ from collections.abc import Sequence
 from functools import partial
 
 from dora_like import console
-from dora_like.registry import declarations, files, grids, pulled, records
+from dora_like.registry import declarations, files, grids, records
 from dora_like.registry.history import History
-from dora_like.registry.pulled import Copy, Pulled, Seen
 from dora_like.registry.states import State
 from dora_like.registry.store import NoSuchXP, Registry
+from dora_like.remote.copies import LOCAL, Copy, Pulled, Seen, copies_in
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
-from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Sheep
 
 _NO_RECORD = Pulled(0, Seen(State.UNKNOWN, "the record of its pull is damaged. Pull it again"))
 
 
-class PulledEntry(Entry):
-    """Lists tell XPs apart by `sig`, so that is SIG@REMOTE where a list has the signature twice."""
-
-    suffix = ""
-    record = _NO_RECORD
-
-    @property
-    def sig(self) -> str:
-        return self.sheep.xp.sig + self.suffix
-
-    @property
-    def xp(self) -> XP:
-        xp = XP(self.registry.dora, self.sig, [], self.sheep.xp.delta)
-        xp.origin = self.sheep.xp.origin
-        return xp
-
-    @property
-    def tags(self) -> list[str]:
-        return sorted(self.record.tags)
-
-    @property
-    def note(self) -> str:
-        return self.record.note
-
-    @property
-    def grids(self) -> list[str]:
-        return self.catalog.grids.get(self.sheep.xp.sig, [])
-
-
 def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     """Once a remote's XP is in a list, each of its XPs has the argument `remote`."""
-    if not (copies := pulled.copies(registry)):
+    if not (copies := copies_in(registry)):
         return entries.load(registry, targets)
     own_targets = [target for target in targets if _has(registry, target)]
     their_targets = {copy: [target for target in targets if _has(copy, target)] for copy in copies}
@@ -68,13 +38,12 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     found = [*local, *(entry for some in by_copy.values() for entry in some)]
     counts, key = Counter(entry.sig for entry in found), _key_for_remote(found)
     for entry in local:
-        entry.delta = {key: pulled.LOCAL, **entry.delta}
+        entry.delta = {key: LOCAL, **entry.delta}
     for copy, some in by_copy.items():
         for entry in some:
             entry.delta = {key: copy.remote, **entry.delta}
             if counts[entry.sig] > 1:
                 entry.suffix = f"@{copy.remote}"
-        _say_if_stale(copy, some)
     return found
 
 
@@ -95,7 +64,7 @@ def _has(registry: Registry, target: str) -> bool:
         return False
 
 
-def _read(one: Copy, targets: Sequence[str]) -> list[PulledEntry]:
+def _read(one: Copy, targets: Sequence[str]) -> list[Entry]:
     present = one.sigs()
     sigs = entries.select(one, targets) if targets else present
     if absent := set(sigs).difference(present):
@@ -104,26 +73,30 @@ def _read(one: Copy, targets: Sequence[str]) -> list[PulledEntry]:
             f"`xp pull {one.remote}` brings all."
         )
     declared, catalog = declarations.read(one), Catalog(one)
+    unended: list[float] = []  # When each XP that may have changed since was pulled.
 
-    def read(sig: str) -> PulledEntry:
+    def read(sig: str) -> Entry:
         xp, problem = entries.read_any_xp(one, sig)
         record, history = one.pulled(sig) or _NO_RECORD, History(xp.history)
-        summary = history.summary()
+        sheep, summary = Sheep(xp, **vars(record.seen)), history.summary()
         delta = declared.of(xp.origin.program).translated(dict(xp.delta))
-        entry = PulledEntry(
-            one, Sheep(xp, **vars(record.seen)), summary, summary.last, delta,
+        catalog.labels.tags[sig], catalog.labels.notes[sig] = record.tags, record.note
+        if record.time and sheep.may_change:
+            unended.append(record.time)
+        return Entry(
+            one, sheep, summary, summary.last, delta,
             problem or history.problem or catalog.problem, declared,
             partial(records.read_config, one), catalog,
         )  # fmt: skip
-        entry.record = record
-        return entry
 
     sigs = [sig for sig in sigs if sig not in absent]
-    return console.tracked(f"Reading {one.remote}", read, sigs, files.overlapped)
+    found = console.tracked(f"Reading {one.remote}", read, sigs, files.overlapped)
+    _say_if_stale(one, unended)
+    return found
 
 
-def _say_if_stale(one: Copy, some: Sequence[PulledEntry]) -> None:
-    if times := [e.record.time for e in some if e.record.time and e.sheep.may_change]:
+def _say_if_stale(one: Copy, times: Sequence[float]) -> None:
+    if times:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times)))
         console.say(
             f"{console.plural(len(times), 'XP')} on {one.remote} had not ended at the pull of "

@@ -1,40 +1,25 @@
 """How far searches have come."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
 from dora_like.console import printable
 from dora_like.identity.messages import some
 from dora_like.identity.names import name_of
 from dora_like.registry import files
 from dora_like.registry.attempts import read_attempts
-from dora_like.registry.pulled import Copy
-from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
+from dora_like.report.features import Seen, TrialEnd
 from dora_like.search import records as searches
 from dora_like.search import results
 from dora_like.search.jobs import job_of, live_jobs
 from dora_like.search.records import Search, Trial
-from dora_like.shepherd.sheep import Sheep
-
-Seen = Mapping[str, tuple[Sheep, Summary]]
 
 
-class Moment(NamedTuple):
-    """The end of a trial."""
-
-    time: float
-    sig: str
-    value: float | None
-    best: float | None
-
-
-class Progress:
+class SearchProgress:
     """XPs that are not among those `seen` are read here."""
 
     def __init__(
@@ -80,7 +65,7 @@ class Progress:
         cancelled = [one.sig for one in known if self._results[one.sig].state is State.CANCELLED]
         kept = [one.sig for one in self._ended(search.trials) if one.differs]
         text = f"Search for {self.mode} {self.metric}"
-        if isinstance(self._registry, Copy):
+        if self._registry.remote:
             text += f" on {self._registry.remote}"
         if self._is_one_of_several:
             text += f" over {', '.join(search.space)}" + f" with {search.label}" * bool(
@@ -111,7 +96,7 @@ class Progress:
             return ""
         job = job_of(self._registry, search)
         has_moved = job and job.registry != str(self._registry.dir)
-        is_a_copy = has_moved or isinstance(self._registry, Copy)
+        is_a_copy = has_moved or self._registry.remote
         live = None if is_a_copy else live_jobs(self._registry, search)
         if live == []:
             return "It has no job: run the grid again."
@@ -120,7 +105,7 @@ class Progress:
         return ""
 
     @cached_property
-    def points(self) -> list[Moment]:
+    def points(self) -> list[TrialEnd]:
         """In order of ending."""
         ended = self._ended([*self._search.known, *self._search.trials])
         times = files.overlapped(self._end_of, ended)
@@ -129,7 +114,7 @@ class Progress:
             best = self._best(filter(None, [best, trial]))
             value = self._final(best) if best else None
             sig = self.listed_as.get(trial.sig, trial.sig)
-            moments += [Moment(time, sig, self._final(trial), value)] if time else []
+            moments += [TrialEnd(time, sig, self._final(trial), value)] if time else []
         return moments
 
     def _end_of(self, trial: Trial) -> float:
@@ -150,11 +135,11 @@ def _seen(entries: Iterable[Entry]) -> Seen:
     return {entry.sheep.xp.sig: (entry.sheep, entry.summary) for entry in entries}
 
 
-def _progress(registry: Registry, listed: list[Search], seen: Seen) -> list[Progress]:
-    return [Progress(registry, search, seen, len(listed) > 1) for search in listed]
+def _progress(registry: Registry, listed: list[Search], seen: Seen) -> list[SearchProgress]:
+    return [SearchProgress(registry, search, seen, len(listed) > 1) for search in listed]
 
 
-def of_grid(registry: Registry, grid: str, entries: Iterable[Entry] = ()) -> list[Progress]:
+def of_grid(registry: Registry, grid: str, entries: Iterable[Entry] = ()) -> list[SearchProgress]:
     listed = listed_in(registry, grid)
     return _progress(registry, listed, _seen(entries) if listed else {})
 
@@ -163,15 +148,8 @@ def lines(registry: Registry, grid: str, seen: Seen) -> list[str]:
     return [one.line for one in _progress(registry, listed_in(registry, grid), seen)]
 
 
-def of_entries(entries: Sequence[Entry]) -> list[Progress]:
-    """The searches that these XPs are trials of. Each remote's is judged by its own XPs."""
-    by_registry: dict[Path, list[Entry]] = {}
-    for entry in entries:
-        by_registry.setdefault(entry.registry.dir, []).append(entry)
-    return [one for some in by_registry.values() for one in _of_registry(some[0].registry, some)]
-
-
-def _of_registry(registry: Registry, entries: Sequence[Entry]) -> list[Progress]:
+def of_entries(registry: Registry, entries: Sequence[Entry]) -> list[SearchProgress]:
+    """Return the searches that these XPs are trials of."""
     listed = [one for grid in searches.grid_names(registry) for one in listed_in(registry, grid)]
     seen = _seen(entries) if listed else {}
     ours = [one for one in listed if any(trial.sig in seen for trial in one.trials)]
@@ -179,3 +157,10 @@ def _of_registry(registry: Registry, entries: Sequence[Entry]) -> list[Progress]
     for one in found:
         one.listed_as = {entry.sheep.xp.sig: entry.sig for entry in entries}
     return found
+
+
+def modes(registry: Registry, grid: str, sigs: Container[str]) -> Iterator[tuple[str, str]]:
+    """Yield the metric and the mode of each of the grid's searches that covers one of the XPs."""
+    for search in listed_in(registry, grid):
+        if any(trial.sig in sigs for trial in (*search.known, *search.trials)):
+            yield search.metric, search.mode
