@@ -19,6 +19,7 @@ from dora_like.registry.attempts import (
     same_excluded,
 )
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
+from dora_like.registry.jobs import SentBy
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -94,7 +95,7 @@ def _job_completed_without_attempts(registry: Registry, sig: str, job: jobs.Job 
     final = jobs.read_final(registry, sig)
     if final and final.token == (job.token or job.job_id):
         return final.state is State.COMPLETED
-    return not job.token and dora_end_state(registry, job) is State.COMPLETED
+    return job.sent_by is SentBy.DORA and dora_end_state(registry, job) is State.COMPLETED
 
 
 def _is_requeued(trainings: Sequence[Attempt]) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import suppress
+from dataclasses import replace
 
 from dora_like import console
 from dora_like.cli import chosen, options
@@ -127,8 +128,7 @@ def _follow(args: argparse.Namespace, submission: Submission) -> None:
     def look() -> Sheep:
         submission.observe()
         monitor.tend(submission)
-        submission.flock[0].stuck = not monitor.may_progress(submission)
-        return submission.flock[0]
+        return replace(submission.flock[0], stuck=not monitor.may_progress(submission))
 
     [sheep] = submission.flock
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dora_like.conf import SlurmConfig
 from dora_like.registry import disk, files
-from dora_like.registry.jobs import Job
+from dora_like.registry.jobs import Job, SentBy
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 
@@ -49,7 +49,7 @@ def read_dora_job(registry: Registry, sig: str) -> Job | None:
         token="", index=None, backend="slurm", user=_user_name(status.st_uid), host="", cluster="",
         created=status.st_mtime, slurm=slurm, ids=ids, names=_names(registry, sig, logs, ids[0]),
         log=f"{logs}/{_last_started(registry, logs, ids)}_{{rank}}_log.out",
-        registry=_sent_from(registry, ids[0]),
+        registry=_sent_from(registry, ids[0]), sent_by=SentBy.DORA,
     )  # fmt: skip
 
 

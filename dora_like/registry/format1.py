@@ -16,6 +16,8 @@ from importlib.util import find_spec
 from types import CodeType, ModuleType
 from typing import Any
 
+from dora_like.registry.causes import cause_in
+
 Fields = dict[str, Any]
 Upgrade = Callable[[Fields, str], None]
 
@@ -74,6 +76,23 @@ def _upgrades(*path_ends: str) -> Callable[[Upgrade], Upgrade]:
 @_upgrades("tickets/*/ticket.json")
 def _name_our_programs_as_today(ticket: Fields, path: str) -> None:
     ticket["main"] = todays_name(ticket["main"])
+
+
+@_upgrades("tickets/*/ticket.json")
+def _name_the_assignment(record: Fields, path: str) -> None:
+    record["assignment"] = "shared" if record.get("pack") else "by index"
+
+
+@_upgrades(".xp/job.json")
+def _turn_a_jobs_flags_into_values(job: Fields, path: str) -> None:
+    for one in (job, *job.get("earlier", ())):
+        _name_the_assignment(one, path)
+        one["sent_by"] = "xp" if one["token"] else "dora"
+    if why := job.pop("cancelled", ""):
+        job["intent"], job["why_cancelled"] = "replace" if job.get("resubmit") else "cancel", why
+    if reason := job.pop("held", ""):
+        cause = job.get("held_for") or cause_in(reason)  # The first release kept only the words.
+        job["hold"] = {"reason": reason, "cause": cause, "refusal": job.get("refusal", "")}
 
 
 # Names

@@ -8,6 +8,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import lru_cache
 from typing import Any, TypedDict
 
@@ -23,7 +24,7 @@ from dora_like.registry.store import Registry
 TOKEN = re.compile(r"[0-9a-f]{16}")
 _REFERENCE = (
     "token", "index", "backend", "user", "host", "cluster", "created", "remote", "names", "ids",
-    "registry", "slurm_conf", "array_size", "pack",
+    "registry", "slurm_conf", "array_size", "pack", "assignment", "sent_by",
 )  # fmt: skip
 _FEW_PARENTS = 16  # More are written once for a ticket, and not in each child's record.
 
@@ -35,6 +36,35 @@ def new_token() -> str:
 def log_pattern(arrays: str, token: str, job_id: str) -> str:
     """Relative to the registry."""
     return f"{arrays}/{token}/{job_id}_{{rank}}_log.out"
+
+
+class Assignment(str, Enum):
+    """How the members of a ticket are divided among its jobs."""
+
+    BY_INDEX = "by index"  # Job N of the array runs member N, and nothing else.
+    SHARED = "shared"  # Any job may take any member. Such a ticket is a pack.
+
+
+class SentBy(str, Enum):
+    XP = "xp"  # The job is known by its ticket's token.
+    DORA = "dora"  # The job has no ticket, and is known by its ids and names.
+
+
+class Intent(str, Enum):
+    """What the last command wanted of a job. It is recorded before the backend is told."""
+
+    RUN = "run"
+    CANCEL = "cancel"
+    REPLACE = "replace"  # The job is cancelled if it has not started, and then sent again.
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Why a job was never sent."""
+
+    reason: str
+    cause: Cause
+    refusal: str = ""  # Slurm's own words, if it refused the job.
 
 
 class _OfAPack(TypedDict, total=False):
@@ -49,7 +79,7 @@ class Member(_OfAPack):
 
 @dataclass
 class Ticket:
-    """All that a job needs. `members` are its XPs: by array index, unless it is a pack."""
+    """All that a job needs. `members` are its XPs, and `assignment` says which job runs which."""
 
     token: str
     backend: str
@@ -72,6 +102,7 @@ class Ticket:
     slurm_conf: str = ""  # SLURM_CONF, which chose `cluster`.
     minutes: int | None = None  # The time limit, as it was fitted.
     over: dict[str, str] = field(default_factory=dict)  # By resource: a limit that it exceeds.
+    assignment: Assignment = Assignment.BY_INDEX
     pack: dict[str, int] = field(default_factory=dict)  # Its `slots` and `jobs`, as asked.
     pack_size: int = 0  # How many jobs were sent.
     nodes: int = 1  # Of each job.
@@ -81,13 +112,13 @@ class Ticket:
 
     @property
     def size(self) -> int:
-        """Of its array."""
-        return self.pack_size if self.pack else len(self.members)
+        """Return the number of jobs in its array."""
+        return self.pack_size if self.assignment is Assignment.SHARED else len(self.members)
 
     def slurm_config(self) -> SlurmConfig:
         """Of the job. A pack's has one task on each node, which starts the slots' ranks."""
         slurm = SlurmConfig(**known_settings(SlurmConfig(), self.slurm))
-        slurm.one_task_per_node |= bool(self.pack)
+        slurm.one_task_per_node |= self.assignment is Assignment.SHARED
         if self.pack.get("slots", 1) > 1:
             slurm.gpus_per_node = slurm.gpus or None
         return slurm
@@ -138,7 +169,7 @@ class Receipt:
 @dataclass
 class Job:
     """An XP's current job. It repeats what it needs of the ticket, so that a damaged ticket
-    spoils no row. A job that Dora sent has no token, and is known by `ids` and `names`."""
+    spoils no row."""
 
     token: str
     index: int | None  # In its array.
@@ -153,9 +184,10 @@ class Job:
     code: str = ""
     attempts_before: int = 0  # How the attempts up to this one ended is nothing to this job.
     earlier: list[dict[str, Any]] = field(default_factory=list)  # Superseded, and maybe live.
-    cancelled: str = ""  # Why we cancelled it.
-    resubmit: bool = False  # It was cancelled in order to be replaced.
-    held: str = ""  # Why it was never sent.
+    intent: Intent = Intent.RUN
+    why_cancelled: str = ""
+    hold: Hold | None = None
+    sent_by: SentBy = SentBy.XP
     ids: list[str] = field(default_factory=list)  # Filled from the receipt.
     remote: str = ""
     names: list[str] = field(default_factory=list)
@@ -165,14 +197,12 @@ class Job:
     slurm_conf: str = ""
     array_size: int = 0
     over: dict[str, str] = field(default_factory=dict)
-    refusal: str = ""  # Slurm's own words, if that is why it is held.
-    shares_parents: bool = False  # On disk they are in `parents.json`, beside its ticket.
-    held_for: Cause = Cause.NONE
-    pack: dict[str, int] = field(default_factory=dict)  # Then any job of its array may run it.
+    assignment: Assignment = Assignment.BY_INDEX
+    pack: dict[str, int] = field(default_factory=dict)
     family: int | None = None
+    shares_parents: bool = False  # On disk they are in `parents.json`, beside its ticket.
 
     def __post_init__(self) -> None:
-        self.held_for = self.held_for or cause_in(self.held)
         self.with_earlier()  # Damage there must show as the record is read.
 
     @property
@@ -187,7 +217,7 @@ class Job:
         return slurm
 
     def reference(self) -> dict[str, Any]:
-        """Enough to ask a backend about it: `Job(**reference)`."""
+        """Return enough fields to ask a backend about it."""
         return {**{key: getattr(self, key) for key in _REFERENCE}, "slurm": {}}
 
     def with_earlier(self) -> list["Job"]:
@@ -195,7 +225,7 @@ class Job:
 
     def array(self) -> list["Job"]:
         """The jobs that may run it, as a backend knows them."""
-        if not self.pack or self.array_size < 2:
+        if self.assignment is Assignment.BY_INDEX or self.array_size < 2:
             return [self]
         bases = [job_id.partition("_")[0] for job_id in self.ids[:1]]
         return [
@@ -210,13 +240,14 @@ class Job:
 
 
 def job_of(ticket: Ticket, position: int) -> Job:
-    index = position if ticket.size > 1 and not ticket.pack else None
+    index = position if ticket.size > 1 and ticket.assignment is Assignment.BY_INDEX else None
     return Job(
         ticket.token, index, ticket.backend, ticket.user, ticket.host, ticket.cluster,
         ticket.created, ticket.slurm, ticket.parents_of(position), ticket.git, ticket.code,
         names=[ticket.name], excluded=ticket.members[position]["excluded"], remote=ticket.remote,
         registry=ticket.dora["dir"], slurm_conf=ticket.slurm_conf, array_size=ticket.size,
-        over=ticket.over, pack=ticket.pack, family=ticket.members[position].get("family"),
+        over=ticket.over, assignment=ticket.assignment, pack=ticket.pack,
+        family=ticket.members[position].get("family"),
     )  # fmt: skip
 
 
@@ -242,6 +273,7 @@ def _read_parents(path: str) -> dict[str, str]:
 
 def write_job(registry: Registry, sig: str, job: Job) -> None:
     record = {**vars(job), "shares_parents": len(job.parents) > _FEW_PARENTS}
+    record["hold"] = vars(job.hold) if job.hold else None
     if record["shares_parents"]:
         path = _parents_path(registry, job)
         try:

@@ -9,6 +9,7 @@ from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.jobs import Intent
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.store import Registry
 
@@ -56,7 +57,7 @@ def standing(registry: Registry, token: str, sig: str) -> tuple[Standing, Attemp
     if last and last.outcome and not last.outcome.requeued:
         return "over", last
     job = read_or_recover_job(registry, sig)
-    return "waiting" if job and job.token == token and not job.cancelled else "over", last
+    return "waiting" if job and job.token == token and job.intent is Intent.RUN else "over", last
 
 
 def _news_path(registry: Registry, token: str) -> str:

@@ -27,6 +27,7 @@ from dora_like.registry import (
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.declarations import Stored
 from dora_like.registry.history import History
+from dora_like.registry.jobs import SentBy
 from dora_like.registry.records import Config
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
@@ -291,7 +292,7 @@ def _is_settled(entry: Entry) -> bool:
         return False
     if job is None:
         return True
-    if not job.token or job.parents or sheep.orphans:
+    if job.sent_by is SentBy.DORA or job.parents or sheep.orphans:
         return False
     if sheep.status in SUCCEEDED:
         return True

@@ -7,7 +7,6 @@ which hold no secret, so that a new column or label cannot leak one.
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from copy import copy
 from dataclasses import fields, replace
 from typing import Any
 
@@ -82,11 +81,12 @@ class ShownEntry(Entry):
         self.delta, self.read_config = self._typed(entry.delta), self._read_config
         self.last = {**entry.last, **self._defaults.changes(entry.last)}
         self.last |= self.withheld.values(self.last)
-        self.problem, self.sheep = self.withheld.text(entry.problem), copy(sheep)
-        self.sheep.reason, self.sheep.hint = map(self.withheld.text, (sheep.reason, sheep.hint))
+        self.problem, xp = self.withheld.text(entry.problem), sheep.xp
+        reason, hint = map(self.withheld.text, (sheep.reason, sheep.hint))
         if (delta := self._typed(own := dict(sheep.xp.delta))) != own:
-            self.sheep.xp = object.__new__(type(sheep.xp))  # `copy` would read its config.
-            vars(self.sheep.xp).update(vars(sheep.xp), delta=list(delta.items()))
+            xp = object.__new__(type(sheep.xp))  # `copy` would read its config.
+            vars(xp).update(vars(sheep.xp), delta=list(delta.items()))
+        self.sheep = replace(sheep, xp=xp, reason=reason, hint=hint)
 
     def _find_followers(self, typed: Mapping[str, Any]) -> set[str]:
         """Return the keys that interpolate, if an argument may have given them an excluded text.

@@ -10,6 +10,7 @@ from dora_like.registry import files
 from dora_like.registry.attempts import deciding, read_attempts
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.history import History
+from dora_like.registry.jobs import Intent
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
@@ -83,7 +84,7 @@ def _state(registry: Registry, search: Search, sig: str) -> tuple[State, str]:
     outcomes = [attempt.outcome for attempt in since if attempt.start.token]
     if outcomes and (last := outcomes[-1]) and not last.requeued:
         return _STATE_OF_END.get(last.end, State.FAILED), last.reason
-    return State.CANCELLED if job.cancelled and not job.resubmit else State.RUNNING, ""
+    return State.CANCELLED if job.intent is Intent.CANCEL else State.RUNNING, ""
 
 
 def why_hopeless(search: Search, results: dict[str, Result]) -> str:

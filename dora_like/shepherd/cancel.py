@@ -15,6 +15,7 @@ from dora_like.errors import XPError
 from dora_like.process.machine import username
 from dora_like.registry import files, jobs, packs
 from dora_like.registry.attempts import Outcome, create_attempt, read_attempts
+from dora_like.registry.jobs import Intent, SentBy
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
@@ -129,7 +130,7 @@ def _left_over(registry: Registry, member: jobs.Job, only_pending: bool) -> list
                 packs.standing(registry, member.token, sig)[0],
                 jobs.read_job(registry, sig),
             )
-            is_wanted = bool(job and job.token == member.token and not job.cancelled)
+            is_wanted = bool(job and job.token == member.token and job.intent is Intent.RUN)
             return standing == "waiting" or (standing == "open" and (is_wanted or only_pending))
         return True
 
@@ -150,10 +151,12 @@ def record_and_cancel(
 ) -> None:
     """With `to_replace`, a job that has started is spared, and one that has not is WAITING."""
 
+    intent = Intent.REPLACE if to_replace else Intent.CANCEL
+
     def mark(pair: tuple[Sheep, str]) -> None:
         sheep, reason = pair
         if sheep.job:
-            marked = replace(sheep.job, cancelled=reason, resubmit=to_replace)
+            marked = replace(sheep.job, intent=intent, why_cancelled=reason)
             jobs.write_job(registry, sheep.xp.sig, marked)
 
     flock = [sheep for sheep, _ in reasons]
@@ -169,7 +172,9 @@ def record_and_cancel(
 def unmark(registry: Registry, spared: Sequence[Sheep]) -> None:
     for sheep in spared:
         if sheep.job:
-            jobs.write_job(registry, sheep.xp.sig, replace(sheep.job, cancelled="", resubmit=False))
+            jobs.write_job(
+                registry, sheep.xp.sig, replace(sheep.job, intent=Intent.RUN, why_cancelled="")
+            )
 
 
 def _end_foreground(registry: Registry, sig: str) -> bool:
@@ -197,9 +202,10 @@ def _give_up(registry: Registry, sheep: Sheep) -> bool:
     sig, job = sheep.xp.sig, sheep.job
     attempts = read_attempts(registry, sig)
     lost = [one for one in claim.unfinished(attempts) if claim.is_alive(registry, one) is None]
-    if sheep.status is State.UNKNOWN and job and job.token and _is_out_of_sight(registry, job):
+    is_unknown = sheep.status is State.UNKNOWN
+    if is_unknown and job and job.sent_by is SentBy.XP and _is_out_of_sight(registry, job):
         # Should it start after all, it stops.
-        jobs.write_job(registry, sig, replace(job, cancelled=_GIVEN_UP))
+        jobs.write_job(registry, sig, replace(job, intent=Intent.CANCEL, why_cancelled=_GIVEN_UP))
         ours = [one for one in attempts if one.start.token == job.token]
         if not ours or (ours[-1].outcome and ours[-1].outcome.requeued):
             # A job that was waiting has no attempt to hold its outcome.

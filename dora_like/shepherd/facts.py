@@ -6,7 +6,7 @@ from typing import Any
 
 from dora_like.backends.protocol import JobStatus
 from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, Outcome
-from dora_like.registry.jobs import Final, Job, log_pattern
+from dora_like.registry.jobs import Final, Intent, Job, SentBy, log_pattern
 from dora_like.registry.states import LIVE, State
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.diagnosis import LogFindings, Status
@@ -84,7 +84,7 @@ class Facts:
     def last(self) -> Attempt | None:
         """The last attempt of its job."""
         job = self.job
-        for one in reversed(self.attempts) if job and job.token else ():
+        for one in reversed(self.attempts) if job and job.sent_by is SentBy.XP else ():
             if (
                 job
                 and one.number > job.attempts_before
@@ -141,11 +141,12 @@ class Facts:
 
         Those of its job come first, so that a grid and a query give the same state.
         """
-        if self.for_grid and not (self.job and self.job.token):
+        if self.for_grid and not (self.job and self.job.sent_by is SentBy.XP):
             return self.xp.excluded
         return self.job.excluded if self.job else None
 
     @property
     def final_key(self) -> str:
         assert self.job
-        return f"{self.job.token or self.job.job_id}{' cancelled' if self.job.cancelled else ''}"
+        mark = "" if self.job.intent is Intent.RUN else " cancelled"
+        return f"{self.job.token or self.job.job_id}{mark}"

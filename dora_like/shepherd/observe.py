@@ -19,7 +19,7 @@ from dora_like.registry import disk, files, jobs, stacks
 from dora_like.registry.attempts import Attempt, attempt_numbers, read_attempts
 from dora_like.registry.copies import original_of, shared_with_original
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
-from dora_like.registry.jobs import Job
+from dora_like.registry.jobs import Intent, Job, SentBy
 from dora_like.registry.recovery import recover_job
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.registry.store import Registry
@@ -107,7 +107,7 @@ class Observer:
                 folder = registry.own_file(xp.sig, "attempts")
                 facts.attempts = [Attempt.read(f"{folder}/{number}") for number in numbers]
             if job:
-                facts.was_sent = not job.token or self._add_receipt(job)
+                facts.was_sent = job.sent_by is SentBy.DORA or self._add_receipt(job)
             if final and all(attempt.number <= final.last_attempt for attempt in facts.since):
                 facts.final = final
             elif job:
@@ -141,7 +141,7 @@ class Observer:
         for facts in asked:
             for job in _job(facts).with_earlier():
                 is_a_copy = original_of(self.registry, facts.xp.sig, job.token, job.registry)
-                if not job.held and not is_a_copy:
+                if not job.hold and not is_a_copy:
                     queries.setdefault(job.backend, []).append((facts, job))
         for name, pairs in queries.items():
             self._ask_queue(name, pairs)
@@ -198,7 +198,9 @@ class Observer:
                 with _showing_damage(facts):
                     if not facts.has_last_word and (why := backend.blind_to(_job(facts))):
                         facts.unknown = Status(State.UNKNOWN, why, stuck=True)
-            asked = [f for f in asked if f.is_open and not (_job(f).cancelled or _job(f).pack)]
+            asked = [
+                f for f in asked if f.is_open and _job(f).intent is Intent.RUN and not _job(f).pack
+            ]
             answers = backend.past([_job(facts) for facts in asked]) if asked else []
         except Unreachable as error:
             for facts in asked:
@@ -212,7 +214,7 @@ class Observer:
     def _do_without(self, facts: Facts, error: Unreachable) -> None:
         """Only a recorded success stands when the backend cannot be asked."""
         job, succeeded = _job(facts), facts.outcome and facts.outcome.is_success
-        if not succeeded and (job.token or not dora_end_state(self.registry, job)):
+        if not succeeded and (job.sent_by is SentBy.XP or not dora_end_state(self.registry, job)):
             facts.unknown = Status(State.UNKNOWN, str(error), stuck=isinstance(error, NotInstalled))
 
     def _complete(self, facts: Facts) -> None:
@@ -262,9 +264,9 @@ class Observer:
             facts.outlives_queue = job.backend == "local" and bool(claim.is_alive(registry, last))
             facts.ranks_succeeded = last.all_ranks_succeeded()
         outcome = facts.outcome
-        if job.held or (outcome and outcome.is_success):
+        if job.hold or (outcome and outcome.is_success):
             return
-        if not job.token and not facts.listed:
+        if job.sent_by is SentBy.DORA and not facts.listed:
             facts.dora_end = dora_end_state(registry, job)
         facts.disk_is_full = not outcome and files.is_full(registry.dir)
         was_elsewhere = job.registry not in ("", str(registry.dir))
@@ -320,13 +322,17 @@ def _job(facts: Facts) -> Job:
 def _as_member(facts: Facts, job: Job, listed: list[JobStatus]) -> list[JobStatus]:
     if running := packs.running_it(facts.attempts, job.token, listed):
         return running
-    is_over = job.cancelled or facts.has_last_word or (facts.outcome and facts.outcome.is_success)
+    is_over = (
+        job.intent is not Intent.RUN
+        or facts.has_last_word
+        or (facts.outcome and facts.outcome.is_success)
+    )
     return [] if is_over or job is not facts.job else packs.awaiting(listed)
 
 
 def _needs_accounts(facts: Facts) -> bool:
     """Whether they could add anything about a job that the queue did not show."""
-    if facts.listed or facts.original or _job(facts).held:
+    if facts.listed or facts.original or _job(facts).hold:
         return False
     outcome = facts.outcome
     return outcome is None or outcome.requeued or outcome.end == "failed"

@@ -11,6 +11,7 @@ from dora_like.early_stop.rungs import StopRule
 from dora_like.errors import XPError
 from dora_like.graphs import once_each, parents_before_children
 from dora_like.registry.causes import Cause
+from dora_like.registry.jobs import Intent, SentBy
 from dora_like.registry.packs import Pack
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.runtime.xp import XP
@@ -146,14 +147,14 @@ def decide(
     changes = differences(sheep, wanted, freed)
     if rules.replace:
         return act(Verb.REPLACE, "--replace")
-    if rules.retry and sheep.job and sheep.job.cancelled and not sheep.job.resubmit:
+    if rules.retry and sheep.job and sheep.job.intent is Intent.CANCEL:
         return act(Verb.REPLACE, "being cancelled, and --retry")
     if changes and rules.update:
         return act(Verb.REPLACE, changes)
     if changes and rules.update_pending and state is State.PENDING:
         return act(Verb.REPLACE_PENDING, changes)
-    if state is State.PENDING and sheep.job and sheep.job.resubmit:  # A command died half way.
-        return act(Verb.REPLACE_PENDING, sheep.job.cancelled)
+    if state is State.PENDING and sheep.job and sheep.job.intent is Intent.REPLACE:
+        return act(Verb.REPLACE_PENDING, sheep.job.why_cancelled)  # A command died half way.
     limit = wanted.slurm.max_pending
     is_queued = state is State.PENDING and sheep.cause not in (Cause.DEPENDENCY, Cause.SLOT)
     if limit is not None and is_queued and now - sheep.pending_since > limit * 60:
@@ -166,12 +167,13 @@ def differences(sheep: Sheep, wanted: Wanted, freed: str = "") -> str:
     if sheep.job is None:
         return ""
     # Dora recorded every value that it knew, and a partition of its own by default.
-    before = {**_DEFAULTS, **sheep.job.slurm} if sheep.job.token else sheep.job.slurm
+    is_ours = sheep.job.sent_by is SentBy.XP
+    before = {**_DEFAULTS, **sheep.job.slurm} if is_ours else sheep.job.slurm
     changes = [
         f"{key}: {before[key]} -> {value}"
         for key, value in vars(wanted.slurm).items()
         if key in before and before[key] != value and key not in _NOT_IN_THE_JOB
-        if sheep.job.token or value not in (None, "", [])
+        if is_ours or value not in (None, "", [])
     ]
     if (pack := vars(wanted.pack) if wanted.pack else {}) != sheep.job.pack:
         changes.append(f"pack: {sheep.job.pack or None} -> {pack or None}")
@@ -200,7 +202,7 @@ class _Pipeline:
             resent, has_new = self._outdated_by(job.parents, wanted.parents)
             if resent:  # Slurm may take a minute to kill a job that waits for the old one.
                 action = Action(Verb.REPLACE, sheep, f"parent {resent} is submitted again", wanted)
-            elif has_new and job.token:
+            elif has_new and job.sent_by is SentBy.XP:
                 action = Action(Verb.REPLACE_PENDING, sheep, "it has a new parent", wanted)
         if action.verb in SENDS and (reason := self._held_by(wanted.parents)):
             verb = Verb.HOLD if sheep.status in (State.NEW, State.WAITING) else Verb.KEEP

@@ -13,7 +13,7 @@ from dora_like.conf import SlurmConfig, SubmitRules, known_settings
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents
 from dora_like.registry import disk, jobs
-from dora_like.registry.jobs import Ticket
+from dora_like.registry.jobs import SentBy, Ticket
 from dora_like.registry.packs import Pack
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import RETRYABLE, State
@@ -72,9 +72,9 @@ class Retry:
             sender = Sender(self.registry, shepherd.backend, codebase)
             shepherd.check(actions, observed, sender)
             shepherd.apply(actions, observed, sender)
-        for sheep in (action.sheep for action in actions):
-            if sheep.job and sheep.job.held:
-                self.left[sheep.xp.sig] = f"{sheep.job.held}. Run its grid again"
+        for sheep in (observed[action.sheep.xp.sig] for action in actions):
+            if sheep.job and sheep.job.hold:
+                self.left[sheep.xp.sig] = f"{sheep.job.hold.reason}. Run its grid again"
 
     def _parent(self, sig: str) -> XP:
         job = read_or_recover_job(self.registry, sig)
@@ -89,7 +89,9 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
     for sig, xp in xps.items():
         try:
             job = read_or_recover_job(registry, sig)
-            ticket = _usable(registry, read_ticket(job.token) if job and job.token else None)
+            ticket = _usable(
+                registry, read_ticket(job.token) if job and job.sent_by is SentBy.XP else None
+            )
             if ticket.token not in positions:
                 positions[ticket.token] = {one["sig"]: n for n, one in enumerate(ticket.members)}
             if (position := positions[ticket.token].get(sig)) is None:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -23,6 +23,7 @@ from dora_like.errors import XPError
 from dora_like.graphs import once_each
 from dora_like.registry import files, jobs, nodes
 from dora_like.registry.causes import Cause
+from dora_like.registry.jobs import Hold, Intent
 from dora_like.registry.lock import check_still_held
 from dora_like.registry.packs import Pack
 from dora_like.registry.states import State
@@ -88,7 +89,7 @@ class Sender:
         distinct = {job.token if job.pack else id(job): job for job in live}
         return JobRequest(ticket, shape, [one for job in distinct.values() for one in job.array()])
 
-    def send(self, actions: Sequence[Action], observed: Mapping[str, Sheep]) -> None:
+    def send(self, actions: Sequence[Action], observed: dict[str, Sheep]) -> None:
         """Each Sheep is brought up to date, so that a child sees its parent's new job."""
         self._shapes = {text: s for text, s in self._shapes.items() if not s.is_provisional}
         with console.Progress("Submitting", len(actions)) as progress:
@@ -101,7 +102,7 @@ class Sender:
                     self._send_what_fits(batch, observed)
                 progress.advance(len(batch))
 
-    def _send_pack(self, batch: list[Action], observed: Mapping[str, Sheep]) -> None:
+    def _send_pack(self, batch: list[Action], observed: dict[str, Sheep]) -> None:
         """A full queue costs a pack some of its jobs, and none of its members."""
         members, slurm = dict[str, Action](), wanted_of(batch[0]).slurm
         late_in = once_each(lambda parents: self._not_awaitable(parents, slurm, observed, members))
@@ -119,7 +120,7 @@ class Sender:
                     if request.ticket.size < min(largest, request.ticket.pack["jobs"]):
                         with suppress(NoNodesNow):
                             self.backend.check(request)  # It spares the members' records.
-                    return self._send(batch, parents)
+                    return self._send(batch, parents, observed)
                 except (ArrayTooBig, QueueFull) as refusal:
                     self._largest, self.refusal = request.ticket.size // 2, str(refusal)
         finally:
@@ -131,7 +132,7 @@ class Sender:
         self,
         parents: Sequence[str],
         slurm: SlurmConfig,
-        observed: Mapping[str, Sheep],
+        observed: dict[str, Sheep],
         beside_it: Container[str] = (),
     ) -> Sheep | None:
         """A parent that has not completed, and has no job that a child could wait for."""
@@ -142,19 +143,18 @@ class Sender:
                 return parent
         return None
 
-    def _hold_for(self, parent: Sheep, batch: list[Action], observed: Mapping[str, Sheep]) -> None:
+    def _hold_for(self, parent: Sheep, batch: list[Action], observed: dict[str, Sheep]) -> None:
         self.hold(batch, f"parent {parent.xp.sig} is {parent.status}", Cause.PARENT, observed)
 
-    def _send_what_fits(self, batch: list[Action], observed: Mapping[str, Sheep]) -> None:
+    def _send_what_fits(self, batch: list[Action], observed: dict[str, Sheep]) -> None:
         parents = [observed[sig] for sig in wanted_of(batch[0]).parents]
-        held = any(
-            action.sheep.job and action.sheep.job.held_for is Cause.QUEUE_FULL for action in batch
-        )
+        holds = (action.sheep.job.hold for action in batch if action.sheep.job)
+        held = any(hold and hold.cause is Cause.QUEUE_FULL for hold in holds)
         size = self._room(batch) if held else len(batch)
         while batch and size:
             some = batch[: min(size, self._largest)]
             try:
-                self._send(some, parents)
+                self._send(some, parents, observed)
             except (ArrayTooBig, QueueFull) as refusal:
                 room = self._room(some)
                 fewer = room if room < len(some) else len(some) // 2
@@ -185,12 +185,12 @@ class Sender:
             size = len(batch) if too_many > len(batch) else (fits + too_many) // 2
         return fits
 
-    def _send(self, batch: list[Action], parents: list[Sheep]) -> None:
+    def _send(self, batch: list[Action], parents: list[Sheep], observed: dict[str, Sheep]) -> None:
         for _ in range(_RESENDS):
             request = self.request(batch, parents=parents)
             request.avoid = self._avoidable(request, wanted_of(batch[0]))
-            intent.write(self.registry, request.ticket, batch)
-            intent.cancel_replaced(self.registry, batch)
+            intent.write(self.registry, request.ticket, observed)
+            intent.cancel_replaced(self.registry, batch, observed)
             check_still_held(self.registry.dir)
             try:
                 receipt: jobs.Receipt | None = self.backend.submit(request)
@@ -200,15 +200,22 @@ class Sender:
                 # A site's wrapper may fail after Slurm has taken the job.
                 is_sure = isinstance(error, QueueFull | ArrayTooBig | Unreachable)
                 if is_sure or not (receipt := self._look_for(request.ticket, [0])):
-                    intent.withdraw(self.registry, request.ticket, batch, error)
+                    intent.withdraw(
+                        self.registry,
+                        request.ticket,
+                        [observed[a.sheep.xp.sig] for a in batch],
+                        error,
+                    )
                     raise
             if receipt:
                 self.sent += batch
                 jobs.write_receipt(self.registry, request.ticket.token, receipt)
-                for sheep in (action.sheep for action in batch):
+                for sheep in (observed[action.sheep.xp.sig] for action in batch):
                     assert sheep.job
                     sheep.job.received(receipt)
-                    sheep.status, sheep.live_ids = State.PENDING, sheep.job.ids
+                    observed[sheep.xp.sig] = replace(
+                        sheep, status=State.PENDING, live_ids=sheep.job.ids
+                    )
                 return
         raise Unreachable(f"{unclear}\nThe job has not appeared. Run this again.")
 
@@ -240,7 +247,7 @@ class Sender:
         return None
 
     def hold(
-        self, batch: Sequence[Action], reason: str, cause: Cause, observed: Mapping[str, Sheep]
+        self, batch: Sequence[Action], reason: str, cause: Cause, observed: dict[str, Sheep]
     ) -> None:
         """Record that these XPs of one batch are WAITING, so that every command can say why."""
         parents = [observed[sig] for sig in parents_of(batch)]
@@ -248,17 +255,18 @@ class Sender:
         refusal = self.refusal if cause is Cause.QUEUE_FULL else ""
 
         def write(position: int) -> None:
-            sheep = batch[position].sheep
-            if not (sheep.job and sheep.job.held == reason and not sheep.job.cancelled):
+            sheep = observed[batch[position].sheep.xp.sig]
+            old = sheep.job
+            if not (old and old.hold and old.hold.reason == reason and old.intent is Intent.RUN):
                 job = jobs.job_of(ticket, position)
-                intent.supersede(
-                    self.registry, sheep, replace(job, held=reason, held_for=cause, refusal=refusal)
+                observed[sheep.xp.sig] = intent.supersede(
+                    self.registry, sheep, replace(job, hold=Hold(reason, cause, refusal))
                 )
 
         check_still_held(self.registry.dir)
         files.overlapped(write, range(len(batch)))
         intent.cancel_replaced(
-            self.registry, [action for action in batch if action.verb is Verb.REPLACE]
+            self.registry, [action for action in batch if action.verb is Verb.REPLACE], observed
         )
 
 

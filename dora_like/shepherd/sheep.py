@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dora_like.registry.causes import Cause
-from dora_like.registry.jobs import Job
+from dora_like.registry.jobs import Intent, Job
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.runtime.xp import XP
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sheep:
     xp: XP
     job: Job | None = None
@@ -53,7 +53,7 @@ class Sheep:
     @property
     def is_under_way(self) -> bool:
         """Return True if its live job has started, even if it is back in the queue for now."""
-        is_leaving = self.job and self.job.cancelled and not self.job.resubmit
+        is_leaving = self.job and self.job.intent is Intent.CANCEL
         return bool(self.live_ids) and not is_leaving and (self.ran or self.status != State.PENDING)
 
     @property

@@ -4,12 +4,13 @@ Its job gives the state. An `xp run` may overrule that, and then its parents may
 """
 
 from dataclasses import replace
+from typing import Any
 
 from dora_like.backends.protocol import JobStatus
 from dora_like.registry import jobs
 from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, deciding
 from dora_like.registry.causes import Cause
-from dora_like.registry.jobs import Job
+from dora_like.registry.jobs import Hold, Intent, Job, SentBy
 from dora_like.registry.states import ENDED, LIVE, RETRYABLE, SUCCEEDED, State
 from dora_like.shepherd.diagnosis import HINTS, Status, diagnosed
 from dora_like.shepherd.facts import Facts, Family
@@ -65,48 +66,54 @@ def final_of(facts: Facts) -> jobs.Final | None:
 
 
 def _with(sheep: Sheep, status: Status) -> Sheep:
-    sheep.status, sheep.reason, sheep.cause, sheep.hint, sheep.stuck = status
-    return sheep
+    return replace(sheep, **_fields_of(status))
+
+
+def _fields_of(status: Status) -> dict[str, Any]:
+    return dict(zip(("status", "reason", "cause", "hint", "stuck"), status, strict=True))
 
 
 def _by_its_job(facts: Facts) -> Sheep:
     job, final = facts.job, facts.final
-    sheep = Sheep(facts.xp, job, last_attempt=facts.last_attempt, damage=facts.damage)
-    sheep.orphans = list(facts.orphans)
+    found: dict[str, Any] = {"job": job, "orphans": list(facts.orphans)}
     if facts.unknown:
-        sheep = _with(sheep, facts.unknown)
-        sheep.current_job_id = job.job_id if job else None
-        sheep.log_pattern = facts.attempts[-1].start.log if facts.attempts else ""
+        found |= _fields_of(facts.unknown)
+        found["current_job_id"] = job.job_id if job else None
+        found["log_pattern"] = facts.attempts[-1].start.log if facts.attempts else ""
     elif final:
-        sheep.status, sheep.reason, sheep.hint = final.state, final.reason, final.hint
-        sheep.cause, sheep.stopped_by = final.cause or Cause.NONE, final.stopped_by
-        sheep.current_job_id, sheep.log_pattern, sheep.rank = final.job_id, final.log, final.rank
-        sheep.ran, sheep.attempts = final.ran, final.attempts
-        sheep.gpu_hours, sheep.failed_gpu_hours = final.gpu_hours, final.failed_gpu_hours
+        found.update(
+            status=final.state, reason=final.reason, hint=final.hint,
+            cause=final.cause or Cause.NONE, stopped_by=final.stopped_by,
+            current_job_id=final.job_id, log_pattern=final.log, rank=final.rank, ran=final.ran,
+            attempts=final.attempts, gpu_hours=final.gpu_hours,
+            failed_gpu_hours=final.failed_gpu_hours,
+        )  # fmt: skip
     elif job:
-        sheep = _with(_with_job_details(sheep, facts, job), _status_of_job(facts, job))
+        found |= _job_details(facts, job) | _fields_of(_status_of_job(facts, job))
     if facts.attempts:
-        sheep.attempts = len(facts.attempts)
-        sheep.gpu_hours, sheep.failed_gpu_hours = _gpu_hours(facts, sheep.status)
-    return sheep
+        hours, failed = _gpu_hours(facts, found.get("status", State.NEW))
+        found.update(attempts=len(facts.attempts), gpu_hours=hours, failed_gpu_hours=failed)
+    return Sheep(facts.xp, last_attempt=facts.last_attempt, damage=facts.damage, **found)
 
 
-def _with_job_details(sheep: Sheep, facts: Facts, job: Job) -> Sheep:
+def _job_details(facts: Facts, job: Job) -> dict[str, Any]:
     live, outcome = facts.live, facts.outcome
-    sheep.ran, sheep.adopted = bool(facts.last), bool(facts.listed) and not job.ids
-    if sheep.adopted:
-        sheep.job = job = replace(job, ids=[one.job_id for one in facts.listed])
-    sheep.live_ids = [one.job_id for one in facts.listed if one.state in LIVE]
-    sheep.current_job_id = live.job_id if live else facts.job_id
-    sheep.log_pattern = facts.log_pattern
+    if adopted := bool(facts.listed) and not job.ids:
+        job = replace(job, ids=[one.job_id for one in facts.listed])
+    live_ids = [one.job_id for one in facts.listed if one.state in LIVE]
+    found: dict[str, Any] = {
+        "job": job, "ran": bool(facts.last), "adopted": adopted, "live_ids": live_ids,
+        "current_job_id": live.job_id if live else facts.job_id, "log_pattern": facts.log_pattern,
+    }  # fmt: skip
     if live:
-        sheep.pending_since = outcome.ended if outcome else job.created
-        sheep.expected_start = live.expected_start
-        if job.cancelled and not job.resubmit and live.cause is not Cause.ENDING:
-            sheep.orphans.append(replace(job, ids=sheep.live_ids))  # The command may have died.
+        found["pending_since"] = outcome.ended if outcome else job.created
+        found["expected_start"] = live.expected_start
+        if job.intent is Intent.CANCEL and live.cause is not Cause.ENDING:
+            # The command may have died before it told the backend.
+            found["orphans"] = [*facts.orphans, replace(job, ids=live_ids)]
     elif outcome:
-        sheep.rank, sheep.stopped_by = outcome.rank or 0, outcome.stopped_by
-    return sheep
+        found.update(rank=outcome.rank or 0, stopped_by=outcome.stopped_by)
+    return found
 
 
 def _status_of_job(facts: Facts, job: Job) -> Status:
@@ -122,7 +129,7 @@ def _status_of_job(facts: Facts, job: Job) -> Status:
 
 
 def _live(facts: Facts, job: Job, live: JobStatus) -> Status:
-    if job.cancelled and not job.resubmit:
+    if job.intent is Intent.CANCEL:
         return Status(live.state, "being cancelled")
     has_one_partition = "," not in str(job.slurm.get("partition"))
     if (live.hopeless or live.limit in job.over) and has_one_partition:
@@ -144,10 +151,10 @@ def _ended(facts: Facts, job: Job) -> Status:
     outcome, said = facts.outcome, _backends_last_word(facts, job)
     if outcome and outcome.is_success:
         return Status(_STATE_OF_END[outcome.end], outcome.reason, outcome.cause)
-    if job.resubmit and (outcome is None or outcome.requeued):
+    if job.intent is Intent.REPLACE and (outcome is None or outcome.requeued):
         return Status(State.WAITING, "its job was cancelled in order to be replaced")
-    if job.cancelled and not job.resubmit:
-        return Status(State.CANCELLED, job.cancelled)
+    if job.intent is Intent.CANCEL:
+        return Status(State.CANCELLED, job.why_cancelled)
     if outcome and not outcome.requeued:
         state = _STATE_OF_END.get(outcome.end, State.FAILED)
         if said and said.state in (State.TIMEOUT, State.OUT_OF_MEMORY):
@@ -156,15 +163,15 @@ def _ended(facts: Facts, job: Job) -> Status:
             state = said.state if outcome.end == "failed" else state
         return Status(state, outcome.reason, outcome.cause)
     if not (facts.was_sent or facts.last or facts.listed):
-        reason = job.held or "its submission was cut short"
-        return Status(State.WAITING, reason, job.held_for, job.refusal if job.held else "")
+        hold = job.hold or Hold("its submission was cut short", Cause.NONE)
+        return Status(State.WAITING, hold.reason, hold.cause, hold.refusal)
     before = f"{outcome.reason}, then " if outcome else ""
     if job.pack and not facts.original:
         why = "" if facts.last else facts.log.refusal or facts.log.error
         reason = before + ": ".join(filter(None, ["its pack's jobs have ended", why]))
         hint = "Run the grid again to submit it."
         return Status(State.WAITING, reason, Cause.PACK_ENDED, hint, stuck=True)
-    if said and said.state is State.COMPLETED and job.token:
+    if said and said.state is State.COMPLETED and job.sent_by is SentBy.XP:
         return Status(State.LOST, before + "its job ended, and left no outcome")
     if said:
         failed = said.reason or "its job failed", said.cause or Cause.JOB_FAILED
@@ -176,7 +183,7 @@ def _ended(facts: Facts, job: Job) -> Status:
 
 
 def _backends_last_word(facts: Facts, job: Job) -> JobStatus | None:
-    if job.token:
+    if job.sent_by is SentBy.XP:
         ours = [one for one in facts.listed if one.job_id == facts.job_id]
     else:  # Dora's follow-ups leave no attempts to tell them by.
         ours = [one for one in facts.listed if one.state is not State.CANCELLED]
@@ -195,7 +202,7 @@ def _explained(status: Status, facts: Facts, job: Job) -> Status:
         status = Status(status.state, reason, Cause.DISK_FULL)
     rank = facts.outcome.rank or 0 if facts.outcome else 0
     status = diagnosed(status, facts.log, rank, ran=bool(facts.last))
-    if facts.registry_was_moved and not (facts.has_last_word or job.cancelled):
+    if facts.registry_was_moved and not facts.has_last_word and job.intent is Intent.RUN:
         reason = f"the registry was moved from {job.registry} before the job had ended"
         hint = "Submit with --retry, and it goes on from its last checkpoint."
         return Status(status.state, reason, hint=hint)
@@ -272,7 +279,7 @@ def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:
         return replace(sheep, reason=reason, out_of_date=True)
     # A pack's jobs pass such a child over. Any other job leaves the queue after its parent's.
     if sheep.status is State.PENDING and family.broken and (job.pack or looks_ahead):
-        sheep.status = State.WAITING
+        sheep = replace(sheep, status=State.WAITING)
     if sheep.status is State.PENDING:  # It queues only once it is free to start.
         is_free = job.backend == "local" and not family.unfinished  # Its queue cannot tell.
         if sheep.cause is Cause.DEPENDENCY and is_free:
@@ -281,7 +288,7 @@ def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:
         return replace(sheep, pending_since=since, stuck=sheep.stuck or family.hopeless)
     # A child whose job died with its parent's is WAITING, not failed.
     late = family.broken or family.jobless
-    never_started = sheep.status in RETRYABLE and not sheep.ran and not job.cancelled
+    never_started = sheep.status in RETRYABLE and not sheep.ran and job.intent is Intent.RUN
     died_with_them = never_started and bool(late or family.rerun)
     if not (died_with_them or sheep.status is State.WAITING):
         return sheep

@@ -8,6 +8,7 @@ from typing import Any
 from dora_like.graphs import once_each
 from dora_like.process import machine
 from dora_like.registry import jobs
+from dora_like.registry.jobs import Assignment
 from dora_like.registry.store import Registry
 from dora_like.shepherd.plan import Entry, Feed, Wanted
 from dora_like.shepherd.sheep import Sheep
@@ -55,6 +56,7 @@ def new_ticket(
     )
     if pack := members[0].pack:
         feed = members[0].feed or Feed("")
+        ticket.assignment = Assignment.SHARED
         ticket.pack, ticket.search = vars(pack), feed.search
         ticket.pack_size = min(pack.size(len(xps) + feed.left), most_jobs)
         _give_each_its_parents(ticket, members)

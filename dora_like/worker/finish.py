@@ -13,6 +13,7 @@ from dora_like.registry import stacks
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import Cause
 from dora_like.registry.files import DamagedFile
+from dora_like.registry.jobs import Intent
 from dora_like.worker import on_done, remedies
 from dora_like.worker.job import RunningJob
 
@@ -94,6 +95,6 @@ def gather(
         record = job.current_job()
         if record is None:
             evidence.cancelled = "replaced by a newer job"
-        elif not record.resubmit:
-            evidence.cancelled = record.cancelled
+        elif record.intent is Intent.CANCEL:
+            evidence.cancelled = record.why_cancelled
     return evidence

@@ -18,7 +18,7 @@ from dora_like.registry.attempts import (
     read_attempts,
 )
 from dora_like.registry.dora_jobs import read_dora_job
-from dora_like.registry.jobs import Job, Ticket, read_job
+from dora_like.registry.jobs import Intent, Job, Ticket, read_job
 from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -91,8 +91,8 @@ class RunningJob:
         record = self.current_job()
         if record is None:
             raise XPError(f"a newer job has taken its place for XP {self.sig}.")
-        if record.cancelled and not record.resubmit:
-            raise XPError(f"it was cancelled ({record.cancelled}).")
+        if record.intent is Intent.CANCEL:
+            raise XPError(f"it was cancelled ({record.why_cancelled}).")
         attempts = self.attempts() if attempts is None else attempts
         since = [attempt for attempt in attempts if attempt.number > record.attempts_before]
         if have_completed(since, self.excluded):

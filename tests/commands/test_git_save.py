@@ -120,7 +120,7 @@ def test_a_monitor_that_has_only_cancelled_so_far_sends_a_waiting_xp_with_a_snap
     project.wait_for(late["sig"], "CANCELLED")
     # What a command leaves behind if it is killed as it replaces a pending job.
     path = project.outputs / "xps" / waiting["sig"] / ".xp/job.json"
-    job = {**json.loads(path.read_text()), "cancelled": "time: 9 -> 8", "resubmit": True}
+    job = {**json.loads(path.read_text()), "why_cancelled": "time: 9 -> 8", "intent": "replace"}
     path.with_name("new").write_text(json.dumps(job))
     path.with_name("new").rename(path)
     ask_to_cancel(project.outputs / "tickets" / job["token"], "request", [0], True)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,7 +8,7 @@ from dora_like import XP, DoraConfig, Sheep, SlurmConfig, State, SubmitRules, XP
 from dora_like.early_stop.rungs import StopRule
 from dora_like.grid.cost import most_gpu_hours
 from dora_like.registry.causes import Cause
-from dora_like.registry.jobs import Job
+from dora_like.registry.jobs import Intent, Job
 from dora_like.registry.states import LIVE
 from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide, plan
 
@@ -74,13 +76,13 @@ def test_a_job_pending_for_too_long_is_given_up_unless_it_waits_for_a_parent():
     asked = Wanted(one.xp, SlurmConfig(gpus=2, max_pending=1))
     assert decide(one, asked, SubmitRules(), now=1059).verb is Verb.KEEP
     assert decide(one, asked, SubmitRules(), now=1061).verb is Verb.CANCEL
-    one.cause = Cause.DEPENDENCY
+    one = replace(one, cause=Cause.DEPENDENCY)
     assert decide(one, asked, SubmitRules(), now=1061).verb is Verb.KEEP
 
 
 def test_retry_covers_a_job_that_is_still_being_cancelled():
     one = sheep(State.RUNNING)
-    one.job.cancelled = "cancelled with xp"
+    one.job.intent = Intent.CANCEL
     assert decide(one, wanted(one), SubmitRules()).verb is Verb.KEEP
     assert decide(one, wanted(one), SubmitRules(retry=True)).verb is Verb.REPLACE
 

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from dora_like import XP, DoraConfig, State
 from dora_like.backends.protocol import JobStatus
+from dora_like.registry import format1
 from dora_like.registry.attempts import Attempt, Outcome, Start
 from dora_like.registry.causes import Cause
-from dora_like.registry.jobs import Final, Job
+from dora_like.registry.jobs import Final, Intent, Job
 from dora_like.registry.states import LIVE, SUCCEEDED
 from dora_like.shepherd.facts import Facts
 from dora_like.shepherd.state import final_of, state_of
@@ -27,9 +28,8 @@ outcomes = st.builds(
 @st.composite
 def any_facts(draw):
     job = Job("t", None, "slurm", "u", "h", "c", 0, {}, ids=["1"])
-    job.cancelled, job.resubmit = draw(
-        st.sampled_from([("", False), ("by us", False), ("x", True)])
-    )
+    job.intent = draw(st.sampled_from(Intent))
+    job.why_cancelled = "" if job.intent is Intent.RUN else "by us"
     start = Start("h", 1, "", [], {}, 0, gpus=1, token="t", job_id="1")
     ended = draw(st.lists(st.none() | outcomes, max_size=3))
     attempts = [Attempt(f"attempts/{n}", start, outcome) for n, outcome in enumerate(ended, 1)]
@@ -68,4 +68,6 @@ def test_records_of_the_first_release_get_their_values_from_their_words():
     assert final.stopped_by == Outcome("stopped", reason).stopped_by == [rule]
     held = {"the queue takes no more of your jobs": "queue_full", "parent 0a is FAILED": "parent"}
     for words, cause in held.items():
-        assert Job("t", None, "slurm", "u", "h", "c", 0, {}, held=words).held_for is Cause(cause)
+        record = {"token": "t", "held": words}
+        format1.upgrade(record, "xps/0a/.xp/job.json")
+        assert record["hold"] == {"reason": words, "cause": Cause(cause), "refusal": ""}

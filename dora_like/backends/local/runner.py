@@ -10,6 +10,8 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
+
 from dora_like import env
 from dora_like.backends import signal_lead
 from dora_like.backends.local import REQUEUE_STATUS, slots
@@ -180,7 +182,7 @@ def main(ticket_path: str) -> None:
     if os.fork():
         os.close(writable)
         os._exit(0 if os.read(readable, 1) else 1)
-    runner = Runner(ticket, [Job(**reference) for reference in json.loads(after)])
+    runner = Runner(ticket, [msgspec.convert(reference, Job) for reference in json.loads(after)])
     runner.publish()
     log = os.open(f"{ticket.logs}/queue.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)

@@ -8,7 +8,7 @@ from dora_like.backends.protocol import (
     JobStatus,
 )
 from dora_like.backends.slurm import parse
-from dora_like.registry.jobs import TOKEN, Job
+from dora_like.registry.jobs import TOKEN, Job, SentBy
 
 _WORD = re.compile(r"[0-9a-zA-Z]{16,}")
 
@@ -23,7 +23,7 @@ def rows_of(jobs: list[Job], output: str) -> list[list[JobStatus]]:
         by_id.setdefault(seen.job_id, {})[name] = seen
 
     def rows(job: Job) -> list[JobStatus]:
-        if job.token:
+        if job.sent_by is SentBy.XP:
             found = ours.get((job.token, job.index), {}).values()
             return sorted(found, key=lambda seen: int(seen.job_id.partition("_")[0]))
         chain = (

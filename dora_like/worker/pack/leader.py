@@ -20,7 +20,7 @@ from dora_like.process.tracebacks import one_line, show_error
 from dora_like.process.wake_ups import signals_to_pipe
 from dora_like.registry import files, packs
 from dora_like.registry.attempts import Attempt
-from dora_like.registry.jobs import Ticket
+from dora_like.registry.jobs import Intent, Ticket
 from dora_like.runtime import stop
 from dora_like.worker import remedies
 from dora_like.worker.job import RunningJob, provenance
@@ -238,6 +238,6 @@ class _Leader:
                 return
             for pid, one in self._running.items():
                 record = one.job.current_job()
-                if record is None or (record.cancelled and not record.resubmit):
+                if record is None or record.intent is Intent.CANCEL:
                     os.kill(pid, signal.SIGUSR2 if self._step else signal.SIGTERM)
             self._news = news
