@@ -9,9 +9,8 @@ from typing import Any
 
 from dora_like import console, distrib
 from dora_like.process import machine
-from dora_like.process.handlers import OwnHandler
+from dora_like.process.signals import OwnHandler, do_nothing
 from dora_like.process.tracebacks import one_line
-from dora_like.process.wake_ups import do_nothing
 from dora_like.registry.attempts import Report
 from dora_like.registry.causes import Cause, CausedError, cause_in, cause_of_status
 from dora_like.runtime import stop

@@ -18,7 +18,7 @@ import msgspec
 
 from dora_like.attempt.program import report_of_status
 from dora_like.process import children, machine, usage
-from dora_like.process.wake_ups import do_nothing, signals_to_pipe
+from dora_like.process.signals import do_nothing, signals_to_pipe
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
 

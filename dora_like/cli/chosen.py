@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from dora_like.errors import XPError
 from dora_like.programs.command.line import CommandLine, checked
-from dora_like.programs.command.main import main_for
 from dora_like.programs.command.overriding import overridden
+from dora_like.programs.command.schema import main_for
 from dora_like.programs.location import NoProject
 from dora_like.programs.main import DecoratedMain
 from dora_like.programs.project import Project

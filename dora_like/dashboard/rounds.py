@@ -13,7 +13,7 @@ from functools import partial
 from dora_like.backends.protocol import Backend, Unreachable
 from dora_like.dashboard.progress import Standing, standing_of
 from dora_like.errors import XPError
-from dora_like.registry import declarations, grids, records
+from dora_like.registry import grids, records
 from dora_like.registry.history import History
 from dora_like.registry.states import LIVE, SUCCEEDED, State
 from dora_like.registry.store import Registry
@@ -47,7 +47,10 @@ class _FilesOnly(Observer):
 def preview(registry: Registry, count: int) -> Reading:
     """The first XPs, as far as their own files tell."""
     sigs = registry.sigs()
-    declared, read_config = declarations.read(registry), partial(records.read_config, registry)
+    declared, read_config = (
+        records.read_declarations(registry),
+        partial(records.read_config, registry),
+    )
     xps = [entries.read_any_xp(registry, sig)[0] for sig in sigs[:count]]
     shared, found = (declared, read_config, Catalog(registry)), {}
     for sheep in _FilesOnly(registry).observe(xps):

@@ -9,7 +9,7 @@ from dora_like.errors import XPError
 from dora_like.identity.lookup import Lookup
 from dora_like.programs.command import files
 from dora_like.programs.command.line import CommandLine, checked
-from dora_like.programs.command.main import main_for
+from dora_like.programs.command.schema import main_for
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry.states import State
 from dora_like.runtime.xp import COMMAND, XP

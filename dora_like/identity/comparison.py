@@ -1,18 +1,25 @@
-"""How today's config departs from the one that an XP ran with, and what is recorded. No I/O."""
+"""How today's config departs from the one that an XP ran with, and so which XP some arguments are.
+
+Nothing here does I/O. docs/identity.md explains the decisions.
+"""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from dora_like.identity.schema import Description
-from dora_like.identity.signature import digest
+from dora_like.identity.secrets import HIDDEN, Secrets, holds_hidden, names_a_secret
+from dora_like.identity.signature import delta_text, digest
 from dora_like.identity.sources import same_code
-from dora_like.registry.declarations import Declarations
-from dora_like.registry.records import Config, Record
+from dora_like.registry.records import Config, Declarations, Record
 from dora_like.runtime.xp import EXTENDS
 
 Changes = dict[str, tuple[Any, Any]]  # Old value, new value.
+_NO_KNOWN_SECRETS = Secrets()
+
+_FORK_DIGITS = 4
 
 
 @dataclass
@@ -292,3 +299,152 @@ def _only_resolved(values: dict[str, Any], resolved: dict[str, Any]) -> dict[str
     if resolved is values:
         return {}
     return {k: new for k, new in resolved.items() if new is not values[k] and new != values[k]}
+
+
+def with_todays_secrets(
+    config: Config, today: Description, new_name: Callable[[str], str]
+) -> Config:
+    """Return the recorded config with today's value wherever the two differ only in a secret."""
+
+    def is_same(key: str, old: Any, new: Any) -> bool:
+        is_default = key not in today.named
+        if key in today.secret and (old is None or (is_default and _fits(new or HIDDEN, old))):
+            return True
+        if not is_default and key in dict(today.delta):
+            return False
+        # An earlier release may have recorded it in clear, and it may be unset or elsewhere now.
+        pattern = HIDDEN if old is None and names_a_secret(key) else old
+        pattern = _NO_KNOWN_SECRETS.value(key, pattern) if is_default else pattern
+        return holds_hidden(pattern) and (new in (None, "") or _fits(pattern, new))
+
+    return _with_todays(config, today, new_name, is_same)
+
+
+def without_secret_defaults(
+    config: Config, today: Description, new_name: Callable[[str], str]
+) -> Config:
+    """Return an XP's config without the secret defaults that an earlier release recorded."""
+
+    def is_same(key: str, old: Any, new: Any) -> bool:
+        is_hidden = key in today.secret and key not in today.named
+        return is_hidden and (old is None or _fits(new or HIDDEN, old))
+
+    return _with_todays(config, today, new_name, is_same)
+
+
+def _with_todays(
+    config: Config,
+    today: Description,
+    new_name: Callable[[str], str],
+    is_same: Callable[[str, Any, Any], bool],
+) -> Config:
+    def updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        differing = ((key, new_name(key)) for key in old if new.get(key, ...) != old[key])
+        changes = {
+            key: new[name]
+            for key, name in differing
+            if name in new and is_same(name, old[key], new[name])
+        }
+        return {**old, **changes} if changes else old
+
+    return replace(
+        config,
+        values=updated(config.values, today.config),
+        resolved=updated(config.resolved, today.resolved),
+        later=updated(config.later, today.config),
+        local=updated(config.local, today.config),
+        removed=updated(config.removed, today.config),
+    )
+
+
+def _fits(pattern: Any, value: Any) -> bool:
+    """Return True if some secrets in place of each HIDDEN would give this value."""
+    if pattern == HIDDEN:
+        return True
+    if isinstance(pattern, list) and isinstance(value, list):
+        return len(pattern) == len(value) and all(map(_fits, pattern, value))
+    if isinstance(pattern, dict) and isinstance(value, dict):
+        return pattern.keys() == value.keys() and all(_fits(pattern[k], value[k]) for k in value)
+    if isinstance(pattern, str) and isinstance(value, str):
+        return bool(re.fullmatch(".*".join(map(re.escape, pattern.split(HIDDEN))), value, re.S))
+    return bool(pattern == value)
+
+
+@dataclass
+class Candidate:
+    """An XP that these arguments may mean. `was_theirs` if they have led to it before."""
+
+    sig: str
+    record: Record
+    difference: Difference
+    was_theirs: bool
+    has_run: bool = False  # Known only where several agree.
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether only the user can say that it is their XP, or that it is not."""
+        found = self.difference
+        if found.agrees or found.contradicted:
+            return False
+        return self.was_theirs or not (found.drifted or found.regrouped)
+
+    def drift(self, request: Request) -> str:
+        """What a choice is remembered under: those arguments, and those changes."""
+        found = self.difference
+        others = [found.regrouped, found.unproven, found.exchanged and found.exchange]
+        changes = [sorted(found.drifted.items()), *filter(None, others)]
+        return digest(json.dumps([request.arguments, *changes]))
+
+
+@dataclass
+class Decision:
+    step: Literal["same", "drift", "keep", "accept", "twin", "fork", "new"]
+    sig: str
+    # The XP that was compared: the one found, or the one that a twin or a fork leaves behind.
+    candidate: Candidate | None = None
+
+
+def decide(
+    request: Request,
+    sig: str,
+    candidates: Sequence[Candidate],
+    *,
+    on_drift: str | None,
+    find_twin: Callable[[], str | None],
+    is_taken: Callable[[str], bool],
+) -> Decision:
+    """`sig` is the hash of the delta. Of `candidates`, the grid's is first, then the newest."""
+    drifted = [candidate for candidate in candidates if candidate.is_in_doubt]
+    chosen = {each.record.choices.get(each.drift(request)): each for each in reversed(drifted)}
+    if "keep" in chosen and on_drift in (None, "keep"):
+        return Decision("keep", chosen["keep"].sig, chosen["keep"])
+    agreeing = [candidate for candidate in candidates if candidate.difference.agrees]
+    left = drifted[0] if drifted and "fork" not in chosen else None
+    if agreeing and not any(request.arguments in each.record.arguments for each in agreeing):
+        # That other arguments have registered today's config does not say that theirs is to go.
+        left = left and next((c for c in drifted if request.arguments in c.record.arguments), None)
+    elif agreeing:
+        left = None
+    best = max(agreeing, key=lambda candidate: candidate.has_run, default=None)
+    if best and not left:
+        return Decision("same", best.sig, best)
+    if left and on_drift is None:
+        return Decision("drift", left.sig, left)
+    if left and on_drift in ("keep", "accept"):
+        return Decision("keep" if on_drift == "keep" else "accept", left.sig, left)
+    if twin := best.sig if best else find_twin():
+        return Decision("twin", twin, left)
+    if is_taken(sig):
+        return Decision("fork", _free(request, sig, is_taken), left)
+    return Decision("new", sig, left)
+
+
+def longest(request: Request, sig: str) -> str:
+    """A fork's digits come from its config, so that every registry gives it the same ones."""
+    return sig + digest(delta_text(request.description.delta) + request.config)
+
+
+def _free(request: Request, sig: str, is_taken: Callable[[str], bool]) -> str:
+    digits = longest(request, sig)
+    longer = (digits[:count] for count in range(len(sig), len(digits) + 1, _FORK_DIGITS))
+    return next(each for each in longer if not is_taken(each))

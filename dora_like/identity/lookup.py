@@ -8,18 +8,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dora_like import console
 from dora_like.conf import DRIFT_CHOICES
 from dora_like.errors import UsageError, XPError
-from dora_like.identity import comparison, matching, messages
-from dora_like.identity.comparison import Difference, Request
-from dora_like.identity.matching import Candidate, Decision
+from dora_like.identity import comparison, messages
+from dora_like.identity.comparison import Candidate, Decision, Difference, Request
 from dora_like.identity.recorded import Recorded, RunnableXP
-from dora_like.identity.relatives import Relatives
 from dora_like.identity.schema import Description
 from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text, digest, signature
-from dora_like.identity.staged_records import StagedRecords
-from dora_like.registry import declarations, files, records
+from dora_like.identity.staged_records import Relatives, StagedRecords
+from dora_like.registry import files, records
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.store import SIGNATURE
 from dora_like.runtime.xp import XP
@@ -86,16 +83,16 @@ class Lookup:
         return self._staged
 
     @property
-    def declared(self) -> declarations.Declarations:
+    def declared(self) -> records.Declarations:
         return self._recorded.setting.declared
 
     @property
     def program(self) -> str:
         return self._recorded.program.name
 
-    def all_declared(self) -> declarations.Stored:
+    def all_declared(self) -> records.AllDeclarations:
         """Every program's, as they will be once this lookup is committed."""
-        stored = declarations.read(self.staged.registry)
+        stored = records.read_declarations(self.staged.registry)
         for one in self._programs:
             if not one.registry().dora.share_xps_with:
                 stored.programs[one.setting.program.partition(":")[0]] = one.for_queries
@@ -191,7 +188,7 @@ class Lookup:
         sig = description.sig or digest(delta)[:SIGNATURE_DIGITS]
         candidates = self._candidates(request, sig, delta, previous)
         resolved = request.resolved()
-        decision = matching.decide(
+        decision = comparison.decide(
             request,
             sig,
             candidates,
@@ -372,8 +369,8 @@ class Lookup:
         self.created.difference_update(stale, lost)
         for sig in sigs:
             staged.forget(sig)
-        for message in messages.summary(said):
-            console.say(message, "note: ")
+        if any(said.values()):
+            messages.say_notes(said)
 
     def _after_rivals(self, sigs: set[str]) -> "Lookup":
         again = Lookup(self._recorded, self.on_drift, self._previous)

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
-from dora_like.console import plural
-from dora_like.identity.comparison import Difference
-from dora_like.identity.matching import Candidate
+from dora_like.console import plural, say
+from dora_like.identity.comparison import Candidate, Difference
 from dora_like.identity.signature import SIGNATURE_DIGITS
 from dora_like.registry import files, records
 from dora_like.registry.store import Registry
@@ -165,7 +164,7 @@ def damage(registry: Registry, sig: str, error: files.DamagedFile) -> str:
 
 
 def summary(notes_by_sig: Mapping[str, Sequence[str]]) -> list[str]:
-    """Each note once, with the XPs that it is about."""
+    """Return each note once, with the XPs that it is about."""
     sigs_by_note: dict[str, list[str]] = {}
     for sig, notes in notes_by_sig.items():
         for note in dict.fromkeys(notes):
@@ -174,3 +173,8 @@ def summary(notes_by_sig: Mapping[str, Sequence[str]]) -> list[str]:
     if len(lines) > 4 * _SHOWN:
         lines[3 * _SHOWN :] = [f"and {len(lines) - 3 * _SHOWN:,} more notes like these."]
     return lines
+
+
+def say_notes(notes_by_sig: Mapping[str, Sequence[str]]) -> None:
+    for line in summary(notes_by_sig):
+        say(line, "note: ")

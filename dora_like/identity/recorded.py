@@ -7,20 +7,22 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from dora_like import console, env, hooks
+from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.identity import comparison, matching, messages, secret_defaults
+from dora_like.identity import comparison, messages
 from dora_like.identity.comparison import Difference, Request, Setting
-from dora_like.identity.hydra_snapshot import read_group_choices, read_hydra_config
-from dora_like.identity.programs import Program
 from dora_like.identity.schema import Description, Schema
-from dora_like.identity.secret_defaults import SecretDefaults, holds_hidden
+from dora_like.identity.secrets import SecretDefaults, holds_hidden
 from dora_like.identity.sharing import public_argv
 from dora_like.identity.signature import jsonable, signature
-from dora_like.identity.sources import Sources, same_code
+from dora_like.identity.sources import Program, Sources, same_code
 from dora_like.identity.staged_records import StagedRecords
+from dora_like.identity.unrecorded import read_group_choices, read_hydra_config
 from dora_like.process.ranks import rank
-from dora_like.registry import declarations, files, records
+from dora_like.registry import files, records
 from dora_like.registry.attempts import own_attempt, read_attempts
+from dora_like.registry.records import Declarations
+from dora_like.registry.rows import flatten
 from dora_like.registry.store import Registry
 from dora_like.registry.work import has_work
 from dora_like.runtime import link
@@ -45,7 +47,7 @@ class Recorded:
 
     @cached_property
     def _defaults(self) -> SecretDefaults:
-        return secret_defaults.of_the_environment()
+        return SecretDefaults.of_the_environment()
 
     @cached_property
     def _was_sent(self) -> bool:
@@ -59,7 +61,7 @@ class Recorded:
     @cached_property
     def setting(self) -> Setting:
         dora, program = self._schema.dora, self.program
-        declared = declarations.of_settings(dora)
+        declared = _declarations_of(dora)
         declared.added = jsonable(declared.added)
         return Setting(
             declared, dora.is_excluded, self._sources.helper_of, program.name, program.file
@@ -75,13 +77,13 @@ class Recorded:
         return Registry(self._schema.dora)
 
     @property
-    def for_queries(self) -> declarations.Declarations:
+    def for_queries(self) -> Declarations:
         """A table must not split XPs by a key that only the older ones have on record."""
         return replace(self.setting.declared, excluded=list(self._schema.dora.exclude))
 
     def store_declarations(self) -> None:
         if not self._schema.dora.share_xps_with:
-            declarations.store(self.registry(), self.setting.program, self.for_queries)
+            records.store_declarations(self.registry(), self.setting.program, self.for_queries)
 
     def request(self, argv: Sequence[str], extends: str = "") -> Request:
         if self._was_sent:
@@ -132,7 +134,7 @@ class Recorded:
     def _config(self, staged: StagedRecords, sig: str, request: Request) -> records.Config:
         """Return the recorded config, in which a secret is never another than today's."""
         new_name = self.setting.declared.new_name
-        return secret_defaults.as_today(staged.config(sig), request.description, new_name)
+        return comparison.with_todays_secrets(staged.config(sig), request.description, new_name)
 
     def without_secrets(
         self, staged: StagedRecords, sig: str, record: records.Record, request: Request
@@ -145,7 +147,7 @@ class Recorded:
         if not (has_its_delta or request.arguments in record.arguments):
             return record
         config = staged.config(sig)
-        new = secret_defaults.cleaned(config, today, self.setting.declared.new_name)
+        new = comparison.without_secret_defaults(config, today, self.setting.declared.new_name)
         if has_its_delta:
             new = replace(new, delta=list(today.delta))
         if new.encode() != config.encode():
@@ -216,7 +218,7 @@ class Recorded:
                 if key in last_run and comparison.same(last_run[key], today[key])
             }
             new_name = self.setting.declared.new_name
-            config = secret_defaults.cleaned(config, request.description, new_name)
+            config = comparison.without_secret_defaults(config, request.description, new_name)
         record = comparison.for_config(replace(record, code=""), config)
         staged.stage(sig, record, config.encode())
         return record
@@ -366,7 +368,7 @@ class Recorded:
             return None
         request = self.request(shared.read_argv(dora, sig))
         short = request.description.sig or signature(request.description.delta)
-        if not (sig.startswith(short) and matching.longest(request, short).startswith(sig)):
+        if not (sig.startswith(short) and comparison.longest(request, short).startswith(sig)):
             raise XPError(
                 f"the shared entry {shared.entry_path(dora, sig)} does not match its signature: "
                 f"its arguments give {short} here. Check that you and its owner have the same "
@@ -418,5 +420,20 @@ def _write_if_possible(staged: StagedRecords, sig: str) -> None:
     with suppress(files.CannotWrite), staged.registry.lock():
         if not staged.overtaken([sig]):
             staged.write([sig])
-            for message in messages.summary({sig: staged.changes[sig].notes}):
-                console.say(message, "note: ")
+            messages.say_notes({sig: staged.changes[sig].notes})
+
+
+def _declarations_of(dora: DoraConfig) -> Declarations:
+    for old, new in dora.renamed.items():
+        if not (isinstance(old, str) and isinstance(new, str) and old and new and old != new):
+            raise XPError(f"`renamed` takes old and new dotted keys, not {old!r}: {new!r}.")
+    added = flatten(dora.added) if dora.added else {}
+    for key, value in added.items():
+        if value == "OLD_VALUE":
+            problem = f"in `added`, replace OLD_VALUE with the {key} that the old runs amount to."
+            raise XPError(problem)
+    declared = Declarations({}, dict(dora.renamed))
+    for old in declared.renamed:
+        declared.new_name(old)
+    declared.added = declared.translated(added)
+    return declared

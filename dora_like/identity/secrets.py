@@ -1,9 +1,12 @@
-"""What a secret is, and how it is taken out of a value or a text.
+"""What a secret is, and how it is kept out of a value, a text and an XP's records.
 
 There is one rule. A value is a secret by the name that it stands under, or as the part of a URL
 that grants access. That name may be a variable's, an argument's, a key of a dict, or the left of
 `name=value` in a longer text. A secret that has been seen once is then known wherever else it
 appears. docs/identity.md has the rule as a table.
+
+A record holds a default with HIDDEN in place of its secrets. That value is only ever compared, as
+a pattern, so a rotated secret is no drift. The program gets its own from the code or environment.
 """
 
 import json
@@ -11,13 +14,20 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from itertools import compress
+from operator import is_not
+from typing import Any, NamedTuple
+
+from dora_like.identity.schema import Description
+from dora_like.identity.signature import signature
 
 HIDDEN = "<hidden>"
 SHORTEST = 8  # A shorter text could be part of an ordinary one by chance.
 _SHORTEST_END = 4  # What is left of a secret where a text was cut says little if it is shorter.
+_NUMBERS = (float, bool)  # An int may be a password of digits.
 
 _SURE_ENDINGS = ("secret", "password", "passwd", "passphrase", "apikey", "accesskey", "secretkey")
 # These words also name ordinary things, so the word before them decides, or else the value.
@@ -52,18 +62,6 @@ _NAME_IN_A_TEXT = re.compile(
 _VALUE_IN_A_TEXT = re.compile(r"""\\?(['"])((?:\\.|[^\\\n])*?)\\?\1|([^\s,;&'")\]}]+)""")
 _GROUP_IN_A_TEXT = re.compile(r"[\[{][^\]}]{0,4000}")
 _ITEM = re.compile(r"""[^\s,:'"\\\[{]+""")
-
-# Editors and people name a copy by adding to both ends, as in `..env.swp` or `prod.env.old`.
-_PRIVATE_NAME = re.compile(
-    r"""(?ix) (?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)
-    (?: \.env[._-].*
-      | (?!.*\.(?:pub|ya?ml|json|toml)$)
-        (?: .*\.(?:env|envrc|netrc|pgpass|p12|pfx|ppk) | [.\#]*id_(?:[rd]sa|ecdsa|ed25519) )
-        (?: [._~\#\ (-].* )? )"""
-)
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\[rn])+[\w+/-]")
-_LARGEST_KEY_FILE = 1 << 16
-_CODE = (".py", ".ipynb", ".sh", ".md", ".rst")
 
 Span = tuple[int, int]
 
@@ -325,19 +323,120 @@ def _replaced(text: str, spans: list[Span]) -> str:
     return "".join([*parts, text[done:]]) if parts else text
 
 
-def is_private_name(path: str) -> bool:
-    """Return True if the file's name is that of a `.env`, a usual file of keys, or their copy."""
-    return bool(_PRIVATE_NAME.fullmatch(os.path.basename(path))) and not path.endswith(_CODE)
+class _Found(NamedTuple):
+    """Holds what each value with a secret becomes, as it is written and once it is resolved."""
+
+    secrets: Secrets
+    raw: dict[str, Any]
+    final: dict[str, Any]
 
 
-def is_private_file(path: str) -> bool:
-    """Return True for a `.env` or a private key. A key's file may have any name."""
-    if os.path.islink(path) or path.endswith(_CODE):
-        return False
-    with suppress(OSError):
-        if is_private_name(path):
-            return os.path.isfile(path)
-        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_KEY_FILE:
-            with open(path, "rb") as file:
-                return bool(_PRIVATE_KEY.search(file.read()))
-    return False
+class SecretDefaults:
+    """Hides the secrets in many descriptions. They mostly share their values, which are judged
+    once, so that a large grid does not pay for each key of each XP."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self.secrets = secrets
+        self._plain: dict[str, Any] = {}  # The last value of each key that held no secret.
+        self._wider: dict[frozenset[str], SecretDefaults] = {}
+        self._last: tuple[list[Any], _Found | None] = [], None
+
+    @staticmethod
+    def of_the_environment() -> "SecretDefaults":
+        """It is kept while the variables stay, since a grid may look up thousands of XPs."""
+        return _for_secrets(Secrets.of_the_environment())
+
+    def without(self, description: Description) -> Description:
+        """Return the description as it is recorded. What the arguments changed stays as typed."""
+        config, resolved, named = description.config, description.resolved, description.named
+        # The XPs of a grid mostly differ in their arguments alone, and comparing is quick.
+        gaps = dict.fromkeys(named)
+        defaults = [config | gaps, None if resolved is config else resolved | gaps]
+        typed = self.changes({key: resolved[key] for key in named} | description.excluded)
+        typed_secrets = [(key, resolved.get(key), description.excluded.get(key)) for key in typed]
+        last, found = self._last
+        if found is None or last != [defaults, typed_secrets]:
+            found = self._find(description)
+            self._last = [defaults, typed_secrets], found
+        return _rewritten(description, found) if found.raw or found.final else description
+
+    def _find(self, today: Description) -> _Found:
+        raw = self.changes(today.config)
+        final = raw if today.resolved is today.config else self.changes(today.resolved)
+        # Another default may hold one of these secrets, under a name that says nothing.
+        held = {key: today.resolved[key] for key in final} | {k: today.config[k] for k in raw}
+        wider = self.knowing(today.excluded).knowing(held)
+        return _Found(self.secrets, raw, final) if wider is self else wider._find(today)
+
+    def knowing(self, values: Mapping[str, Any]) -> "SecretDefaults":
+        """Return one that also knows the secrets in these values."""
+        secrets = self.secrets.with_those_in((key, values[key]) for key in self.changes(values))
+        if secrets is self.secrets:
+            return self
+        if secrets.known not in self._wider:
+            self._wider[secrets.known] = SecretDefaults(secrets)
+        return self._wider[secrets.known]
+
+    def as_recorded(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what a record holds in place of each of these defaults that has a secret."""
+        changes = self.knowing(values).changes(values)
+        return {key: _as_recorded(key, new) for key, new in changes.items()}
+
+    def blanked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return recorded values for a table. A whole secret is None, as an unset one is, so that
+        XPs do not differ by the release or the machine that recorded them."""
+        changes = self.knowing(values).changes(values)
+        return {key: None if v == HIDDEN else v for key, v in {**values, **changes}.items()}
+
+    def changes(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what each value that holds a secret becomes. Threads may call it together."""
+        plain, found = self._plain, {}
+        for key in list(compress(values, map(is_not, values.values(), map(plain.get, values)))):
+            value = values[key]
+            is_plain = type(value) in _NUMBERS or value == plain.get(key)
+            if is_plain or (new := self.secrets.value(key, value)) == value:
+                plain[key] = value
+            else:
+                found[key] = new
+        return found
+
+
+def _rewritten(today: Description, found: _Found) -> Description:
+    secrets, raw, final = found
+
+    def hidden(key: str, value: Any) -> Any:
+        is_typed = key in today.groups or any(name.startswith(f"{key}.") for name in today.named)
+        new = value if is_typed else secrets.value(key, value)
+        return value if new == value else _as_recorded(key, new)
+
+    def with_changes(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        defaults = changes.keys() - today.named
+        return {**values, **{key: _as_recorded(key, changes[key]) for key in defaults}}
+
+    # A delta can hold a default: a subcommand's does, as in Dora.
+    delta = [
+        (key, value if key in today.named else hidden(key, value)) for key, value in today.delta
+    ]
+    config, keys = with_changes(today.config, raw), frozenset({*raw, *final})
+    return replace(
+        today,
+        config=config,
+        resolved=config if final is raw else with_changes(today.resolved, final),
+        delta=delta,
+        sig=today.sig or (signature(today.delta) if delta != today.delta else ""),
+        objects={k: v for k, v in today.objects.items() if k in today.named or k not in keys},
+        secret=keys,
+    )
+
+
+_for_secrets = lru_cache(maxsize=1)(SecretDefaults)
+
+
+def _as_recorded(key: str, hidden: Any) -> Any:
+    """Where the name shows that None may stand for a secret, an unset variable is recorded as a
+    set one is. So a laptop and a cluster give one config."""
+    return None if hidden == HIDDEN and names_a_secret(key) else hidden
+
+
+def holds_hidden(value: Any) -> bool:
+    return HIDDEN in repr(value)

@@ -1,19 +1,120 @@
-"""The records as one command sees them: those on disk, under the changes that it will write."""
+"""The records as one command sees them, and the indexes by which it searches them.
+
+It sees the records on disk under the changes that it will write.
+"""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from dora_like.identity.comparison import for_config
-from dora_like.identity.signature import SIGNATURE_DIGITS
+from dora_like.identity.schema import Description
+from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text
 from dora_like.registry import files, records
-from dora_like.registry.index import TwinIndex, update_index
-from dora_like.registry.records import Config, Record
+from dora_like.registry.records import Config, Declarations, Record
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import EXTENDS
+
+_INDEX_DIGITS = 12  # A hit is checked, so a short digest only keeps the file small.
+
+
+@dataclass
+class _StoredIndex:
+    twins: dict[str, str]
+    keys: list[str]
+
+
+class TwinIndex:
+    """Knows which XPs have which resolved config, and which keys are in any XP's delta.
+
+    Its file is a cache. It is checked against the list of folders, and each hit against its record,
+    so it can be deleted or damaged at any time.
+    """
+
+    def __init__(self, registry: Registry, sigs: Iterable[str]) -> None:
+        self._registry = registry
+        self._digests: dict[str, str] = {}
+        self._sigs: dict[str, list[str]] = {}
+        stored, self.signed_keys = _read_index(registry)
+        sigs = list(sigs)
+        unknown = [sig for sig in sigs if sig not in stored]
+        # What had to be read from records, because the file lacked it.
+        self.learnt = dict(zip(unknown, files.overlapped(self._digest_of, unknown), strict=True))
+        for sig in sigs:
+            self.add(sig, stored[sig] if sig in stored else self.learnt[sig])
+
+    def _digest_of(self, sig: str) -> str:
+        with suppress(files.DamagedFile):
+            if record := records.read_record(self._registry, sig):
+                self.signed_keys.update(key for key, _ in record.delta)
+                return record.resolved
+        return ""
+
+    def add(self, sig: str, resolved: str) -> None:
+        if self._digests.get(sig) != (short := resolved[:_INDEX_DIGITS]):
+            self._digests[sig] = short
+            self._sigs.setdefault(short, []).append(sig)
+
+    def candidates(self, resolved: str) -> list[str]:
+        return self._sigs.get(resolved[:_INDEX_DIGITS], [])
+
+
+def update_index(
+    registry: Registry, written: Mapping[str, Record], index: TwinIndex | None
+) -> None:
+    """Call it under the registry's lock, with the records just written."""
+    stored, stored_keys = _read_index(registry)
+    known = {**(index.learnt if index else {}), **stored}
+    known |= {sig: record.resolved for sig, record in written.items()}
+    digests = {sig: text[:_INDEX_DIGITS] for sig, text in known.items()}
+    keys = {key for record in written.values() for key, _ in record.delta}
+    keys.update(stored_keys, index.signed_keys if index else ())
+    if (digests, keys) != (stored, stored_keys):
+        with suppress(files.CannotWrite):
+            files.write_record(_index_path(registry), {"twins": digests, "keys": sorted(keys)})
+
+
+def _index_path(registry: Registry) -> str:
+    return f"{registry.cache}/twins.json"
+
+
+def _read_index(registry: Registry) -> tuple[dict[str, str], set[str]]:
+    with suppress(files.DamagedFile):
+        if stored := files.read_as(_StoredIndex, _index_path(registry)):
+            return stored.twins, set(stored.keys)
+    return {}, set()
+
+
+class Relatives:
+    """Finds the XPs that some arguments led to before a key was added, renamed or excluded.
+
+    A declared key's default may have been anything, so it may be in one delta and not in the
+    other. The XPs are indexed by which of those keys their delta has.
+    """
+
+    def __init__(
+        self, records: Mapping[str, Record], declared: Declarations, excluded: Container[str]
+    ) -> None:
+        self._declared = declared
+        self._index: dict[tuple[str, ...], dict[str, list[str]]] = {}
+        for sig, record in records.items():
+            delta = declared.translated({k: v for k, v in record.delta if k not in excluded})
+            keys = tuple(sorted(filter(declared.concern, delta)))
+            self._index.setdefault(keys, {}).setdefault(delta_text(delta.items()), []).append(sig)
+
+    def of(self, description: Description) -> Iterator[str]:
+        today = {**description.resolved, **dict(description.delta)}
+        rest = [pair for pair in description.delta if not self._declared.concern(pair[0])]
+        # A key that interpolates an added one may be as new as it is.
+        written = [pair for pair in rest if "${" not in str(description.config.get(pair[0]))]
+        for keys, by_delta in self._index.items():
+            if all(key in today for key in keys):
+                ours = [(key, today[key]) for key in keys]
+                for text in dict.fromkeys(delta_text(pairs + ours) for pairs in (rest, written)):
+                    yield from by_delta.get(text, [])
 
 
 @dataclass

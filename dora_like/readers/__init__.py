@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from dora_like.errors import XPError
-from dora_like.process.threads import start_without_signals
+from dora_like.process.signals import start_without_signals
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.history import History
 from dora_like.registry.store import Registry

@@ -30,7 +30,7 @@ MOVED = {
     "entry.script": "programs.command.script",
     "entry.recorded": "identity.recorded",
     "project": "programs.project",
-    "project.memory": "programs.memory",
+    "project.memory": "programs.project",
     # XPs.
     "registry.xp": "runtime.xp",
     "distrib.stop": "runtime.stop",

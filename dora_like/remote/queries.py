@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from dora_like import console
-from dora_like.registry import declarations, files, grids, records
+from dora_like.registry import files, grids, records
 from dora_like.registry.history import History
 from dora_like.registry.states import State
 from dora_like.registry.store import NoSuchXP, Registry
@@ -72,7 +72,7 @@ def _read(one: Copy, targets: Sequence[str]) -> list[Entry]:
             f"{console.plural(len(absent), 'XP')} of this list on {one.remote} was never pulled. "
             f"`xp pull {one.remote}` brings all."
         )
-    declared, catalog = declarations.read(one), Catalog(one)
+    declared, catalog = records.read_declarations(one), Catalog(one)
     unended: list[float] = []  # When each XP that may have changed since was pulled.
 
     def read(sig: str) -> Entry:

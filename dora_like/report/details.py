@@ -6,8 +6,9 @@ from typing import Any
 
 from dora_like.console import printable
 from dora_like.errors import XPError
+from dora_like.programs.command.files import read_versions
 from dora_like.readers import copier
-from dora_like.registry import pushes, scripts, work
+from dora_like.registry import pushes, work
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.history import History
 from dora_like.registry.states import State
@@ -70,7 +71,7 @@ def details(sheep: Sheep) -> dict[str, Any]:
         "earlier": work.earlier(registry, xp.sig),
         "attempt_list": [_attempt(sheep, one, one is attempts[-1]) for one in attempts],
         "last_step": summary.step,
-        "scripts": scripts.read(registry, xp.sig),
+        "scripts": read_versions(registry, xp.sig),
         "problems": list(filter(None, problems)),
     }
 

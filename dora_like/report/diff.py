@@ -7,8 +7,7 @@ import os
 from typing import Any
 
 from dora_like.console import printable
-from dora_like.identity import secret_defaults
-from dora_like.identity.secrets import is_private_file
+from dora_like.identity.secrets import SecretDefaults
 from dora_like.registry import codes, garbage, packages
 from dora_like.report import formats
 from dora_like.report.details import describe_code, details
@@ -16,6 +15,7 @@ from dora_like.report.entries import Entry
 from dora_like.report.listing import Listing
 from dora_like.report.marks import Marked, is_unfinished
 from dora_like.report.rows import is_number, row_json
+from dora_like.versions.private import is_private_file
 
 _OF_THE_CODE = ("commit", "dirty", "made_by")
 _LARGEST_TEXT = 1 << 20
@@ -60,7 +60,7 @@ def _config(entry: Entry, other: Entry) -> dict[str, Any]:
     choices = {g: one for g, one in entry.choices().items() if g in other.delta or g in theirs}
     config = entry.config()
     defaults = {key: value for key, value in config.items() if key not in entry.delta}
-    config |= secret_defaults.of_the_environment().blanked(defaults)
+    config |= SecretDefaults.of_the_environment().blanked(defaults)
     return {**choices, **entry.delta, **config}
 
 

@@ -10,12 +10,11 @@ from itertools import combinations
 from typing import Any
 
 from dora_like.errors import XPError
-from dora_like.identity import secret_defaults
 from dora_like.identity.comparison import same
+from dora_like.identity.secrets import SecretDefaults
 from dora_like.identity.signature import CLASS
 from dora_like.registry import files
-from dora_like.registry.declarations import Stored
-from dora_like.registry.records import Config
+from dora_like.registry.records import AllDeclarations, Config
 from dora_like.runtime.xp import COMMAND, XP
 
 PROGRAM = "xp.program"
@@ -26,9 +25,11 @@ class Differences:
     """`beyond` has the keys that differ where no delta names them. `interpolated` has those that
     are the same interpolation in every XP, and so only follow other keys."""
 
-    def __init__(self, xps: Sequence[XP], declared: Stored, read: Callable[[str], Config]) -> None:
+    def __init__(
+        self, xps: Sequence[XP], declared: AllDeclarations, read: Callable[[str], Config]
+    ) -> None:
         self._declared, self._read = declared, read
-        self._defaults = secret_defaults.of_the_environment()
+        self._defaults = SecretDefaults.of_the_environment()
         self._samples = {self._kind(xp): xp for xp in xps}
         self._groups: set[str] = set()
         self._changes: dict[tuple[str, str], dict[str, Any]] = {}  # From the first, to save memory.

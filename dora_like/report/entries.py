@@ -11,10 +11,8 @@ from typing import Any
 
 from dora_like import console
 from dora_like.errors import XPError
-from dora_like.identity.dora_argv import guess_delta
-from dora_like.identity.hydra_snapshot import read_group_choices, read_hydra_config
+from dora_like.identity.unrecorded import guess_delta, read_group_choices, read_hydra_config
 from dora_like.registry import (
-    declarations,
     ended_cache,
     files,
     garbage,
@@ -25,10 +23,9 @@ from dora_like.registry import (
     records,
 )
 from dora_like.registry.attempts import Attempt, read_attempts
-from dora_like.registry.declarations import Stored
 from dora_like.registry.history import History
 from dora_like.registry.jobs import SentBy
-from dora_like.registry.records import Config
+from dora_like.registry.records import AllDeclarations, Config
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
@@ -77,7 +74,7 @@ class Entry:
     last: dict[str, Any]
     delta: dict[str, Any]
     problem: str
-    declared: Stored
+    declared: AllDeclarations
     read_config: Callable[[str], Config]
     catalog: Catalog
     suffix: str = ""  # What tells it from another entry with its signature, such as @REMOTE.
@@ -254,7 +251,10 @@ def read_any_xp(registry: Registry, sig: str) -> tuple[XP, str]:
 def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     """With no target, every XP."""
     sigs = select(registry, targets) if targets else registry.sigs()
-    declared, read_config = declarations.read(registry), partial(records.read_config, registry)
+    declared, read_config = (
+        records.read_declarations(registry),
+        partial(records.read_config, registry),
+    )
     catalog = Catalog(registry)
 
     def read(some: Sequence[str]) -> list[Entry]:
@@ -324,7 +324,7 @@ def _restored(
 def of_xps(
     registry: Registry,
     xps: Sequence[XP],
-    declared: Stored,
+    declared: AllDeclarations,
     read_config: Callable[[str], Config],
     are_cached: bool = False,
     catalog: Catalog | None = None,
@@ -342,7 +342,7 @@ def of_xps(
 
 
 def _entry(
-    registry: Registry, sheep: Sheep, summary: Summary, problem: str, declared: Stored,
+    registry: Registry, sheep: Sheep, summary: Summary, problem: str, declared: AllDeclarations,
     read_config: Callable[[str], Config], catalog: Catalog,
 ) -> Entry:  # fmt: skip
     delta = declared.of(sheep.xp.origin.program).translated(dict(sheep.xp.delta))

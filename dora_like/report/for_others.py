@@ -12,8 +12,14 @@ from typing import Any
 
 from dora_like import conf
 from dora_like.errors import XPError
-from dora_like.identity.secret_defaults import SecretDefaults
-from dora_like.identity.secrets import HIDDEN, SHORTEST, Secrets, long_texts_in, named_words
+from dora_like.identity.secrets import (
+    HIDDEN,
+    SHORTEST,
+    SecretDefaults,
+    Secrets,
+    long_texts_in,
+    named_words,
+)
 from dora_like.registry.records import Config
 from dora_like.report.entries import Entry
 from dora_like.report.query import Found

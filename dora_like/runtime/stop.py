@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from dora_like import env
-from dora_like.process.handlers import OwnHandler
+from dora_like.process.signals import OwnHandler
 
 SIGNALS = (signal.SIGUSR2, signal.SIGTERM)
 ASKED, HEEDED = "asked", "heeded"  # In a command's stop folder.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dora_like import env
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.registry import declarations, records
+from dora_like.registry import records
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 
@@ -171,7 +171,7 @@ def read_xp(registry: Registry, sig: str) -> XP:
         raise records.missing(registry, sig)
 
     def make_cfg() -> records.Nested:
-        declared = declarations.read(registry).of(record.program)
+        declared = records.read_declarations(registry).of(record.program)
         return records.nest(records.read_config(registry, sig).amounts_to(declared, resolved=True))
 
     xp = XP(registry.dora, sig, record.argv, record.delta, record.excluded, make_cfg)

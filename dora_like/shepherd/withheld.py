@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from dora_like.errors import XPError
-from dora_like.identity.hydra_snapshot import read_hydra_config
 from dora_like.identity.secret_digests import Digests
 from dora_like.identity.secrets import Secrets, long_texts_in, named_words, texts_in
+from dora_like.identity.unrecorded import read_hydra_config
 from dora_like.programs.command.line import CommandLine
 from dora_like.registry import disk, jobs, records
 from dora_like.registry.attempts import Attempt, read_attempts

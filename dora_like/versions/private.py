@@ -1,14 +1,44 @@
 """The files of a checkout that hold secrets, which stay where they are."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from hashlib import sha256
 
 from dora_like import console, env
 from dora_like.identity.messages import some
-from dora_like.identity.secrets import is_private_name
 from dora_like.registry import files
+
+# Editors and people name a copy by adding to both ends, as in `..env.swp` or `prod.env.old`.
+_PRIVATE_NAME = re.compile(
+    r"""(?ix) (?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)
+    (?: \.env[._-].*
+      | (?!.*\.(?:pub|ya?ml|json|toml)$)
+        (?: .*\.(?:env|envrc|netrc|pgpass|p12|pfx|ppk) | [.\#]*id_(?:[rd]sa|ecdsa|ed25519) )
+        (?: [._~\#\ (-].* )? )"""
+)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\[rn])+[\w+/-]")
+_LARGEST_KEY_FILE = 1 << 16
+_CODE = (".py", ".ipynb", ".sh", ".md", ".rst")
+
+
+def is_private_name(path: str) -> bool:
+    """Return True if the file's name is that of a `.env`, a usual file of keys, or their copy."""
+    return bool(_PRIVATE_NAME.fullmatch(os.path.basename(path))) and not path.endswith(_CODE)
+
+
+def is_private_file(path: str) -> bool:
+    """Return True for a `.env` or a private key. A key's file may have any name."""
+    if os.path.islink(path) or path.endswith(_CODE):
+        return False
+    with suppress(OSError):
+        if is_private_name(path):
+            return os.path.isfile(path)
+        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_KEY_FILE:
+            with open(path, "rb") as file:
+                return bool(_PRIVATE_KEY.search(file.read()))
+    return False
 
 
 def beside(top: str, folders: Iterable[str]) -> list[str]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.hooks import sent_code
-from dora_like.identity.secrets import is_private_file
 from dora_like.versions.git import paths_inside
+from dora_like.versions.private import is_private_file
 
 _IMPORT = re.compile(rb"^[^\n#]*import[^\n(]*(?:\([^)]*\))?", re.MULTILINE)
 _ENTRY_POINT = re.compile(rb"\b(?:argparse|hydra|typed)_main\b")

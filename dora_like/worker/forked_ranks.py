@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dora_like.process import children
-from dora_like.process.wake_ups import wait_for_child
+from dora_like.process.signals import wait_for_child
 from dora_like.runtime import stop
 from dora_like.worker.job import RunningJob
 

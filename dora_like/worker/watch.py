@@ -19,7 +19,7 @@ from dora_like.attempt.supervisor import Supervisor
 from dora_like.errors import XPError
 from dora_like.process import machine
 from dora_like.process.ranks import process_group
-from dora_like.process.threads import start_without_signals
+from dora_like.process.signals import start_without_signals
 from dora_like.registry import disk, files, stacks
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.registry.causes import Cause

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import UsageError
-from dora_like.identity.dora_argv import guess_delta
+from dora_like.identity.unrecorded import guess_delta
 from dora_like.report.curves import Curve, curves_of, mean_curve, smoothed, thinned
 from dora_like.report.filters import parse_filter
 

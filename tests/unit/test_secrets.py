@@ -19,18 +19,19 @@ from hypothesis import strategies as st
 
 from dora_like import XPError, argparse_main, get_xp, typed_main
 from dora_like.conf import DoraConfig
-from dora_like.identity import secret_defaults, secret_digests
+from dora_like.identity import secret_digests
 from dora_like.identity.lookup import Drift
 from dora_like.identity.secret_digests import Digests
-from dora_like.identity.secrets import HIDDEN, Secrets, is_private_name, is_secret
+from dora_like.identity.secrets import HIDDEN, SecretDefaults, Secrets, is_secret
 from dora_like.identity.sharing import public_argv
 from dora_like.programs.command.line import Options, checked, keyword_argv
-from dora_like.programs.command.main import CommandSchema, main_for
+from dora_like.programs.command.schema import CommandSchema, main_for
 from dora_like.programs.main import DecoratedMain
 from dora_like.report import entries
 from dora_like.report.for_others import for_others
 from dora_like.report.listing import list_means, list_xps
 from dora_like.report.query import Query
+from dora_like.versions.private import is_private_name
 
 KEY, NEXT_KEY = "madeUP0123456789xQ", "madeUP9876543210zW"
 SECRET = {
@@ -172,7 +173,7 @@ def test_rotated_secret_is_no_drift_and_reaches_only_the_program(tmp_path, monke
 @pytest.mark.parametrize("recorded", [defaults(KEY), dict.fromkeys(defaults(KEY))])
 def test_record_of_an_earlier_release_keeps_its_xp(tmp_path, monkeypatch, recorded):
     with monkeypatch.context() as earlier:
-        earlier.setattr(secret_defaults.SecretDefaults, "without", lambda _, given: given)
+        earlier.setattr(SecretDefaults, "without", lambda _, given: given)
         sig = found(hydra(tmp_path, **recorded)).sig
     main = hydra(tmp_path, **defaults(NEXT_KEY))
     assert main.run_job(main.dora, sig, []) == defaults(NEXT_KEY)

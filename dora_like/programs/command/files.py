@@ -1,9 +1,13 @@
-"""The files that a command names: whether they exist, and whether they have changed."""
+"""The files that a command names: whether they exist, and whether they have changed.
+
+We cannot see a command's defaults, so these files are all that shows that they may have changed.
+"""
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +15,7 @@ from pathlib import Path
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.programs.command.line import CommandLine
-from dora_like.registry import files, scripts
+from dora_like.registry import files
 from dora_like.registry.store import Registry
 
 _LARGEST_SCRIPT = 20_000_000  # Bytes. A larger file is data.
@@ -49,10 +53,31 @@ def digests(line: CommandLine, root: Path) -> dict[str, str]:
 
 def warn_of_changes(registry: Registry, line: CommandLine, root: Path, sigs: Iterable[str]) -> None:
     now, sigs = digests(line, root), list(sigs)
-    seen = files.overlapped(lambda sig: scripts.read(registry, sig), sigs) if now else []
+    seen = files.overlapped(lambda sig: read_versions(registry, sig), sigs) if now else []
     for name, digest in now.items():
         if count := sum(versions.get(name, [digest]) != [digest] for versions in seen):
             console.warn(
                 f"{name} has changed since {console.plural(count, 'XP')} ran it. If that matters, "
                 "as a new default does, --rerun starts them again."
             )
+
+
+@dataclass
+class _Scripts:
+    digests: dict[str, list[str]]
+
+
+def read_versions(registry: Registry, sig: str) -> dict[str, list[str]]:
+    """Return the digests that the XP's attempts found for each file, in turn."""
+    found = files.read_if_sound(_Scripts, registry.own_file(sig, "scripts.json"))
+    return found.digests if found else {}
+
+
+def note_versions(registry: Registry, sig: str, now: Mapping[str, str]) -> list[str]:
+    """Returns the files that have changed since the last attempt."""
+    seen = read_versions(registry, sig)
+    new = [name for name, digest in now.items() if seen.get(name, [])[-1:] != [digest]]
+    if new:
+        digests = seen | {name: [*seen.get(name, []), now[name]] for name in new}
+        files.write_record(registry.own_file(sig, "scripts.json"), {"digests": digests})
+    return [name for name in new if name in seen]

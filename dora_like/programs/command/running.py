@@ -17,10 +17,9 @@ from dora_like.errors import XPError
 from dora_like.identity.secrets import Secrets, named_words
 from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
-from dora_like.process.wake_ups import wait_for_child
+from dora_like.process.signals import wait_for_child
 from dora_like.programs.command import files
 from dora_like.programs.command.line import CommandLine
-from dora_like.registry import scripts
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
@@ -33,7 +32,7 @@ def run_command(xp: XP, root: Path) -> None:
     line = CommandLine.parse(xp.argv)
     words = line.to_run(str(xp.folder), xp.sig)
     if get_distrib_spec().rank == 0:
-        for name in scripts.note(Registry(xp.dora), xp.sig, files.digests(line, root)):
+        for name in files.note_versions(Registry(xp.dora), xp.sig, files.digests(line, root)):
             console.warn(f"{name} has changed since the last attempt of XP {xp.sig}.")
         console.say(announcement(xp))
     environment = _environment(xp)

@@ -16,8 +16,8 @@ from dora_like.attempt.supervisor import SIGNAL_LAG
 from dora_like.backends.protocol import Situation
 from dora_like.errors import XPError
 from dora_like.process import children, devices
+from dora_like.process.signals import signals_to_pipe
 from dora_like.process.tracebacks import one_line, show_error
-from dora_like.process.wake_ups import signals_to_pipe
 from dora_like.registry import files, packs
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.jobs import Intent, Ticket
