@@ -15,13 +15,19 @@ SENT_FOLDER = ".xp-sent"
 _MODULES: dict[str, dict[str, str]] = {
     "search": {
         "lines": "search.progress",
+        "next member": "search.members",
     },
     #
     "early_stop": {},
     #
     "on_done": {},
     #
-    "recovery": {},
+    "recovery": {
+        "watch": "recovery.watch",
+        "findings": "recovery.stacks",
+        "remedies": "recovery.remedies",
+        "nodes": "recovery.nodes",
+    },
     #
     "readers": {},
     #

@@ -18,9 +18,9 @@ from dora_like.registry.attempts import (
     read_attempts,
     same_excluded,
 )
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.jobs import SentBy
-from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from dora_like.backends.protocol import Situation
 from dora_like.conf import SlurmConfig
-from dora_like.registry.attempts import Attempt, End, Outcome, Report
+from dora_like.registry.attempts import Attempt, End, Finding, Outcome, Report
 from dora_like.registry.causes import Cause, cause_of_status
-from dora_like.registry.stacks import Finding
 
 _MOST_HANGS = 3  # In a row, with no new progress.
 _MOST_NODE_FAILURES = 100  # They spend no budget, but a broken network must not loop for ever.

@@ -18,7 +18,8 @@ from dora_like.errors import XPError
 from dora_like.grid.finding import list_grids
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.programs.project import Project
-from dora_like.registry import files, nodes
+from dora_like.recovery import nodes
+from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.report.rows import print_json
 from dora_like.runtime.xp import XP

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
 
         (logs.tail if args.tail else logs.show)(sheep, args.rank)
     elif args.stack:
-        from dora_like.report.stacks import describe_stacks
+        from dora_like.recovery.stack_report import describe_stacks
 
         print(describe_stacks(sheep))
     elif args.json:
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
 def _find(args: argparse.Namespace, project: Project) -> XP:
     sig = args.from_sig
     if args.job_id:
-        from dora_like.registry.recovery import sig_of_job
+        from dora_like.registry.by_tickets import sig_of_job
 
         sig = sig_of_job(project.registry, args.job_id)
     if sig is not None and not args.argv:

@@ -13,9 +13,9 @@ from dora_like.grid.request import Request
 from dora_like.grid.submission import Submission
 from dora_like.programs.main import DecoratedMain
 from dora_like.programs.project import Project
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.dora_jobs import read_dora_job
 from dora_like.registry.jobs import Job
-from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import SUCCEEDED
 from dora_like.registry.store import Registry
 from dora_like.report import logs

@@ -21,7 +21,7 @@ from dora_like.grid.submission import Submission
 from dora_like.grid.view import View
 from dora_like.process.import_path import expose_dora
 from dora_like.programs.main import DecoratedMain
-from dora_like.registry import grids, nodes
+from dora_like.registry import grids
 from dora_like.report import features
 from dora_like.report.rows import print_json, row_json
 from dora_like.shepherd import on_done
@@ -80,7 +80,7 @@ def run(
     if args.dry_run:
         _preview(request, view, args)
     else:
-        for node, why in nodes.avoided(submission.registry).items():
+        for node, why in submission.registry.avoided_nodes().items():
             console.warn(f"jobs avoid {node}, where XPs have failed ({why}). See `xp doctor`.")
         _apply(request, view, args)
         _tell_if_done(submission)

@@ -19,7 +19,7 @@ from dora_like.identity.names import names_of
 from dora_like.programs.command.files import warn_of_changes
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, files, grids, packages
-from dora_like.registry.recovery import read_or_recover_job
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.report.differences import Differences
 from dora_like.runtime.xp import XP, read_xp

@@ -86,6 +86,15 @@ class Report:
 
 
 @dataclass
+class Finding:
+    """Names the rank that keeps the others waiting, and says where it is."""
+
+    rank: int
+    text: str
+    time: float = field(default_factory=time.time)
+
+
+@dataclass
 class Outcome:
     """Written once every rank has ended. It releases the claim."""
 

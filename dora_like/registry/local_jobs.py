@@ -7,7 +7,7 @@ from dora_like.registry.states import State
 
 
 @dataclass
-class Progress:
+class QueueState:
     """Written by the ticket's runner alone. A member in neither field is still queued."""
 
     pid: int
@@ -23,11 +23,11 @@ class CancelRequest:
     only_pending: bool
 
 
-def read_progress(ticket_folder: str) -> Progress | None:
-    return files.read_as(Progress, f"{ticket_folder}/local.json")
+def read_progress(ticket_folder: str) -> QueueState | None:
+    return files.read_as(QueueState, f"{ticket_folder}/local.json")
 
 
-def write_progress(ticket_folder: str, progress: Progress) -> None:
+def write_progress(ticket_folder: str, progress: QueueState) -> None:
     files.write_record(f"{ticket_folder}/local.json", vars(progress))
 
 

@@ -9,8 +9,8 @@ from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.jobs import Intent
-from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.store import Registry
 
 Standing = Literal["over", "waiting", "open"]

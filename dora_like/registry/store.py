@@ -5,6 +5,7 @@ import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from dora_like import hooks
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError, did_you_mean
 from dora_like.registry import disk
@@ -25,6 +26,7 @@ class Registry:
         self.xps = os.path.join(dora.dir, dora.xps)
         self.tickets = os.path.join(dora.dir, "tickets")
         self.cache = os.path.join(dora.dir, "cache")
+        self.blamed_nodes = os.path.join(dora.dir, "nodes")
 
     def folder(self, sig: str) -> str:
         return f"{self.xps}/{sig}"
@@ -57,6 +59,13 @@ class Registry:
             some = ", ".join(matches[:5]) + (", ..." if len(matches) > 5 else "")
             raise XPError(f"{prefix} starts {len(matches)} signatures ({some}). Give more digits.")
         return matches[0]
+
+    def avoided_nodes(self) -> dict[str, str]:
+        """Return the nodes that jobs should keep away from, each with its latest failure."""
+        if not list_folder(self.blamed_nodes):
+            return {}
+        avoided: dict[str, str] = hooks.load("recovery", "nodes").avoided(self)
+        return avoided
 
     def lock(self, to_delete: bool = False) -> AbstractContextManager[None]:
         """Held to register XPs, submit, cancel or delete. A thread may take it again."""

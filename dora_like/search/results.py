@@ -8,10 +8,10 @@ from typing import NamedTuple
 from dora_like.errors import did_you_mean
 from dora_like.registry import files
 from dora_like.registry.attempts import deciding, read_attempts
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.history import History
 from dora_like.registry.jobs import Intent
-from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry

@@ -10,17 +10,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from graphlib import CycleError
 
-from dora_like import console
+from dora_like import console, hooks
 from dora_like.attempt import claim
 from dora_like.backends import get_backend
 from dora_like.backends.protocol import Backend, JobStatus, NotInstalled, Unreachable
 from dora_like.graphs import all_parents, once_each, parents_before_children
-from dora_like.registry import disk, files, jobs, stacks
+from dora_like.registry import disk, files, jobs
 from dora_like.registry.attempts import Attempt, attempt_numbers, read_attempts
+from dora_like.registry.by_tickets import recover_job
 from dora_like.registry.copies import original_of, shared_with_original
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.jobs import Intent, Job, SentBy
-from dora_like.registry.recovery import recover_job
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
@@ -255,8 +255,9 @@ class Observer:
             is_old = facts.now - last.start.started >= limit
             quiet = facts.now - last.last_progress(self.registry) if is_old else 0
             facts.silent_seconds = quiet if quiet >= limit else 0
-            found = stacks.read_finding(last, "silence") if facts.silent_seconds else None
-            facts.silent_where = found.text if found and found.time > facts.now - quiet else ""
+            if facts.silent_seconds:
+                found = hooks.load("recovery", "findings").read_finding(last, "silence")
+                facts.silent_where = found.text if found and found.time > facts.now - quiet else ""
 
     def _examine_end(self, facts: Facts, job: Job) -> None:
         registry, last = self.registry, facts.last

@@ -13,9 +13,9 @@ from dora_like.conf import SlurmConfig, SubmitRules, known_settings
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents
 from dora_like.registry import disk, jobs
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.jobs import SentBy, Ticket
 from dora_like.registry.packs import Pack
-from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import RETRYABLE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP

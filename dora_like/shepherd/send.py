@@ -21,7 +21,7 @@ from dora_like.backends.protocol import (
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.graphs import once_each
-from dora_like.registry import files, jobs, nodes
+from dora_like.registry import files, jobs
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Hold, Intent
 from dora_like.registry.lock import check_still_held
@@ -222,7 +222,7 @@ class Sender:
     def _avoidable(self, request: JobRequest, wanted: Wanted) -> list[str]:
         """The nodes on which XPs have failed, if the job can do without them."""
         if (kind := self.kind_of(wanted)) not in self._avoided:
-            bad = list(nodes.avoided(self.registry)) if self.backend.has_nodes else []
+            bad = list(self.registry.avoided_nodes()) if self.backend.has_nodes else []
             try:
                 if bad:
                     self.backend.check(replace(request, avoid=bad, after=()))

@@ -5,17 +5,16 @@ import time
 from collections.abc import Container
 from contextlib import suppress
 
-from dora_like import console
+from dora_like import console, hooks
 from dora_like.attempt import claim, verdict
 from dora_like.backends.protocol import Change, Situation
 from dora_like.errors import XPError
-from dora_like.registry import stacks
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import Cause
 from dora_like.registry.files import DamagedFile
 from dora_like.registry.jobs import Intent
-from dora_like.worker import on_done, remedies
-from dora_like.worker.job import RunningJob
+from dora_like.worker import on_done
+from dora_like.worker.job import RunningJob, remedies
 
 _REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
 _MOST_BLIND_RESTARTS = 20  # A job that never reaches its claim has no attempts to count.
@@ -35,9 +34,9 @@ def finish_job(job: RunningJob, status: int, signals: Container[int] = ()) -> in
     now = Situation() if evidence.is_clear else _ask_backend(job, evidence)
     now.running &= signal.SIGTERM not in signals
     outcome = verdict.judge(evidence, now, job.slurm, earlier)
-    change = remedies.remedy(job, outcome, earlier) if attempt else None
+    change = remedies().remedy(job, outcome, earlier) if attempt else None
     if attempt is None:
-        change = remedies.before_any_attempt(job) if outcome.end == "failed" else None
+        change = remedies().before_any_attempt(job) if outcome.end == "failed" else None
         deserves_another = never_launched or (outcome.requeued and outcome.end != "failed")
         outcome.requeued = bool(deserves_another or change) and job.restart < _MOST_BLIND_RESTARTS
     else:
@@ -90,7 +89,8 @@ def gather(
         time.sleep(0.5)
     results = {report.result for report in evidence.reports}
     if attempt and results & {"hung", "error"}:
-        evidence.late = stacks.read_finding(attempt, "silence" if "hung" in results else "timeout")
+        occasion = "silence" if "hung" in results else "timeout"
+        evidence.late = hooks.load("recovery", "findings").read_finding(attempt, occasion)
     with suppress(DamagedFile):
         record = job.current_job()
         if record is None:

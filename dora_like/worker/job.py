@@ -1,11 +1,14 @@
 """The job that this process belongs to, and whether it may start."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
+from dora_like import hooks
 from dora_like.attempt import claim, verdict
 from dora_like.backends import get_inside
+from dora_like.backends.protocol import Change
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, jobs, packages
@@ -17,14 +20,38 @@ from dora_like.registry.attempts import (
     have_completed,
     read_attempts,
 )
+from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.dora_jobs import read_dora_job
 from dora_like.registry.jobs import Intent, Job, Ticket, read_job
-from dora_like.registry.recovery import read_or_recover_job
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.versions import git
 
+LONGER = 5  # Times `hang_minutes`, for the start and for saving a checkpoint.
 _PARENTS_TRUSTED_FOR = 120  # Seconds, after a sibling found that they had all completed.
+
+
+class Remedies(Protocol):
+    """The ways in which a job can get away from trouble. Each returns what to requeue it with."""
+
+    def refuse_bad_nodes(self, job: "RunningJob") -> None:
+        """Raise if the job has landed on a node that it should avoid."""
+
+    def before_any_attempt(self, job: "RunningJob") -> Change | None:
+        """Return a change for a job that failed before it had claimed its XP."""
+
+    def remedy(
+        self, job: "RunningJob", outcome: Outcome, earlier: Sequence[Attempt]
+    ) -> Change | None:
+        """Return a change for an attempt that has failed, and amend its outcome."""
+
+    def move_pack(self, job: "RunningJob") -> Change | None:
+        """Return a change for a pack's job that is on a broken node."""
+
+
+def remedies() -> Remedies:
+    found: Remedies = hooks.load("recovery", "remedies")
+    return found
 
 
 class RunningJob:

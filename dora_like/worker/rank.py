@@ -5,15 +5,15 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from dora_like import console, env, readers
+from dora_like import console, env, hooks, readers
 from dora_like.attempt import claim, verdict
 from dora_like.attempt.program import StoppedEarly, run_program, shut_down
 from dora_like.attempt.supervisor import Supervisor
@@ -28,15 +28,30 @@ from dora_like.registry import disk, files
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
 from dora_like.versions.enter import enter_code
-from dora_like.worker import early_stopping, remedies
-from dora_like.worker.job import RunningJob, check_parents, provenance
-from dora_like.worker.watch import Watch
+from dora_like.worker import early_stopping
+from dora_like.worker.job import RunningJob, check_parents, provenance, remedies
 
 _SAVING_SHARE = 2 / 3  # Of the warning's lead. The rest is for requeueing.
 _EXIT_WAIT = 5  # Seconds for a program that has raised to run its exit handlers.
 _CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report first.
 _EARLY_STOP_WAIT = 60  # Seconds for a stopped program to save.
 _START_SLACK = 120  # Seconds that rank 0 may start after the others.
+
+
+class Watcher(Protocol):
+    """Looks for silence in one rank, and answers questions about its stack."""
+
+    def serve(self) -> None:
+        """Make the program's process ready to show its stack."""
+
+    def running(self, end: Callable[[Report], None]) -> AbstractContextManager[None]:
+        """Watch from the supervisor, and call `end` if the attempt hangs."""
+
+    def with_nccl_timeout(self, report: Report) -> Report:
+        """Add the words of a timeout that only the rank's log has."""
+
+    def after_failure(self, report: Report) -> None:
+        """Find the rank that kept this one waiting, if one did."""
 
 
 def run_rank(job: RunningJob) -> int:
@@ -69,7 +84,7 @@ def _claim(job: RunningJob, world_size: int) -> Attempt | None:
     if not job.may_start():
         return None
     check_parents(job)
-    remedies.refuse_bad_nodes(job)
+    remedies().refuse_bad_nodes(job)
     start = job.new_start(
         job.inside.claim_holder(),
         provenance(job.ticket),
@@ -159,7 +174,7 @@ class JobSupervisor(Supervisor):
         self._saving_time = lead * _SAVING_SHARE
         self._stopped: Report | None = None  # Set once early stopping has decided.
         self._job, self._pushes = job, True
-        self.silence = Watch(job, attempt, self)
+        self.silence: Watcher = hooks.load("recovery", "watch").Watch(job, attempt, self)
         self._hung: Report | None = None
         self._referee: early_stopping.Referee | None = None
 

@@ -115,7 +115,7 @@ class LocalBackend(Backend):
         }
         return found
 
-    def _progress(self, job: Job) -> tuple[local_jobs.Progress | None, bool | None]:
+    def _progress(self, job: Job) -> tuple[local_jobs.QueueState | None, bool | None]:
         folder = f"{self._tickets}/{job.token}"
         try:
             progress = local_jobs.read_progress(folder)
@@ -130,7 +130,7 @@ class LocalBackend(Backend):
             return None, None
 
     def _seen(
-        self, job: Job, progress: local_jobs.Progress | None, alive: bool | None
+        self, job: Job, progress: local_jobs.QueueState | None, alive: bool | None
     ) -> list[JobStatus]:
         name, index = job_id(job.token, job.index), job.index or 0
         if progress and str(index) in progress.ended:

@@ -48,7 +48,7 @@ class Runner:
         self.running: dict[int, Running] = {}
         self.restarts = [0] * ticket.size
         self.follow_ups = [self.slurm.dependents] * ticket.size
-        self.progress = local_jobs.Progress(
+        self.progress = local_jobs.QueueState(
             os.getpid(), machine.process_started(os.getpid()), machine=machine.fingerprint()
         )
         self.told_to_end = False

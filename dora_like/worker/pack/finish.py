@@ -7,16 +7,15 @@ from dataclasses import replace
 from dora_like import console
 from dora_like.attempt import claim, verdict
 from dora_like.backends import get_backend
-from dora_like.backends.protocol import Change, Situation
+from dora_like.backends.protocol import Situation
 from dora_like.errors import XPError
-from dora_like.registry import jobs, nodes
+from dora_like.registry import jobs
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.states import State
-from dora_like.worker import on_done, remedies
+from dora_like.worker import on_done
 from dora_like.worker.finish import gather
-from dora_like.worker.job import RunningJob
-from dora_like.worker.pack.members import Members
-from dora_like.worker.pack.trials import members_of
+from dora_like.worker.job import RunningJob, remedies
+from dora_like.worker.pack.members import Members, members_of
 
 # The leader's exit statuses.
 WARNED, TERMINATED, OUT_OF_TIME = 128 + signal.SIGUSR2, 128 + signal.SIGTERM, 76
@@ -29,7 +28,7 @@ def conclude(
     evidence = gather(job, attempt, status, warned)
     earlier = [one for one in job.own_attempts() if one.outcome] if attempt.number > 1 else []
     outcome = verdict.judge(evidence, now, job.slurm, earlier)
-    remedies.remedy(job, outcome, earlier)
+    remedies().remedy(job, outcome, earlier)
     claim.release(job.registry, attempt, outcome)
     console.say(f"xp: XP {job.sig}, attempt {attempt.number}: {outcome.reason or outcome.end}.")
     return outcome
@@ -54,7 +53,7 @@ def finish_pack(ticket: jobs.Ticket, status: int) -> int:
             members.close(job, attempt)
             are_left = True
     met_outage = status and not ours and inside.start_met_outage(ticket.log(inside.job_id, 0))
-    change = _move(members) if status and are_left else None
+    change = remedies().move_pack(members.job(0)) if status and are_left else None
     deserves_another = is_interrupted or met_outage or change
     is_idle = not ours and inside.restart >= _MOST_IDLE_RESTARTS
     if are_left and (status == OUT_OF_TIME or (deserves_another and not is_idle)):
@@ -67,16 +66,6 @@ def finish_pack(ticket: jobs.Ticket, status: int) -> int:
             get_backend(ticket.backend, members.registry).cancel(queued, only_pending=True)
     on_done.from_a_job(members.registry, [one["sig"] for one in ticket.members], inside.job_id)
     return int(status not in (0, OUT_OF_TIME))
-
-
-def _move(members: Members) -> Change | None:
-    """Away from a node that has failed one of its members, or other XPs."""
-    first = members.job(0)
-    blamed = set(nodes.blamed_by(members.registry, [one["sig"] for one in members.ticket.members]))
-    here = Change(sorted(blamed.intersection(first.inside.nodes())))
-    return (
-        here if here.avoid and first.inside.could_run(here) else remedies.away_from_bad_nodes(first)
-    )
 
 
 def _queued_siblings(members: Members) -> list[jobs.Job]:

@@ -22,13 +22,11 @@ from dora_like.registry import files, packs
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.jobs import Intent, Ticket
 from dora_like.runtime import stop
-from dora_like.worker import remedies
-from dora_like.worker.job import RunningJob, provenance
+from dora_like.worker.job import LONGER, RunningJob, provenance, remedies
 from dora_like.worker.pack import slot
 from dora_like.worker.pack.finish import OUT_OF_TIME, TERMINATED, WARNED, conclude
+from dora_like.worker.pack.members import members_of
 from dora_like.worker.pack.preload import Preloaded
-from dora_like.worker.pack.trials import members_of
-from dora_like.worker.watch import LONGER
 
 _NEWS_EVERY = 2  # Seconds between two looks for cancelled members.
 _AT_ONCE = 60  # Seconds. An XP that has run for longer shows that the job can work.
@@ -72,7 +70,7 @@ class _Leader:
     def lead(self) -> int:
         share = self._first.inside.cpus() // (self._slots * self._ranks)
         os.environ["OMP_NUM_THREADS"] = str(max(share, 1))
-        remedies.refuse_bad_nodes(self._first)
+        remedies().refuse_bad_nodes(self._first)
         if self._first.restart:
             for job, attempt in self._members.survey()[0]:
                 self._members.close(job, attempt)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dora_like import console
+from dora_like import console, hooks
 from dora_like.attempt import claim, verdict
 from dora_like.backends import get_backend
 from dora_like.errors import XPError
@@ -21,6 +21,14 @@ from dora_like.worker.job import RunningJob, has_completed
 
 _FEW_PARENTS = 16
 _LOOK_AGAIN_AFTER = 30  # Seconds, at members that were passed over.
+
+
+def members_of(ticket: jobs.Ticket) -> "Members":
+    """A search supplies a subclass, which adds a member when none is left."""
+    kind: type[Members] = Members
+    if ticket.search:
+        kind = hooks.load("search", "next member").SearchMembers
+    return kind(ticket)
 
 
 class Members:

@@ -26,18 +26,20 @@ class _Mark:
 
 
 def mark(registry: Registry, node: str, sig: str, reason: str) -> None:
-    files.write_record(f"{registry.dir}/nodes/{node}/{sig}.json", vars(_Mark(reason, time.time())))
+    files.write_record(
+        f"{registry.blamed_nodes}/{node}/{sig}.json", vars(_Mark(reason, time.time()))
+    )
 
 
 def acquit(registry: Registry, node: str, sig: str) -> None:
     """The XP fails so on other nodes too."""
     with suppress(OSError):
-        Path(f"{registry.dir}/nodes/{node}/{sig}.json").unlink()
+        Path(f"{registry.blamed_nodes}/{node}/{sig}.json").unlink()
 
 
 def avoided(registry: Registry) -> dict[str, str]:
     """Each with its latest failure."""
-    recent, top = dict[str, list[_Mark]](), f"{registry.dir}/nodes"
+    recent, top = dict[str, list[_Mark]](), registry.blamed_nodes
     seen_on: dict[str, set[str]] = {}
     for node in sorted(files.list_folder(top)):
         for name in files.list_folder(f"{top}/{node}"):
@@ -56,11 +58,11 @@ def avoided(registry: Registry) -> dict[str, str]:
 
 
 def blamed_by(registry: Registry, sigs: Iterable[str]) -> list[str]:
-    names, top = {f"{sig}.json" for sig in sigs}, f"{registry.dir}/nodes"
+    names, top = {f"{sig}.json" for sig in sigs}, registry.blamed_nodes
     return [
         node for node in files.list_folder(top) if names & {*files.list_folder(f"{top}/{node}")}
     ]
 
 
 def forget(registry: Registry) -> None:
-    disk.remove_tree(f"{registry.dir}/nodes")
+    disk.remove_tree(registry.blamed_nodes)

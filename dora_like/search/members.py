@@ -15,10 +15,6 @@ from dora_like.worker.pack.members import Members
 _EARLY_WARNING = 60  # Seconds by which Slurm may send its signal too soon.
 
 
-def members_of(ticket: jobs.Ticket) -> Members:
-    return SearchMembers(ticket) if ticket.search else Members(ticket)
-
-
 class SearchMembers(Members):
     def __init__(self, ticket: jobs.Ticket) -> None:
         super().__init__(ticket)
@@ -50,7 +46,7 @@ class SearchMembers(Members):
         if self._has_given_up or not self._may_grow():
             return None
         if self._proposer is None:
-            from dora_like.worker.pack.proposer import Proposer  # A job's last step needs none.
+            from dora_like.search.proposer import Proposer  # A job's last step needs none.
 
             self._proposer = Proposer(self.ticket, self._enter_code)
         position: int | None = self._proposer.propose()

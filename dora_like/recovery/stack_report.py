@@ -4,7 +4,7 @@ from ClusterShell.RangeSet import RangeSet
 
 from dora_like.console import printable
 from dora_like.errors import XPError
-from dora_like.registry import stacks
+from dora_like.recovery import stacks
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry

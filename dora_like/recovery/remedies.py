@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from dora_like.backends.protocol import RESTART, Change
 from dora_like.errors import XPError
-from dora_like.registry import disk, nodes
+from dora_like.recovery import nodes
+from dora_like.registry import disk
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import OOM_KILL, Cause, cause_in
 from dora_like.shepherd.diagnosis import read_log
@@ -33,6 +34,13 @@ def away_from_bad_nodes(job: RunningJob) -> Change | None:
 def refuse_bad_nodes(job: RunningJob) -> None:
     if change := away_from_bad_nodes(job):
         raise XPError(f"it is to avoid {', '.join(change.avoid)}, where other XPs have failed.")
+
+
+def move_pack(job: RunningJob) -> Change | None:
+    """Take a pack's job away from a node that has failed one of its members, or other XPs."""
+    blamed = set(nodes.blamed_by(job.registry, [one["sig"] for one in job.ticket.members]))
+    here = Change(sorted(blamed.intersection(job.inside.nodes())))
+    return here if here.avoid and job.inside.could_run(here) else away_from_bad_nodes(job)
 
 
 def before_any_attempt(job: RunningJob) -> Change | None:

@@ -20,16 +20,16 @@ from dora_like.errors import XPError
 from dora_like.process import machine
 from dora_like.process.ranks import process_group
 from dora_like.process.signals import start_without_signals
-from dora_like.registry import disk, files, stacks
-from dora_like.registry.attempts import Attempt, Report
+from dora_like.recovery import stacks
+from dora_like.registry import disk, files
+from dora_like.registry.attempts import Attempt, Finding, Report
 from dora_like.registry.causes import Cause
 from dora_like.registry.history import History
 from dora_like.shepherd.diagnosis import after_nccl_timeout, read_log
-from dora_like.worker.job import RunningJob
+from dora_like.worker.job import LONGER, RunningJob
 
 _DUMP = signal.SIGURG  # Nothing else uses it, and a process with no handler ignores it.
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+) in (.*)$')
-LONGER = 5  # Times `hang_minutes`, for the start and for saving a checkpoint.
 _AFTER_A_TIMEOUT = "timeout"
 
 
@@ -160,7 +160,7 @@ class Watch:
         saved = [int(n) for n in files.list_folder(f"{self._folder}/checkpoints") if n.isdecimal()]
         return summary.step or summary.rows or max(saved, default=0)
 
-    def _record(self) -> stacks.Finding | None:
+    def _record(self) -> Finding | None:
         self._answer({question := os.urandom(4).hex()})
         if finding := stacks.blame(stacks.collect(self._attempt, question)):
             stacks.write_finding(self._attempt, finding, "silence")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dora_like.registry import files
-from dora_like.registry.attempts import Attempt
+from dora_like.registry.attempts import Attempt, Finding
 
 LOOK_EVERY = 5  # Seconds between two looks of a rank for a question.
 _QUESTION = "stacks-wanted-"
@@ -41,15 +41,6 @@ def _is_a_librarys(path: str) -> bool:
     ours = os.path.dirname(os.path.dirname(__file__))
     is_ours = path.startswith(ours) and not path.startswith(f"{ours}/demo")
     return is_ours or "-packages/" in path or path.startswith(("<", os.path.dirname(os.__file__)))
-
-
-@dataclass
-class Finding:
-    """Which rank keeps the others waiting, in words too."""
-
-    rank: int
-    text: str
-    time: float = field(default_factory=time.time)
 
 
 def questions(names: Sequence[str]) -> set[str]:
