@@ -29,9 +29,10 @@ _HOMES = {
     "SlurmConfig": "conf",
     "SubmitRules": "conf",
     "XPError": "errors",
+    "_import_main": "programs.main",  # The pickle of a `main` calls it.
 }
 __all__ = ["distrib"]
-__all__ += _HOMES
+__all__ += [name for name in _HOMES if not name.startswith("_")]
 
 
 def __getattr__(name: str) -> "Any":

@@ -13,6 +13,7 @@ from typing import Any
 from dora_like.errors import XPError, did_you_mean
 from dora_like.hooks import lasting_path
 
+_PUBLIC_MODULE = "dora_like"  # An XP's pickle names its settings by this, so they can move.
 DRIFT_CHOICES = ("keep", "accept", "fork")
 
 
@@ -164,6 +165,8 @@ class SubmitRules:
 class ShepConfig:
     """Names of folders and files in the registry. See docs/format.md."""
 
+    __module__ = _PUBLIC_MODULE
+
     job_file: str = "job.pkl"
     json_job_file: str = "job.json"
     by_id: str = "by_id"
@@ -176,6 +179,8 @@ class ShepConfig:
 @dataclass
 class ElasticConfig:
     """How `xp run` starts and supervises several processes. See docs/distributed.md."""
+
+    __module__ = _PUBLIC_MODULE
 
     nproc_per_node: int | None = None
     min_nodes: int | None = None
@@ -196,6 +201,8 @@ class ElasticConfig:
 @dataclass
 class DoraConfig(_Settings):
     """A project's settings. docs/api.md describes each field."""
+
+    __module__ = _PUBLIC_MODULE
 
     dir: Path = Path("./outputs")
     exclude: list[str] = field(default_factory=list)

@@ -233,7 +233,7 @@ def accepted(
     resolved = {own.get(key, key): resolved[key] for key in values}
     values = {own.get(key, key): value for key, value in values.items()}
     config = replace(
-        config, values=values, resolved=_only_resolved(values, resolved), added=[], removed={},
+        config, values=values, resolved=_only_resolved(values, resolved),
         groups=today.groups, objects=today.objects, dismissed=[*config.dismissed, *found.lost],
         later={k: v for k, v in config.later.items() if declared.new_name(k) not in settled_now},
     )  # fmt: skip
@@ -261,10 +261,9 @@ def after_start(request: Request, config: Config, found: Difference, is_first: b
 def for_config(record: Record, config: Config) -> Record:
     """With the digests of this config. Every set of arguments is then compared afresh."""
     text = digest(json.dumps(config.values))
-    is_plain = not (config.added or config.removed or config.later)
     return replace(
         record, config=text, resolved=digest(json.dumps(config.all_resolved())),
-        exact=_exact(text, config.groups, config.objects) if is_plain else "",
+        exact="" if config.later else _exact(text, config.groups, config.objects),
         basis=basis_of(config), arguments=dict.fromkeys(record.arguments, ""),
     )  # fmt: skip
 
@@ -283,8 +282,7 @@ def basis_of(config: Config) -> str:
     for key, _ in config.delta:
         if key in rest and "${" not in str(rest[key]):
             rest[key] = ...
-    others = [config.groups, config.later, config.added, config.removed]
-    return digest(json.dumps([rest, *others], default=repr))[:16]
+    return digest(json.dumps([rest, config.groups, config.later], default=repr))[:16]
 
 
 def _exact(config: str, groups: dict[str, Any], objects: dict[str, list[str]]) -> str:
@@ -312,7 +310,7 @@ def with_todays_secrets(
             return True
         if not is_default and key in dict(today.delta):
             return False
-        # An earlier release may have recorded it in clear, and it may be unset or elsewhere now.
+        # It may be in clear from before it counted as a secret, and be unset or elsewhere now.
         pattern = HIDDEN if old is None and names_a_secret(key) else old
         pattern = _NO_KNOWN_SECRETS.value(key, pattern) if is_default else pattern
         return holds_hidden(pattern) and (new in (None, "") or _fits(pattern, new))
@@ -323,7 +321,7 @@ def with_todays_secrets(
 def without_secret_defaults(
     config: Config, today: Description, new_name: Callable[[str], str]
 ) -> Config:
-    """Return an XP's config without the secret defaults that an earlier release recorded."""
+    """Return the config without the defaults that it got before they counted as secrets."""
 
     def is_same(key: str, old: Any, new: Any) -> bool:
         is_hidden = key in today.secret and key not in today.named
@@ -353,7 +351,6 @@ def _with_todays(
         resolved=updated(config.resolved, today.resolved),
         later=updated(config.later, today.config),
         local=updated(config.local, today.config),
-        removed=updated(config.removed, today.config),
     )
 
 

@@ -12,7 +12,7 @@ from dora_like.conf import DRIFT_CHOICES
 from dora_like.errors import UsageError, XPError
 from dora_like.identity import comparison, messages
 from dora_like.identity.comparison import Candidate, Decision, Difference, Request
-from dora_like.identity.recorded import Recorded, RunnableXP
+from dora_like.identity.recorded_values import Recorded
 from dora_like.identity.schema import Description
 from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text, digest, signature
 from dora_like.identity.staged_records import Relatives, StagedRecords
@@ -143,7 +143,6 @@ class Lookup:
         request = self._requests.pop(tuple(argv), None) if self._requests and not extends else None
         request = request or self._recorded.request(argv, extends)
         previous, sig = self._previous_sig(request), self._likely_sig(request)
-        xp: XP
         try:
             record = self.staged.record(sig)
             if record and request.is_settled(record) and not self._may_be_another(request):
@@ -211,7 +210,7 @@ class Lookup:
         return self._recorded.xp(found.sig, description, staged.record(found.sig))
 
     def _twin(self, request: Request, resolved: str) -> str | None:
-        """Its digest may cover keys that it never ran with, as the first release's do."""
+        """An equal digest only suggests a twin, so the configs are compared too."""
         for sig, record in self.staged.twins(resolved):
             if not self._recorded.program.is_rival(record):
                 with suppress(files.DamagedFile):
@@ -282,7 +281,7 @@ class Lookup:
         if found.sig in staged.changes and (is_news or found.difference.machine_dependent):
             staged.changes[found.sig].notes += notes
 
-    def _keep(self, request: Request, found: Candidate) -> RunnableXP:
+    def _keep(self, request: Request, found: Candidate) -> XP:
         self._remember(request, found, "keep")
         return self._recorded.reproduce(self.staged, found.sig, request)[0]
 

@@ -15,7 +15,7 @@ from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.identity.lookup import Drift, Lookup
 from dora_like.identity.names import name_of, names_of
-from dora_like.identity.recorded import Recorded, RunnableXP
+from dora_like.identity.recorded_values import Recorded
 from dora_like.identity.schema import Schema
 from dora_like.identity.signature import module_name
 from dora_like.identity.sources import Sources
@@ -233,11 +233,10 @@ class DecoratedMain:
 
     def run_xp(self, xp: XP) -> Any:
         """Run the program as this XP, in this process. The caller holds the claim."""
-        if isinstance(xp, RunnableXP) and xp.damage:
+        if xp.damage:
             raise files.DamagedFile(xp.damage)
         folder, before = self.registry.folder(xp.sig), os.getcwd()
         files.make_folders(folder)
-        values = xp.values if isinstance(xp, RunnableXP) else {}
         env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
         with xp.enter():
             if self.dora.work_in_folder:
@@ -245,10 +244,10 @@ class DecoratedMain:
                 _ = xp.cfg  # Built here, in case it reads files by relative paths.
                 os.chdir(folder)
             try:
-                with self._recorded.starting(xp) if isinstance(xp, RunnableXP) else nullcontext():
+                with self._recorded.starting(xp) if xp.has_program_cfg else nullcontext():
                     self._inherit(xp)
                     with wandb_run.joined(xp), evaluation.guarding(self.registry, xp.sig):
-                        return self.schema.call(self.main, xp, values)
+                        return self.schema.call(self.main, xp, xp.values)
             finally:
                 if "link" in vars(xp):
                     xp.link._settle()
@@ -319,3 +318,6 @@ def _import_main(defined_in: str, target: str) -> Any:
         loaded = getattr(import_module(module), name)
     loaded._use_parents_registry()
     return loaded
+
+
+_import_main.__module__ = "dora_like"  # Pickles name it there, so that it can move.

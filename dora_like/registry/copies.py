@@ -3,18 +3,16 @@ runs that still write in the original, and it must neither wait for them nor end
 
 import os
 from contextlib import suppress
-from functools import lru_cache
 
-from dora_like.registry import disk, files, jobs
+from dora_like.registry import disk
 from dora_like.registry.store import Registry
 
 
-def original_of(registry: Registry, sig: str, token: str, recorded: str) -> str:
+def original_of(registry: Registry, sig: str, token: str, origin: str) -> str:
     """The other registry that owns a job or a run, or nothing if it is ours.
 
-    `recorded` is the registry that its record names. The first release has that in the ticket.
+    `origin` is the registry that its record names.
     """
-    origin = recorded or (token and _ticket_registry(registry.tickets, token))
     if not origin or origin == str(registry.dir):
         return ""
     own = f"tickets/{token}" if token else f"{registry.dora.xps}/{sig}"
@@ -35,12 +33,4 @@ def shared_with_original(registry: Registry, sig: str, recorded: str) -> str:
     with suppress(OSError):
         if os.path.samefile(ours, theirs) and not os.path.samefile(recorded, registry.dir):
             return f"this registry is a copy, and shares the XP's folder with {recorded}"
-    return ""
-
-
-@lru_cache(maxsize=1024)
-def _ticket_registry(tickets: str, token: str) -> str:
-    with suppress(files.DamagedFile):
-        if ticket := files.read_as(jobs.Ticket, f"{tickets}/{token}/ticket.json"):
-            return str(ticket.dora["dir"])
     return ""

@@ -108,8 +108,7 @@ def read_record(path: PathLike) -> dict[str, Any] | None:
         record: dict[str, Any] = decode(content)
         newer = record["format"] > FORMAT
         if not newer and "writer" not in record:
-            # It is imported by name, since it builds on this module.
-            import_module("dora_like.registry.format1").upgrade(record, os.fspath(path))
+            _format1().upgrade(record, os.fspath(path))
     except (ValueError, TypeError, LookupError, AttributeError):
         raise DamagedFile(f"{path} is damaged: it is empty, cut short or not ours.") from None
     if newer:
@@ -145,7 +144,16 @@ def encode_record(record: dict[str, Any], format: int = 1) -> bytes:
 
 
 def write_record(path: PathLike, record: dict[str, Any], format: int = 1) -> None:
-    write_whole(path, encode_record(record, format))
+    """A record whose `writer` is 1 gets its old shape back, for the old job that reads it."""
+    if record.get("writer") == 1:
+        write_whole(path, _format1().encode(record, os.fspath(path)))
+    else:
+        write_whole(path, encode_record(record, format))
+
+
+def _format1() -> Any:
+    """It is imported by name, since it builds on this module."""
+    return import_module("dora_like.registry.format1")
 
 
 def temporary_name(path: PathLike) -> str:

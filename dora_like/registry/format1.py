@@ -8,14 +8,22 @@ To upgrade a kind of record, write a function under `@_upgrades`. After moving a
 that a pickle can hold, add a row to `MOVED`, and correct the rows that lead to it.
 """
 
+import json
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from dora_like.conf import DoraConfig, known_settings
+from dora_like.errors import XPError
+from dora_like.registry import disk, files
 from dora_like.registry.causes import cause_in
 
 Fields = dict[str, Any]
@@ -28,11 +36,11 @@ MOVED = {
     # Programs.
     "entry": "programs",
     "entry.script": "programs.command.script",
-    "entry.recorded": "identity.recorded",
     "project": "programs.project",
-    "project.memory": "programs.project",
     # XPs.
     "registry.xp": "runtime.xp",
+    "entry.recorded:RunnableXP": "runtime.xp:XP",
+    "identity.recorded:RunnableXP": "runtime.xp:XP",
     "distrib.stop": "runtime.stop",
     # Links and checkpoints.
     "registry.link": "runtime.link",
@@ -73,9 +81,50 @@ def _upgrades(*path_ends: str) -> Callable[[Upgrade], Upgrade]:
     return register
 
 
+@_upgrades(".xp/config.json")
+def _keep_only_what_it_ran_with(config: Fields, path: str) -> None:
+    """The first release put the keys that a config gained in `values`, and moved out lost ones."""
+    gained, lost = config.pop("added", []), config.pop("removed", {})
+    if gained or lost:
+        values, resolved = {**config["values"], **lost}, config["resolved"]
+        config["values"] = {key: value for key, value in values.items() if key not in gained}
+        config["resolved"] = {k: v for k, v in resolved.items() if k not in (*gained, *lost)}
+
+
 @_upgrades("tickets/*/ticket.json")
 def _name_our_programs_as_today(ticket: Fields, path: str) -> None:
     ticket["main"] = todays_name(ticket["main"])
+
+
+@_upgrades("tickets/*/ticket.json")
+def _reset_senseless_settings(ticket: Fields, path: str) -> None:
+    """A setting that is refused today gets its default, so that the job still runs."""
+    for key, value in known_settings(DoraConfig(), ticket["dora"]).items():
+        try:
+            DoraConfig().update({} if key == "dir" else {key: value})
+        except XPError:
+            ticket["dora"][key] = DoraConfig().to_json()[key]
+
+
+@_upgrades(".xp/job.json", "attempts/*/start.json")
+def _name_the_registry(record: Fields, path: str) -> None:
+    """The first release named the registry that a job writes in only in its ticket."""
+    xps = os.path.dirname(path.rpartition("/.xp/")[0])
+    for one in (record, *record.get("earlier", ())):
+        if one.get("token") and not one.get("registry"):
+            one["registry"] = _registry_in_ticket(xps, one["token"])
+
+
+@lru_cache(maxsize=1024)
+def _registry_in_ticket(xps: str, token: str) -> str:
+    """The setting `xps` may have several parts, so the tickets are some way above that folder."""
+    for folder in Path(xps).parents:
+        if disk.refresh(folder / "tickets"):
+            with suppress(files.DamagedFile, ValueError, TypeError, KeyError):
+                content = files.read_bytes(folder / "tickets" / token / "ticket.json")
+                return str(files.decode(content or b"")["dora"]["dir"])
+            break
+    return ""
 
 
 @_upgrades("tickets/*/ticket.json")
@@ -93,6 +142,33 @@ def _turn_a_jobs_flags_into_values(job: Fields, path: str) -> None:
     if reason := job.pop("held", ""):
         cause = job.get("held_for") or cause_in(reason)  # The first release kept only the words.
         job["hold"] = {"reason": reason, "cause": cause, "refusal": job.get("refusal", "")}
+
+
+# Writing back. An old job reads its ticket and its job record again while it runs.
+
+
+@_upgrades("tickets/*/ticket.json", ".xp/job.json")
+def _remember_the_writer(record: Fields, path: str) -> None:
+    record["writer"] = 1
+
+
+def encode(record: Fields, path: str) -> bytes:
+    """Return the ticket or the job record of an old job, in the shape that the job understands."""
+    old = {"format": 1, **record}
+    del old["writer"]
+    if path.endswith("/ticket.json"):
+        old["main"] = re.sub(r"^dora_like\.programs\.", "dora_like.entry.", old["main"])
+    else:
+        _turn_a_jobs_values_into_flags(old)
+    return json.dumps(old).encode() + b"\n"
+
+
+def _turn_a_jobs_values_into_flags(job: Fields) -> None:
+    intent, why = job.pop("intent"), job.pop("why_cancelled")
+    if intent != "run":
+        job["cancelled"], job["resubmit"] = why or "cancelled", intent == "replace"
+    if hold := job.pop("hold"):
+        job.update(held=hold["reason"], held_for=hold["cause"], refusal=hold["refusal"])
 
 
 # Names

@@ -15,7 +15,6 @@ from typing import Any, TypedDict
 import msgspec
 
 from dora_like.conf import DoraConfig, SlurmConfig, known_settings
-from dora_like.errors import XPError
 from dora_like.registry import disk, files
 from dora_like.registry.causes import Cause, cause_in, stop_rules_in
 from dora_like.registry.states import State
@@ -109,6 +108,7 @@ class Ticket:
     families: list[dict[str, str]] = field(default_factory=list)  # For a pack, each like `parents`.
     search: str = ""  # The one from which a pack's jobs add `members`, under the lock.
     from_a_grid: bool = True
+    writer: int = files.FORMAT  # It is written back in the format of the release that sent it.
 
     @property
     def size(self) -> int:
@@ -128,12 +128,7 @@ class Ticket:
         return self.parents if family is None else self.families[family]
 
     def dora_config(self) -> DoraConfig:
-        """A value that an earlier release let through is left at its default, so the job runs."""
-        dora = DoraConfig()
-        for key, value in known_settings(dora, self.dora).items():
-            with suppress(*(() if key == "dir" else (XPError,))):
-                dora.update({key: value})
-        return dora
+        return DoraConfig().update(known_settings(DoraConfig(), self.dora))
 
     @property
     def folder(self) -> str:
@@ -201,6 +196,7 @@ class Job:
     pack: dict[str, int] = field(default_factory=dict)
     family: int | None = None
     shares_parents: bool = False  # On disk they are in `parents.json`, beside its ticket.
+    writer: int = files.FORMAT  # It is written back in the format of the release that sent it.
 
     def __post_init__(self) -> None:
         self.with_earlier()  # Damage there must show as the record is read.

@@ -118,7 +118,6 @@ class Record:
     choices: dict[str, str] = field(default_factory=dict)  # "keep" or "fork", by drift.
     declined: list[str] = field(default_factory=list)  # Digests of overruled defaults.
     created: files.Time = field(default_factory=time.time)
-    # The first release has none of these.
     exact: str = ""  # The digest of the config with its `groups` and `objects`.
     basis: str = ""  # The same, less the delta's values: XPs that share it differ only in those.
     program: str = ""  # MODULE:FUNCTION
@@ -135,9 +134,6 @@ class Config:
     delta: list[tuple[str, Any]]
     values: dict[str, Any]
     resolved: dict[str, Any]  # Only where it differs from `values`.
-    # The first release put the keys that a config gained in `values`, and moved out those it lost.
-    added: list[str] = field(default_factory=list)
-    removed: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, Any] = field(default_factory=dict)  # The option of each Hydra group.
     objects: dict[str, list[str]] = field(default_factory=dict)  # As in `Description`.
     later: dict[str, Any] = field(default_factory=dict)  # Keys that only later attempts had.
@@ -151,8 +147,6 @@ class Config:
     def ran_with(self, declared: Declarations, resolved: bool = False) -> dict[str, Any]:
         """Under today's names."""
         values = self.all_resolved() if resolved else self.values
-        if self.added or self.removed:
-            values = {k: v for k, v in {**values, **self.removed}.items() if k not in self.added}
         found = declared.translated(values)
         if len(found) < len(values):
             followed = self.followed_arguments() & values.keys()
@@ -237,6 +231,14 @@ def nest(flat: dict[str, Any]) -> Nested:
             node = node.setdefault(parent, Nested())
         node[key] = value
     return tree
+
+
+def unnest(tree: Nested, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        is_section = isinstance(value, Nested)
+        flat.update(unnest(value, f"{prefix}{key}.") if is_section else {prefix + key: value})
+    return flat
 
 
 def create_folder(registry: Registry, sig: str, record: Record, config: bytes) -> bool:

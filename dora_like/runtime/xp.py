@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -42,7 +42,12 @@ class XP:
     from their defaults, as JSON. `make_cfg` is called when `cfg` is first read.
     """
 
+    __module__ = "dora_like"  # Pickles name it by its public module, so that it can move.
+
     origin = Origin()
+    has_program_cfg = False  # Its `cfg` is the program's own object, and not recorded data.
+    values: Mapping[str, Any] = {}  # These recorded values replace today's in that object.
+    damage = ""  # Why its config could not be checked against its record. It must not run then.
     is_inherited = False  # An ancestor of this process has entered it.
     is_borrowed = False  # The program that found it shares the XPs of another.
 
@@ -63,10 +68,17 @@ class XP:
         return f"XP({self.sig}, {self.argv})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cfg": self.cfg, "_make_cfg": None}
+        """Users keep pickles for years, so our private classes go in as plain data."""
+        state = {**vars(self), "cfg": self.cfg, "_make_cfg": None, "origin": tuple(self.origin)}
+        if isinstance(self.cfg, records.Nested):
+            state["flat_cfg"] = records.unnest(state.pop("cfg"))
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"excluded": {}, **state})  # Dora's pickles have none.
+        self.origin = Origin(*self.origin)
+        if "flat_cfg" in state:
+            self.cfg = records.nest(vars(self).pop("flat_cfg"))
 
     @cached_property
     def cfg(self) -> Any:

@@ -1,10 +1,19 @@
 """What users stored with any release opens whole, in another folder and with no Slurm."""
 
+import importlib
+import io
 import json
+import pickle
+import shutil
 import sys
 
 import pytest
+from editable import KINDS, Editable
 from harness import TESTS, states
+
+import dora_like
+from dora_like.registry import format1, records
+from dora_like.runtime.xp import read_xp
 
 REGISTRIES = sorted(TESTS.glob("fixtures/format-*.tar.gz"))
 QUEUED = sorted(TESTS.glob("fixtures/queued-*.tar.gz"))
@@ -126,3 +135,111 @@ def test_a_job_a_pack_and_a_search_that_a_release_queued_all_finish(slurm_projec
         rows = project.finish("--check", name=name)
         assert [(row["attempts"], row["steps"]) for row in rows] == [(1, 4)] * count
         assert {row["job_id"] for row in rows} <= set(job_ids)
+
+
+WAITING_PROGRAM = """
+import argparse, os, pathlib, time
+import dora_like
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=int, default=0)
+
+@dora_like.argparse_main(parser)
+def main():
+    xp = dora_like.get_xp()
+    (xp.folder / "ran_on").write_text(dora_like.__file__)
+    while xp.cfg.lr and not pathlib.Path(os.environ["SCRATCH"], "gate").exists():
+        time.sleep(0.02)
+    for epoch in range(4):
+        xp.link.push_metrics({"loss": xp.cfg.lr + 1})
+        xp.checkpoints.save(epoch)
+"""
+
+
+@pytest.mark.slow
+def test_jobs_that_run_a_releases_code_go_on_beside_todays_commands(slurm_project):
+    """The fixture is `git archive` of that release, without its dashboard and its HTML page."""
+    project = slurm_project.train(WAITING_PROGRAM)
+    shutil.unpack_archive(
+        TESTS / "fixtures/code-e033826.tar.xz", release := project.scratch / "old"
+    )
+    stopping = 'launcher.early_stop_("loss", grace=2, factor=2)(lr=1)'
+    grids = {
+        "job": stopping,
+        "pack": "launcher.pack_(slots=1, jobs=1)\nfor lr in (2, 3, 4): launcher(lr=lr)",
+        "search": 'launcher.search({"lr": range(10, 20)}, metric="loss", trials=2, parallel=1)',
+    }
+    sigs = {}
+    for name, body in grids.items():
+        project.grid(body, name)
+        rows = project.submit(name=name, env={"PYTHONPATH": str(release)})
+        sigs[name] = [row["sig"] for row in rows]
+    for first, *_ in sigs.values():
+        project.wait_for(first, "RUNNING")
+
+    # Today's code rewrites the rules of early stopping, adds a rival, and cancels a pack's member.
+    project.grid(f"{stopping}\nlauncher(lr=0)", "job")
+    rival = project.submit(name="job")[1]["sig"]
+    assert [states(project.submit(name=name))[0] for name in grids] == ["RUNNING"] * 3
+    project.xp("cancel", cancelled := sigs["pack"][1])
+    project.wait_for(rival, "COMPLETED")
+    project.json("ls")
+    project.open_gate()
+
+    ended = {name: project.finish(name=name, code=None) for name in grids}
+    assert {name: states(rows) for name, rows in ended.items()} == {
+        "job": ["STOPPED", "COMPLETED"],
+        "pack": ["COMPLETED", "CANCELLED", "COMPLETED"],
+        "search": ["COMPLETED", "COMPLETED"],
+    }, project.logs()
+    for row in (row for rows in ended.values() for row in rows):
+        assert row["attempts"] == (row["sig"] != cancelled)
+        if row["sig"] not in (cancelled, rival):
+            ran_on = project.outputs / "xps" / row["sig"] / "ran_on"
+            assert ran_on.read_text().startswith(str(release))
+
+
+def test_every_moved_name_leads_to_one_that_exists():
+    for old, new in format1.MOVED.items():
+        module, _, name = f"dora_like.{old}".partition(":")
+        home, _, new_name = f"dora_like.{new}".partition(":")
+        stand_in, today = importlib.import_module(module), importlib.import_module(home)
+        assert not getattr(stand_in, "__file__", None), f"{module} exists, so its row is unused"
+        assert not name or getattr(stand_in, name) is getattr(today, new_name)
+
+
+def load_noting_our_names(thing):
+    names = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("dora_like"):
+                names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(pickle.dumps(thing))).load(), names
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_pickle_holds_only_public_names(tmp_path, kind):
+    program = Editable(tmp_path, kind).edit({"width": 1}, aug="flip")
+    [found] = program.grid({"width": 2})
+    for xp in (found, read_xp(program.main.registry, found.sig)):
+        loaded, names = load_noting_our_names(xp)
+        assert names <= {f"dora_like.{name}" for name in dora_like.__all__}
+        assert (loaded.sig, loaded.folder, loaded.origin) == (xp.sig, xp.folder, xp.origin)
+        assert loaded.cfg == xp.cfg and loaded.cfg.width == 2
+        assert kind != "hydra" or loaded.cfg.aug.flip == 1
+    assert load_noting_our_names(program.main) == (program.main, {"dora_like._import_main"})
+
+
+def test_a_config_of_the_first_release_reads_as_what_its_xp_ran_with(tmp_path):
+    program = Editable(tmp_path, "argparse").edit({"width": 1})
+    registry, sig = program.main.registry, program.sig()
+    values, resolved = {"a": "${b}", "gained": "${b}"}, {"a": 1, "gained": 1}
+    old = {"format": 1, "argv": [], "delta": [], "values": values, "resolved": resolved}
+    with open(registry.own_file(sig, "config.json"), "w") as file:
+        json.dump({**old, "added": ["gained"], "removed": {"lost": 2}}, file)
+    config = records.read_config(registry, sig)
+    assert config.values == {"a": "${b}", "lost": 2}
+    assert config.all_resolved() == {"a": 1, "lost": 2}

@@ -29,13 +29,6 @@ from dora_like.runtime import link
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP, Origin, read_xp
 
 
-class RunnableXP(XP):
-    """An XP whose `cfg` is the program's own object. `values` replace today's in it."""
-
-    values: Mapping[str, Any] = {}
-    damage = ""  # Why its config could not be checked against its record. It must not run then.
-
-
 class Recorded:
     def __init__(
         self, schema: Schema, function: Callable[..., Any], sources: Sources, home: str
@@ -112,10 +105,11 @@ class Recorded:
         description: Description,
         record: records.Record | None,
         values: Mapping[str, Any] | None = None,
-    ) -> RunnableXP:
+    ) -> XP:
         argv, delta = list(description.argv), list(record.delta if record else description.delta)
         make_cfg = partial(self._schema.build, description.argv, values or {})
-        xp = RunnableXP(self._schema.dora, sig, argv, delta, description.excluded, make_cfg)
+        xp = XP(self._schema.dora, sig, argv, delta, description.excluded, make_cfg)
+        xp.has_program_cfg = True
         if record:
             xp.origin = Origin(record.basis, record.program)
         if values:
@@ -139,7 +133,7 @@ class Recorded:
     def without_secrets(
         self, staged: StagedRecords, sig: str, record: records.Record, request: Request
     ) -> records.Record:
-        """Stage the removal of the secret defaults that an earlier release recorded for this XP."""
+        """Stage the removal of the defaults that were recorded before they counted as secrets."""
         today = request.description
         if not today.secret or record.exact == request.exact:
             return record
@@ -169,7 +163,7 @@ class Recorded:
 
     def reproduce(
         self, staged: StagedRecords, sig: str, request: Request, with_lost: bool = False
-    ) -> tuple[RunnableXP, Request]:
+    ) -> tuple[XP, Request]:
         """The XP with its recorded values, and with arguments that give them today."""
         record, values = _record(staged, sig), {}
         request, found = self._with_recorded_groups(staged, sig, request)
@@ -256,7 +250,7 @@ class Recorded:
         last_run = records.nest(read_hydra_config(registry, sig))
         return XP(registry.dora, sig, argv, [], make_cfg=lambda: last_run)
 
-    def for_job(self, sig: str, argv: Sequence[str], defaults: str = "") -> RunnableXP:
+    def for_job(self, sig: str, argv: Sequence[str], defaults: str = "") -> XP:
         """The XP of a ticket, whatever its arguments would hash to today. `defaults` stands for
         the code at submission: the record may have moved on to later code, and a snapshot not."""
         staged = StagedRecords(self.registry())
@@ -286,7 +280,7 @@ class Recorded:
         return self.xp(sig, request.description, record, {**kept, **_lost(found)})
 
     def _shown(self, changes: comparison.Changes) -> comparison.Changes:
-        """These go to a job's log, and an earlier release may have recorded a secret."""
+        """These go to a job's log, and the record may not have been cleaned of a secret yet."""
         hide = self._defaults.secrets.value
         return {key: (hide(key, old), hide(key, new)) for key, (old, new) in changes.items()}
 
@@ -309,7 +303,7 @@ class Recorded:
             found.machine_dependent.append(key)
 
     @contextmanager
-    def starting(self, xp: RunnableXP) -> Iterator[None]:
+    def starting(self, xp: XP) -> Iterator[None]:
         """Record what this attempt gets that the XP's config does not say."""
         staged, hooks = StagedRecords(self.registry()), []
         record = staged.record(xp.sig) if rank() == 0 else None
