@@ -15,6 +15,7 @@ SENT_FOLDER = ".xp-sent"
 _MODULES: dict[str, dict[str, str]] = {
     "search": {
         "lines": "search.progress",
+        "records": "search.records",
         "next member": "search.members",
     },
     #

@@ -6,19 +6,27 @@ import sys
 from dora_like import console
 from dora_like.cli import options, query_flags
 from dora_like.programs.project import Project
+from dora_like.registry.runs import EarlierRuns, number_of
 from dora_like.report import diff, entries
 from dora_like.report.rows import print_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="SIG", help="a signature, or its start")
+    parser.add_argument(
+        "a", metavar="SIG", help="a signature, or its start; SIG@1 is its first earlier run"
+    )
     parser.add_argument("b", metavar="SIG", help="another")
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry
-    pair = entries.load(registry, [registry.find(args.a), registry.find(args.b)])
+    find = EarlierRuns(registry).find
+    names = [
+        find(word) if number_of(word) is not None else registry.find(word)
+        for word in (args.a, args.b)
+    ]
+    pair = entries.load(registry, names)
     with console.Progress("Comparing"):
         found = diff.diff(pair[0], pair[-1])
     query_flags.warn_of_problems(pair)

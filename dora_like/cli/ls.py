@@ -9,6 +9,7 @@ from dora_like.cli import query_flags
 from dora_like.errors import UsageError
 from dora_like.programs.project import Project
 from dora_like.report import features, formats, latex, listing, table
+from dora_like.report.entries import earlier_cost
 from dora_like.report.for_others import for_others
 from dora_like.report.query import Found
 from dora_like.report.rows import print_json
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
     elif args.mean_over:
         listed = listing.list_means(found, args.mean_over, args.columns)
     else:
-        listed = listing.list_xps(found, args.columns)
+        listed = listing.list_xps(found, args.columns, for_scripts=args.csv)
     if args.json:
         print_json(listed.json())
     elif args.csv:
@@ -65,4 +66,5 @@ def _table(listed: listing.Listing, found: Found) -> list[str]:
         lines.insert(0, f"All have: {console.printable(shared)}")
     flock = [entry.sheep for entry in found.matching]
     searched = features.searches_of(found.matching)
-    return [*lines, *table.notes(flock), table.totals(flock), *(one.line for one in searched)]
+    totals = table.totals(flock, earlier_cost(found.matching))
+    return [*lines, *table.notes(flock), totals, *(one.line for one in searched)]

@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
             args, unknown = self.parse_known_intermixed_args(ours)
         self._refuse(unknown, " A program's own flags follow `--`." if takes_argv else "")
         if takes_argv:
-            args.argv = [*args.argv, *argv[cut + 1 :]]
+            args.argv, args.has_dashes = [*args.argv, *argv[cut + 1 :]], cut < len(argv)
         return args
 
     def _respelt(self, argv: list[str]) -> list[str]:

@@ -36,7 +36,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 def add_query(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("targets", nargs="*", metavar="GRID|SIG", help="by default, every XP")
+    parser.add_argument(
+        "targets",
+        nargs="*",
+        metavar="GRID|SIG",
+        help="by default, every XP; add @1 for earlier runs",
+    )
     add = parser.add_argument_group("which XPs").add_argument
     add(
         "-w", "--where", action="append", default=[], metavar="FILTER",

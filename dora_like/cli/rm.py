@@ -7,20 +7,25 @@ from dora_like.cli import deleting
 from dora_like.errors import XPError
 from dora_like.programs.project import Project
 from dora_like.registry import grids
+from dora_like.registry.runs import number_of
 from dora_like.report import entries
 from dora_like.shepherd.cleanup import Survey, plan_rm
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("targets", nargs="+", metavar="GRID|SIG", help="what to delete")
+    parser.add_argument(
+        "targets", nargs="+", metavar="GRID|SIG", help="what to delete; SIG@1 is an earlier run"
+    )
     deleting.configure(parser)
 
 
 def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry_to_change()
-    sigs = entries.select(registry, args.targets)
-    names = [word for word in args.targets if entries.is_grid(registry, word)]
-    named = [registry.find(word) for word in args.targets if word not in names]
+    targets = [word for word in args.targets if number_of(word) is None]
+    runs = entries.select_runs(registry, [word for word in args.targets if word not in targets])
+    sigs = entries.select(registry, targets)
+    names = [word for word in targets if entries.is_grid(registry, word)]
+    named = [registry.find(word) for word in targets if word not in names]
     survey = Survey(registry)
     if held := [sig for sig in sigs if sig in survey.protected]:
         raise XPError(
@@ -30,4 +35,4 @@ def run(args: argparse.Namespace, project: Project) -> None:
     for name in sorted(set(grids.names(registry)).difference(names)):
         if listed := [sig for sig in named if grids.lists(registry, name, sig)]:
             console.say(f"The grid {name} lists {' '.join(listed)}: its next run starts that anew.")
-    deleting.run(args, survey, lambda survey: plan_rm(survey, named, names))
+    deleting.run(args, survey, lambda survey: plan_rm(survey, named, names, runs))

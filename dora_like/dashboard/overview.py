@@ -127,7 +127,8 @@ def arrange(reading: Reading, wish: Wish) -> Overview:
         *([keys.field("tags")] if any(entry.tags for entry in entries) else []),
         *map(keys.config, varying(entries)[0]),
         *shown,
-        *map(keys.field, ("steps", "gpu_hours", "attempts", "job_id")),
+        *keys.lengths(entries),
+        *map(keys.field, ("gpu_hours", "attempts", "job_id")),
     ]
     columns = [key for key in dict.fromkeys(columns) if key.label not in ("sig", "state")]
     return Overview(wish, entries, columns, metrics, metric, problem, is_whole)

@@ -11,7 +11,7 @@ from dora_like.registry import files
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
-from dora_like.report.entries import Entry
+from dora_like.report.entries import Entry, earlier_cost
 from dora_like.report.features import searches_of_grid
 
 QUEUED = frozenset({State.PENDING, State.WAITING, State.SUSPENDED})
@@ -31,7 +31,8 @@ class Standing:
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "Standing":
         counts = Counter([entry.sheep.status for entry in entries])
-        return cls(entries, counts, sum(entry.sheep.gpu_hours for entry in entries))
+        hours = sum(entry.sheep.gpu_hours for entry in entries) + earlier_cost(entries).gpu_hours
+        return cls(entries, counts, hours)
 
     @property
     def total(self) -> int:

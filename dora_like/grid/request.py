@@ -97,8 +97,8 @@ class Request:
             restart.confirm_rerun(registry, flock, submission.name)
         xps = [xp for xp in self._halted() if xp.sig not in self._kept]
         submission.shepherd.clear(xps, keep=not deletes)
-        which = restart.named(flock)
-        console.say(f"Cleared {which}." if deletes else f"Set aside the work of {which}.")
+        if deletes:
+            console.say(f"Cleared {restart.named(flock)}.")
 
     def _cancel(self) -> None:
         dropped = [action.sheep.xp for action in self._plan_for_dropped()]

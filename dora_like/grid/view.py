@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dora_like import console
@@ -18,13 +19,16 @@ from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import files
 from dora_like.registry.history import History
 from dora_like.registry.rows import Row, Summary, flatten
+from dora_like.registry.runs import Spent
 from dora_like.registry.states import State
+from dora_like.registry.store import Registry
 from dora_like.report import table
 from dora_like.report.best import best_end
 from dora_like.report.features import Seen
 from dora_like.report.marks import is_unfinished, loss_has_diverged
-from dora_like.report.rows import metric_ranking, row_json
+from dora_like.report.rows import length_of, metric_ranking, row_json
 from dora_like.runtime.xp import XP
+from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.sheep import Sheep
 
 Namer = Callable[[Sequence[XP]], tuple[list[str], str]]
@@ -77,6 +81,7 @@ class View:
         self._readers: dict[str, History] = {}
         self._cut: list[list[Row]] = []  # The histories, as they were last trimmed.
         self._shown_traceback = False
+        self._earlier: EarlierCosts | None = None
         self._name, self._created = name, created
         self._names: tuple[list[str], str] = [], ""
         self._searches = searches
@@ -123,10 +128,15 @@ class View:
             last = min(summary.step or 0 for summary in shortest_of)
             steps = [self._reader(sheep).steps for sheep in flock]
             self._cut = [_up_to_step(last, *pair) for pair in zip(histories, steps, strict=True)]
+            kept = [[at for at in some if at is not None and at <= last] for some in steps]
         else:
             count = min((summary.rows for summary in shortest_of), default=0)
             self._cut = [rows[:count] for rows in histories]
-        return [Summary().plus(rows) for rows in self._cut]
+            kept = [[at for at in self._reader(s).steps[:count] if at is not None] for s in flock]
+        return [
+            replace(Summary().plus(rows), step=max(places, default=None))
+            for rows, places in zip(self._cut, kept, strict=True)
+        ]
 
     def _histories(self, flock: Sequence[Sheep]) -> list[list[dict[str, Any]]]:
         return files.overlapped(lambda sheep: self._reader(sheep).rows(), flock)
@@ -173,8 +183,10 @@ class View:
                     flock, self._cut or self._histories(flock), summaries, strict=True
                 )
             ]
-        else:
+        elif explorer.get_grid_metrics():  # Its columns may name the `epoch` of `process_history`.
             metrics = [{"epoch": one.rows, **one.merged} if one.rows else {} for one in summaries]
+        else:
+            metrics = [{**length_of(one), **one.merged} if one.rows else {} for one in summaries]
         self._states = {sheep.xp.sig: (sheep.status, sheep.reason) for sheep in flock}
         self._said.update(problems, (sheep.hint for sheep in flock))
         rows = [table.Row(n, names[n], flock[n], metrics[n]) for n in self._order(flock, summaries)]
@@ -190,8 +202,15 @@ class View:
             colors=explorer.get_colors() if console.is_fancy(sys.stdout) else None,
             width=size.columns if size and size.columns else None,  # Some terminals say 0.
             height=size.lines - 2 - len(searches) if size and size.lines and fit_height else None,
+            earlier=self._earlier_cost(flock),
         )
         return "\n".join([text, *searches])
+
+    def _earlier_cost(self, flock: Sequence[Sheep]) -> Spent:
+        if not (sigs := [sheep.xp.sig for sheep in flock if sheep.xp.sig not in self._created]):
+            return Spent()
+        self._earlier = self._earlier or EarlierCosts(Registry(flock[0].xp.dora))
+        return self._earlier.of_xps(sigs)
 
     def changes(self, flock: Sequence[Sheep]) -> str:
         """Since `text` or this was last called: a line for each XP whose state is another, one for

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from dora_like import hooks
 from dora_like.errors import XPError
 from dora_like.registry import codes, disk, ended_cache, files, grids, jobs, records
 from dora_like.registry.attempts import attempt_numbers
 from dora_like.registry.store import Registry
-from dora_like.search import records as searches
 
 # As `files.temporary_name` and `work.clear` have them.
 _TEMPORARY = re.compile(r"\..*\.([0-9a-f]{12}|cleared)\.tmp", re.DOTALL)
@@ -135,7 +135,8 @@ def unlist(registry: Registry, gone: Collection[str]) -> None:
         found = {key: sig for key, sig in grid.found.items() if sig not in gone}
         grids.write_grid(registry, name, replace(grid, sigs=sigs, dropped=dropped, found=found))
         if not sigs and not dropped:
-            searches.forget(registry, name)
+            if disk.refresh(f"{registry.dir}/searches/{name}"):
+                hooks.load("search", "records").forget(registry, name)
             with suppress(OSError):
                 os.rmdir(f"{registry.dir}/grids/{name}")
                 for kind in ("grid_records", "stop_rules"):

@@ -13,6 +13,7 @@ from dora_like.registry.files import list_folder
 
 SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
 _PREFIX = re.compile(r"[0-9a-f]{1,40}")
+EARLIER_RUN = re.compile(r"([\w.-]+)@([0-9]{1,9})")  # An XP or a grid, and the run's number.
 
 
 class Registry:
@@ -29,11 +30,16 @@ class Registry:
         self.blamed_nodes = os.path.join(dora.dir, "nodes")
 
     def folder(self, sig: str) -> str:
+        """Return the folder of an XP, or of an earlier run that is named SIG@N."""
+        if "@" in sig and (run := EARLIER_RUN.fullmatch(sig)):
+            # The XP's folder may be a link to a larger disk, and its runs stay on that disk.
+            parent, name = os.path.split(os.path.realpath(f"{self.xps}/{run[1]}"))
+            return f"{parent}/.{name}.earlier{int(run[2])}"
         return f"{self.xps}/{sig}"
 
     def own_file(self, sig: str, name: str) -> str:
         """One of our files about an XP, apart from those that its program writes."""
-        return f"{self.xps}/{sig}/.xp/{name}"
+        return f"{self.folder(sig)}/.xp/{name}"
 
     def refresh(self, sig: str) -> None:
         """Forget what this host has seen of an XP's folder. `--clear` puts another in its place,
@@ -46,6 +52,11 @@ class Registry:
 
     def find(self, prefix: str) -> str:
         """The registered signature that is, or alone starts with, `prefix`."""
+        if run := EARLIER_RUN.fullmatch(prefix):
+            raise XPError(
+                f"{prefix} names an earlier run, which can only be read or deleted.\n"
+                f"`xp info`, `ls`, `diff`, `plot`, `report` and `rm` take it. Here, give {run[1]}."
+            )
         if not _PREFIX.fullmatch(prefix):
             raise XPError(f"{prefix!r} is not a signature: those are hex digits, like 97d170e1.")
         if SIGNATURE.fullmatch(prefix) and disk.refresh(self.folder(prefix)):

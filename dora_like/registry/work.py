@@ -1,4 +1,4 @@
-"""An XP's work, which is all that its program wrote: to clear, keep aside or inherit."""
+"""An XP's work, which is all that its program wrote: to clear or to inherit."""
 
 import os
 import re
@@ -11,16 +11,11 @@ from dora_like.process import permissions
 from dora_like.registry import disk, files, pushes
 from dora_like.registry.attempts import (
     Attempt,
-    Start,
-    attempt_numbers,
     have_completed,
     read_attempts,
 )
 from dora_like.registry.records import ARGV_FILE, IDENTITY_FILES
 from dora_like.registry.store import Registry
-
-_GAP = 4  # How many in a row the user may have deleted by hand.
-_EARLIER = re.compile(r"\.([0-9a-f]{8,40})\.earlier\d+")
 
 
 def program_names(registry: Registry, sig: str) -> list[str]:
@@ -39,16 +34,17 @@ def has_work(registry: Registry, sig: str) -> bool:
     return bool(program_names(registry, sig))
 
 
-def clear(registry: Registry, sig: str, keep: bool = False) -> None:
-    """Leave the XP as if it had only been registered. With `keep`, its old folder stays beside it.
-    That is renamed away first, so a kill leaves nothing half gone. The caller holds the lock."""
+def clear(registry: Registry, sig: str, keep_as: str = "") -> None:
+    """Leave the XP as if it had only been registered. The caller holds the lock.
+
+    Its old folder is deleted, or becomes the earlier run `keep_as`. It is renamed away first, so a
+    kill leaves nothing half gone.
+    """
     folder = os.path.realpath(registry.folder(sig))  # It may be a link to a larger disk.
     parent, name = os.path.split(folder)
     spare = f"{parent}/.{name}.cleared.tmp"  # Always the same, so that the next clear finds it.
     # A file that is still open may have kept what an earlier clear left there.
-    old = files.temporary_name(f"{spare}/old")
-    if keep and (has_work(registry, sig) or attempt_numbers(registry, sig)):
-        old = f"{parent}/.{name}.earlier{max(map(_number, earlier(registry, sig)), default=0) + 1}"
+    old = registry.folder(keep_as) if keep_as else files.temporary_name(f"{spare}/old")
     try:
         disk.remove_tree(spare)
         if not disk.refresh(folder):
@@ -62,37 +58,6 @@ def clear(registry: Registry, sig: str, keep: bool = False) -> None:
         disk.remove_tree(spare)
     except OSError as error:
         raise files.cannot_write(folder, error) from None
-
-
-def earlier(registry: Registry, sig: str) -> list[str]:
-    """The folders that `--rerun` has set aside, oldest first."""
-    parent, name = os.path.split(os.path.realpath(registry.folder(sig)))
-    disk.refresh(parent)
-    start = f"{parent}/.{name}.earlier"
-    numbers, number = list[int](), 0
-    while (number := number + 1) <= max(numbers, default=0) + _GAP:  # A listing would be long.
-        numbers += [number] if os.path.lexists(f"{start}{number}") else []
-    return [f"{start}{number}" for number in numbers]
-
-
-def starts_in(run: str) -> list[Start]:
-    """Return those of the attempts in a folder that `--rerun` has set aside."""
-    paths = (f"{run}/.xp/attempts/{n}/start.json" for n in files.list_folder(f"{run}/.xp/attempts"))
-    return [start for path in paths if (start := files.read_if_sound(Start, path))]
-
-
-def _number(path: str) -> int:
-    return int(path.rpartition("earlier")[2])
-
-
-def all_earlier(registry: Registry, sigs: list[str]) -> list[str]:
-    """Also those of XPs that are gone."""
-    with suppress(FileNotFoundError):
-        top = os.path.realpath(registry.xps)
-        here = [f"{top}/{name}" for name in disk.listing(top) if _EARLIER.fullmatch(name)]
-        linked = [sig for sig in sigs if os.path.islink(registry.folder(sig))]
-        return sorted([*here, *(path for sig in linked for path in earlier(registry, sig))])
-    return []
 
 
 def inherit(registry: Registry, sig: str, parent: str) -> None:

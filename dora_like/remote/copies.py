@@ -63,10 +63,7 @@ class Copy(Registry):
         self.remote = folder.name
 
     def folder(self, sig: str) -> str:
-        return super().folder(sig.partition("@")[0])
-
-    def own_file(self, sig: str, name: str) -> str:
-        return super().own_file(sig.partition("@")[0], name)
+        return super().folder(sig.removesuffix(f"@{self.remote}"))
 
     def pulled(self, sig: str) -> Pulled | None:
         return files.read_if_sound(Pulled, self.own_file(sig, RECORD_OF_AN_XP))

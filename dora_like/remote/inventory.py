@@ -11,16 +11,19 @@ from glob import escape, glob
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, grids
+from dora_like.registry.runs import LEDGER, EarlierRuns, number_of, sig_of
 from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
 from dora_like.remote.copies import Seen
-from dora_like.report.entries import Catalog, select
+from dora_like.report.entries import Catalog, select_runs
 from dora_like.runtime.xp import XP
+from dora_like.shepherd.earlier import observe_run
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
 _OF_THE_REGISTRY = (
     "declarations.json", "labels.json", "packages/*.json", "stop_rules/*.json", "searches/*/*.json",
+    LEDGER,
 )  # fmt: skip
 # Besides the metrics. All else in an XP's folder counts as its checkpoints.
 _RECORDS_AND_LOGS = (".argv.json", ".xp/*", ".hydra/*", "*.log")
@@ -45,6 +48,13 @@ class Inventory:
     files: dict[str, str]
     grids: dict[str, list[str]]
     listed: dict[str, Listed]
+    earlier: dict[str, Listed] = field(default_factory=dict)  # The XPs' earlier runs, by SIG@N.
+
+
+def place_of(xps: str, name: str) -> str:
+    """Return the path in the registry of an XP's folder, or of an earlier run's."""
+    number = number_of(name)
+    return f"{xps}/{name}" if number is None else f"{xps}/.{sig_of(name)}.earlier{number}"
 
 
 def stamp(path: str) -> str:
@@ -66,7 +76,8 @@ def _fresh_stamp(path: str) -> str:
 def take(registry: Registry, targets: Sequence[str], checkpoints: bool) -> Inventory:
     """The states come first, so that the files that are copied are at least as new."""
     top = os.path.realpath(registry.dir)
-    sigs = select(registry, targets) if targets else registry.sigs()
+    named = select_runs(registry, targets) if targets else registry.sigs()
+    sigs = list(dict.fromkeys(map(sig_of, named)))
     sigs = [sig for sig in sigs if os.path.isdir(registry.folder(sig))]
     if outside := [sig for sig in sigs if _inside(top, registry.folder(sig)) is None]:
         console.warn(
@@ -79,6 +90,14 @@ def take(registry: Registry, targets: Sequence[str], checkpoints: bool) -> Inven
     labels = Catalog(registry).labels
     for xp, one in zip(xps, listed, strict=True):
         one.tags, one.note = labels.tags.get(xp.sig, []), labels.notes.get(xp.sig, "")
+    pulled, asked_for = {xp.sig for xp in xps}, set(named)
+    earlier = {
+        # Old checkpoints are large, so they come only for a run that is named.
+        name: _of_xp(registry, top, observe_run(registry, XP(registry.dora, name, [], [])),
+                     checkpoints and name in asked_for)
+        for name in EarlierRuns(registry).listed()
+        if sig_of(name) in pulled and not os.path.islink(registry.folder(sig_of(name)))
+    }  # fmt: skip
     shared = (path for pattern in _OF_THE_REGISTRY for path in glob(f"{escape(top)}/{pattern}"))
     members = {}
     for name in grids.names(registry):
@@ -86,12 +105,12 @@ def take(registry: Registry, targets: Sequence[str], checkpoints: bool) -> Inven
             members[name] = grids.members(registry, name)
     return Inventory(
         top, registry.dora.xps, registry.dora.history, _stamps(top, shared), members,
-        {xp.sig: one for xp, one in zip(xps, listed, strict=True)},
+        {xp.sig: one for xp, one in zip(xps, listed, strict=True)}, earlier,
     )  # fmt: skip
 
 
 def _of_xp(registry: Registry, top: str, sheep: Sheep, checkpoints: bool) -> Listed:
-    dora, folder = registry.dora, f"{registry.dora.xps}/{sheep.xp.sig}"
+    dora, folder = registry.dora, place_of(registry.dora.xps, sheep.xp.sig)
     logs, stem = dora.shep.submitit_folder, os.path.splitext(dora.history)[0]
     patterns = (*_RECORDS_AND_LOGS, f"{logs}/*", dora.history, f"{stem}*.jsonl")
     listed = Listed(Seen(*(getattr(sheep, one.name) for one in fields(Seen))), {}, {})

@@ -16,12 +16,13 @@ import msgspec
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.registry import files, grids
+from dora_like.registry.runs import number_of, sig_of
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import SIGNATURE, Registry
 from dora_like.remote import copies
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.remote.copies import Copy, Pulled, Seen, Source, Stamps
-from dora_like.remote.inventory import Inventory, Listed, stamp
+from dora_like.remote.inventory import Inventory, Listed, place_of, stamp
 from dora_like.remote.losses import EARLIER, Change, Losses, compare
 from dora_like.remote.proxy import Command, Proxy
 
@@ -67,10 +68,11 @@ def _ask(proxy: Proxy, argv: list[str]) -> Inventory:
     except (ValueError, msgspec.ValidationError) as error:
         raise XPError(f"cannot read what {proxy.remote.name} listed: {error}.") from None
     names = [found.xps, found.history, *found.files]
-    for one in found.listed.values():
+    for one in (*found.listed.values(), *found.earlier.values()):
         names += [*one.files, *one.checkpoints]
     wrong = [name for name in names if not _stays_inside(name)]
     wrong += [sig for sig in found.listed if not SIGNATURE.fullmatch(sig)]
+    wrong += [n for n in found.earlier if number_of(n) is None or sig_of(n) not in found.listed]
     if wrong:
         raise XPError(f"{proxy.remote.name} listed {wrong[0]}, which is not in its registry.")
     return found
@@ -103,12 +105,10 @@ class _Pull:
 
     def run(self, connection: Connection) -> Summary:
         inventory = self._inventory
-        before = {
-            sig: self._copy.pulled(sig) or Pulled(self._time, _UNDER_WAY)
-            for sig in inventory.listed
-        }
+        runs = inventory.listed | inventory.earlier
+        before = {sig: self._copy.pulled(sig) or Pulled(self._time, _UNDER_WAY) for sig in runs}
         wanted = self._changed(inventory.files, self._source.files)
-        for sig, listed in inventory.listed.items():
+        for sig, listed in runs.items():
             wanted += self._changed(listed.files, before[sig].files)
             wanted += self._changed(listed.checkpoints, before[sig].checkpoints)
         if wanted:
@@ -124,7 +124,7 @@ class _Pull:
         self._source.files |= self._place(inventory.files, self._source.files)
         self._write_source()
         with console.Progress("Updating the copy", len(before)) as progress:
-            for sig, listed in inventory.listed.items():
+            for sig, listed in runs.items():
                 self._update(sig, listed, before[sig])
                 progress.advance()
         here = set(self._copy.sigs())
@@ -182,8 +182,9 @@ class _Pull:
             path = self._copy.own_file(sig, copies.RECORD_OF_AN_XP)
             files.write_record(self._checked(path), msgspec.to_builtins(record))
 
-        folder = f"{self._inventory.xps}/{sig}"
-        had = before.files | (before.checkpoints if self._has_checkpoints else {})
+        folder = place_of(self._inventory.xps, sig)
+        was_asked = self._has_checkpoints and (number_of(sig) is None or listed.checkpoints)
+        had = before.files | (before.checkpoints if was_asked else {})
         there = listed.files | listed.checkpoints
         losses = Losses(self._top, self._incoming, folder, self._inventory.history, had, there)
         if losses.ends_the_run():
@@ -212,7 +213,7 @@ class _Pull:
         write(Pulled(self._time, seen, before.files | placed, checkpoints, tags, note))
 
     def _update_checkpoints(self, sig: str, listed: Listed, before: Pulled) -> Stamps:
-        folder, had = f"{self._inventory.xps}/{sig}", before.checkpoints
+        folder, had = place_of(self._inventory.xps, sig), before.checkpoints
         attempts = f"{folder}/.xp/attempts"
         history = os.path.splitext(f"{folder}/{self._inventory.history}")[0]
         signs = [name for name in listed.files if name.startswith((history, attempts))]

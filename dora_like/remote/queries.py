@@ -6,11 +6,13 @@ A pulled XP has the state of its pull. Neither Slurm nor any process here is ask
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from dora_like import console
 from dora_like.registry import files, grids, records
 from dora_like.registry.history import History
+from dora_like.registry.runs import NoSuchRun, number_of, sig_of
 from dora_like.registry.states import State
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.remote.copies import LOCAL, Copy, Pulled, Seen, copies_in
@@ -28,7 +30,9 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     own_targets = [target for target in targets if _has(registry, target)]
     their_targets = {copy: [target for target in targets if _has(copy, target)] for copy in copies}
     for unknown in set(targets).difference(own_targets, *their_targets.values()):
-        entries.select(registry, [unknown])  # Raises.
+        # This raises. A registry that has the XP can say which of its runs exist.
+        holders = (one for one in (registry, *copies) if _has(one, sig_of(unknown)))
+        entries.select_runs(next(holders, registry), [unknown])
     local = entries.load(registry, own_targets) if own_targets or not targets else []
     by_copy = {
         copy: _read(copy, named) for copy, named in their_targets.items() if named or not targets
@@ -36,7 +40,7 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     if not any(by_copy.values()):
         return local
     found = [*local, *(entry for some in by_copy.values() for entry in some)]
-    counts, key = Counter(entry.sig for entry in found), _key_for_remote(found)
+    counts, key = Counter(entry.sig for entry in found), entries.unused_key(found, "remote")
     for entry in local:
         entry.delta = {key: LOCAL, **entry.delta}
     for copy, some in by_copy.items():
@@ -47,15 +51,11 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     return found
 
 
-def _key_for_remote(found: Sequence[Entry]) -> str:
-    """The program may have a `remote` itself. To be quick, one config is read for each registry."""
-    one_of_each = {entry.registry.dir: entry for entry in found}.values()
-    in_a_config = any("remote" in entry.config() for entry in one_of_each)
-    in_a_delta = any("remote" in entry.delta for entry in found)
-    return "xp.remote" if in_a_config or in_a_delta else "remote"
-
-
 def _has(registry: Registry, target: str) -> bool:
+    if number_of(target) is not None:
+        with suppress(NoSuchRun):
+            return _has(registry, sig_of(target)) and bool(entries.select_runs(registry, [target]))
+        return False
     if entries.is_grid(registry, target):
         return target in grids.names(registry)
     try:
@@ -66,8 +66,8 @@ def _has(registry: Registry, target: str) -> bool:
 
 def _read(one: Copy, targets: Sequence[str]) -> list[Entry]:
     present = one.sigs()
-    sigs = entries.select(one, targets) if targets else present
-    if absent := set(sigs).difference(present):
+    sigs = entries.select_runs(one, targets) if targets else present
+    if absent := {sig for sig in sigs if number_of(sig) is None}.difference(present):
         console.warn(
             f"{console.plural(len(absent), 'XP')} of this list on {one.remote} was never pulled. "
             f"`xp pull {one.remote}` brings all."

@@ -44,6 +44,8 @@ def find(name: str, here: Path) -> Remote:
         raise XPError(f"there is no remote named {name!r}.{advice}")
     if name == LOCAL or not re.fullmatch(r"\w[\w-]*", name):
         raise XPError(f"a remote cannot be named {name!r}. Use letters, digits, _ and -.")
+    if name.isdecimal():
+        raise XPError(f"a remote's name needs a letter, since SIG@{name} is an earlier run.")
     remote = Remote(name, host=name, dir="")
     for path, remotes in _sources(here):
         values = _checked(remotes.get(name, {}), f"the remote {name} in {path}")

@@ -7,6 +7,7 @@ from dora_like.directions import direction_in_name
 from dora_like.early_stop import rungs
 from dora_like.errors import UsageError
 from dora_like.registry import grids
+from dora_like.registry.runs import sig_of
 from dora_like.report import features
 from dora_like.report.entries import Entry
 
@@ -17,7 +18,7 @@ def declared_for(entries: Sequence[Entry]) -> Declared:
     """Read the modes of the searches and stop rules that cover any of these XPs."""
     declared: Declared = set()
     for folder, registry in {entry.registry.dir: entry.registry for entry in entries}.items():
-        sigs = {entry.sheep.xp.sig for entry in entries if entry.registry.dir == folder}
+        sigs = {sig_of(entry.sheep.xp.sig) for entry in entries if entry.registry.dir == folder}
         for grid in grids.names(registry):
             for bracket in rungs.read_brackets(registry, grid):
                 if not sigs.isdisjoint(bracket.sigs):

@@ -20,6 +20,7 @@ from dora_like.programs.command.line import CommandLine
 from dora_like.programs.location import Location, NoProject, locate, locate_commands
 from dora_like.registry import files, records
 from dora_like.registry.records import Record
+from dora_like.registry.runs import number_of, sig_of
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
 from dora_like.runtime.xp import COMMAND
@@ -47,6 +48,8 @@ def reproducing_line(registry: Registry, sig: str, for_others: bool = False) -> 
     secret."""
     if registry.remote:  # Its record and its program are another host's.
         raise NoCommand(f"it was pulled from {registry.remote}, and `xp info` there has its line")
+    if number_of(sig) is not None:
+        raise NoCommand(f"it is an earlier run, and `xp info -f {sig_of(sig)}` has its XP's line")
     by_record = ["run", "-f", sig]
     try:
         record = records.read_record(registry, sig)

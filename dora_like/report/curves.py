@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
@@ -194,3 +194,8 @@ def numeric_metrics(entries: Sequence[Entry]) -> list[str]:
 def usual_metric(names: Sequence[str]) -> str | None:
     """The one to show when none is asked for: a validation loss, if there is one."""
     return min(names, key=lambda name: ("loss" not in name, "val" not in name), default=None)
+
+
+def usual_axis(entries: Iterable[Entry]) -> str:
+    """Name what curves are drawn over by default: the programs' steps, or the numbers of rows."""
+    return "step" if any(entry.summary.step is not None for entry in entries) else "row"

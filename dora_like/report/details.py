@@ -4,18 +4,21 @@ import shlex
 import time
 from typing import Any
 
-from dora_like.console import printable
+from dora_like.console import plural, printable
 from dora_like.errors import XPError
 from dora_like.programs.command.files import read_versions
 from dora_like.readers import copier
-from dora_like.registry import pushes, work
+from dora_like.registry import pushes
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.history import History
+from dora_like.registry.runs import EarlierRuns, number_of
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.report import entries
 from dora_like.report.command import NoCommand, reproducing_line
 from dora_like.report.entries import Catalog
 from dora_like.report.rows import row_json
+from dora_like.report.values import Moment, short_commits
 from dora_like.shepherd.sheep import Sheep
 
 
@@ -35,6 +38,7 @@ def details(sheep: Sheep) -> dict[str, Any]:
         git = attempts[-1].start.git if attempts else {}
     problems = [history.problem, *(one.damage for one in attempts)]
     problems += [f"metrics from {text}" for text in copier.problems(registry, xp.sig)]
+    earlier = EarlierRuns(registry).of(xp.sig) if number_of(xp.sig) is None else []
     catalog = Catalog(registry)
     problems.append(catalog.problem)
     try:
@@ -68,11 +72,20 @@ def details(sheep: Sheep) -> dict[str, Any]:
             }
             for span in spans
         ],
-        "earlier": work.earlier(registry, xp.sig),
+        "earlier": list(map(registry.folder, earlier)),
+        "earlier_runs": list(map(_earlier_run, entries.load(registry, earlier) if earlier else ())),
         "attempt_list": [_attempt(sheep, one, one is attempts[-1]) for one in attempts],
-        "last_step": summary.step,
         "scripts": read_versions(registry, xp.sig),
         "problems": list(filter(None, problems)),
+    }
+
+
+def _earlier_run(entry: entries.Entry) -> dict[str, Any]:
+    return {
+        **row_json(entry.sheep, entry.summary),
+        "ended": entry.ended(),
+        "commit": pushes.commits(entry.spans()),
+        "folder": entry.registry.folder(entry.sig),
     }
 
 
@@ -118,9 +131,9 @@ def describe(info: dict[str, Any]) -> str:
         "Code": [info["code"]],
         "Scripts": [f"{name}: {' -> '.join(seen)}" for name, seen in info["scripts"].items()],
         "Folder": [info["folder"]],
-        "Earlier": info["earlier"],
+        "Earlier": list(map(_describe_earlier_run, info["earlier_runs"])),
         "Log": [info["log"]],
-        "Metrics": [info["steps"] and f"after step {info['last_step'] or info['steps']}", *metrics],
+        "Metrics": [_how_far(info), *metrics],
         "Problems": info["problems"],
     }
     return "\n".join(
@@ -148,6 +161,22 @@ def describe_code(info: dict[str, Any]) -> list[str]:
             lines.append(f"{where}: {commit(span) or 'no commit'}")
         before = code
     return ["the code changed on the way", *lines] if len(lines) > 1 else [commit(info)]
+
+
+def _how_far(row: dict[str, Any]) -> str:
+    if row["last_step"] is not None:
+        return f"after step {row['last_step']}"
+    return f"after {plural(row['steps'], 'row')}" if row["steps"] else ""
+
+
+def _describe_earlier_run(run: dict[str, Any]) -> str:
+    facts = [
+        f"{run['state']} {_how_far(run)}".rstrip(),
+        run["ended"] and f"ended {Moment(run['ended'])}",
+        run["gpu_hours"] and f"{run['gpu_hours']:.3g} GPU-hours",
+        run["commit"] and f"commit {short_commits(run['commit'])}",
+    ]
+    return f"{run['sig']}: {', '.join(filter(None, facts))}"
 
 
 def _number(value: Any) -> str:

@@ -132,8 +132,12 @@ def describe(found: dict[str, Any], colored: bool) -> str:
 
     config = [[key, _text(v, "a"), _text(v, "b")] for key, v in found["config"].items()]
     metrics = [metric(key, v.get("a"), v.get("b")) for key, v in found["metrics"].items()]
-    facts = ("state", "steps", "gpu_hours")
-    metrics += [[f"({key})", a[key], b[key], change(a[key], b[key])] for key in facts]
+    facts = {"state": "state", "step": "last_step", "rows": "steps", "gpu_hours": "gpu_hours"}
+    metrics += [
+        [f"({label})", a[key], b[key], change(a[key], b[key])]
+        for label, key in facts.items()
+        if (a[key], b[key]) != (None, None)
+    ]
     lines = section("Config", config, "the same.")
     lines += section("Metrics", metrics, "none.", "change")
     if found["packages"]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from dora_like import console
@@ -27,12 +28,14 @@ from dora_like.registry.history import History
 from dora_like.registry.jobs import SentBy
 from dora_like.registry.records import AllDeclarations, Config
 from dora_like.registry.rows import Summary
+from dora_like.registry.runs import EarlierRuns, NoSuchRun, Spent, number_of, sig_of
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.marks import loss_has_diverged
 from dora_like.report.values import Moment, Size
 from dora_like.runtime.xp import XP, Origin, read_xp
+from dora_like.shepherd.earlier import EarlierCosts, observe_run
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
@@ -47,7 +50,7 @@ class Catalog:
     """What the registry holds about all its XPs together. The entries of one list share it."""
 
     def __init__(self, registry: Registry) -> None:
-        self._registry, self.problem = registry, ""
+        self._registry, self.problem, self.earlier = registry, "", EarlierCosts(registry)
         try:
             self.labels = labels.read(registry)
         except files.DamagedFile as error:
@@ -221,6 +224,8 @@ def existing(registry: Registry, target: str) -> list[str]:
 
 def is_grid(registry: Registry, target: str) -> bool:
     """A word that could be either is a grid's name, if there is such a grid."""
+    if number_of(target) is not None:
+        return False
     return not re.fullmatch("[0-9a-f]*", target) or target in grids.names(registry)
 
 
@@ -230,6 +235,27 @@ def select(registry: Registry, targets: Iterable[str]) -> list[str]:
         grids.members(registry, t) if is_grid(registry, t) else [registry.find(t)] for t in targets
     ]
     return list(dict.fromkeys(sig for sigs in found for sig in sigs))
+
+
+def select_runs(registry: Registry, targets: Iterable[str]) -> list[str]:
+    """Return what `select` does, but also take earlier runs, as SIG@N or GRID@N."""
+    earlier = EarlierRuns(registry)
+
+    def named(target: str) -> list[str]:
+        number, before = number_of(target), sig_of(target)
+        if number is None:
+            return select(registry, [target])
+        if not is_grid(registry, before):
+            return [earlier.find(target)]
+        names = [name for sig in grids.members(registry, before) for name in earlier.of(sig)]
+        if found := [name for name in names if number_of(name) == number]:
+            return found
+        numbers = sorted({number_of(name) or 0 for name in names})
+        others = ", ".join(f"{before}@{one}" for one in numbers)
+        advice = f"Its earlier runs are {others}." if others else "`--rerun` keeps one."
+        raise NoSuchRun(f"no XP of the grid {before} has an earlier run {number}. {advice}")
+
+    return list(dict.fromkeys(name for target in targets for name in named(target)))
 
 
 def read_any_xp(registry: Registry, sig: str) -> tuple[XP, str]:
@@ -249,8 +275,33 @@ def read_any_xp(registry: Registry, sig: str) -> tuple[XP, str]:
 
 
 def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
-    """With no target, every XP."""
-    sigs = select(registry, targets) if targets else registry.sigs()
+    """Read the XPs and the earlier runs that the targets name. With none, read every XP."""
+    if not any("@" in target for target in targets):
+        return _load_xps(registry, select(registry, targets) if targets else registry.sigs())
+    names = select_runs(registry, targets)
+    found = _load_xps(registry, [name for name in names if number_of(name) is None])
+    found += _load_runs(registry, [name for name in names if number_of(name) is not None])
+    by_name = {entry.sig: entry for entry in found}
+    return [by_name[name] for name in names]
+
+
+def _load_runs(registry: Registry, names: Sequence[str]) -> list[Entry]:
+    declared, read_config = (
+        records.read_declarations(registry),
+        partial(records.read_config, registry),
+    )
+    catalog = Catalog(registry)
+
+    def read(name: str) -> Entry:
+        run, problem = read_any_xp(registry, name)
+        entry = _with_metrics(registry, observe_run(registry, run), declared, read_config, catalog)
+        entry.problem = problem or entry.problem
+        return entry
+
+    return console.tracked("Reading earlier runs", read, names)
+
+
+def _load_xps(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
     declared, read_config = (
         records.read_declarations(registry),
         partial(records.read_config, registry),
@@ -331,14 +382,21 @@ def of_xps(
 ) -> list[Entry]:
     shared = catalog or Catalog(registry)
 
-    def entry(sheep: Sheep) -> Entry:
-        history = _history(registry, sheep.xp.sig)
-        summary = history.summary()
-        problem = history.problem or sheep.damage
-        return _entry(registry, sheep, summary, problem, declared, read_config, shared)
-
+    entry = partial(
+        _with_metrics, registry, declared=declared, read_config=read_config, catalog=shared
+    )
     flock = Observer(registry, caches_successes=are_cached).observe(xps)
     return console.tracked("Reading metrics", entry, flock, files.overlapped)
+
+
+def _with_metrics(
+    registry: Registry, sheep: Sheep, declared: AllDeclarations,
+    read_config: Callable[[str], Config], catalog: Catalog,
+) -> Entry:  # fmt: skip
+    history = _history(registry, sheep.xp.sig)
+    summary = history.summary()
+    problem = history.problem or sheep.damage
+    return _entry(registry, sheep, summary, problem, declared, read_config, catalog)
 
 
 def _entry(
@@ -350,6 +408,35 @@ def _entry(
     return Entry(
         registry, sheep, summary, summary.last, delta, problem, declared, read_config, catalog
     )
+
+
+def earlier_cost(entries: Iterable[Entry]) -> Spent:
+    """Return what the earlier runs of these XPs have cost, except those that are listed too."""
+    by_registry: dict[Path, list[Entry]] = {}
+    for entry in entries:
+        by_registry.setdefault(entry.registry.dir, []).append(entry)
+    return Spent.total(
+        some[0].catalog.earlier.of_xps(entry.sheep.xp.sig for entry in some)
+        for some in by_registry.values()
+    )
+
+
+def unused_key(entries: Sequence[Entry], name: str) -> str:
+    """Return a name for an argument that we add to these entries, since the program may have it.
+
+    To be quick, one config is read for each registry.
+    """
+    one_of_each = {entry.registry.dir: entry for entry in entries}.values()
+    in_a_config = any(name in entry.config() for entry in one_of_each)
+    in_a_delta = any(name in entry.delta for entry in entries)
+    return f"xp.{name}" if in_a_config or in_a_delta else name
+
+
+def tell_runs_apart(entries: Sequence[Entry]) -> None:
+    """Give each entry the argument `run`, so that no mean mixes an earlier run with later ones."""
+    key = unused_key(entries, "run")
+    for entry in entries:
+        entry.delta = {**entry.delta, key: number_of(entry.sheep.xp.sig) or "current"}
 
 
 def differences(entries: Sequence[Entry]) -> Differences:

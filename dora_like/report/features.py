@@ -49,7 +49,10 @@ def has_remotes(registry: Registry) -> bool:
 def load_with_pulled(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     """Read this registry's XPs, and those that were pulled from remotes."""
     load = hooks.load("remote", "list XPs").load if has_remotes(registry) else entries.load
-    return load(registry, targets)
+    found: list[Entry] = load(registry, targets)
+    if any("@" in target for target in targets):
+        entries.tell_runs_apart(found)
+    return found
 
 
 def _has_searches(registry: Registry, grid: str = "") -> bool:

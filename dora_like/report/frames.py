@@ -36,7 +36,7 @@ def results(*targets: str, where: Words = (), columns: Words = (), dir: Folder =
         *map(keys.config, varying(matching)[0]),
         *keys.metrics(matching),
         *map(keys.find, _listed(columns) if matching else ()),
-        *(keys.field(name) for name in FIELDS if name not in COSTLY),
+        *(keys.field(name) for name in FIELDS if name not in (*COSTLY, "rows")),
     ]
     chosen = list(dict.fromkeys(chosen))
     rows = [list(map(_plain, values_of(entry, chosen))) for entry in matching]

@@ -22,7 +22,7 @@ FIELDS: dict[str, Callable[[Entry], Any]] = {
     "job_id": lambda entry: entry.sheep.current_job_id,
     "commit": lambda entry: pushes.commits(entry.spans()),
     "attempts": lambda entry: entry.sheep.attempts,
-    "steps": lambda entry: entry.summary.rows,
+    "steps": lambda entry: entry.summary.rows,  # Scripts know `rows` by this name.
     "gpu_hours": lambda entry: entry.sheep.gpu_hours,
     "failed_gpu_hours": lambda entry: entry.sheep.failed_gpu_hours,
     "peak_memory": lambda entry: entry.resource("used", "memory_gb"),
@@ -36,6 +36,8 @@ FIELDS: dict[str, Callable[[Entry], Any]] = {
     "disk": Entry.disk,
     "started": Entry.started,
     "ended": Entry.ended,
+    "step": lambda entry: entry.summary.step,
+    "rows": lambda entry: entry.summary.rows,
 }
 # Each of these costs a read of every XP's attempts, or of its whole folder.
 COSTLY = (
@@ -136,6 +138,13 @@ class Keys:
         """Those for which one of these XPs has a single value."""
         shown = {k for entry in entries for k, v in entry.last.items() if type(v) is not list}
         return [self.metric(name) for name in self._metrics if name in shown]
+
+    def lengths(self, entries: Sequence[Entry]) -> list[Key]:
+        """Return the columns that say how far XPs have come: the step, and rows for the rest."""
+        stepped = [entry for entry in entries if entry.summary.step is not None]
+        has_others = not stepped or any(e.summary.rows and e.summary.step is None for e in entries)
+        is_a_metric = all(entry.last.get("step") == entry.summary.step for entry in stepped)
+        return [self.field(name) for name in ["step"] * (not is_a_metric) + ["rows"] * has_others]
 
     def find_metric(self, word: str) -> Key:
         name = word if word in self._metrics else word.removeprefix("metrics.")

@@ -8,7 +8,7 @@ from typing import Any
 from dora_like import console
 from dora_like.registry import files, grids
 from dora_like.registry.store import Registry
-from dora_like.report.entries import Entry
+from dora_like.report.entries import Entry, earlier_cost
 from dora_like.report.keys import COSTLY, Key, column_of, marked_values_of, values_of, varying
 from dora_like.report.marks import is_not_finite, is_unfinished
 from dora_like.report.means import Group, Mean, grouped, left_out, mean_of_key, name_some
@@ -33,17 +33,20 @@ def _columns(found: Found, chosen: Sequence[str], usual: Iterable[Key]) -> list[
     return list(dict.fromkeys([*filter(None, [found.order]), *keys]))
 
 
-def list_xps(found: Found, chosen: Sequence[str] = ()) -> Listing:
+def list_xps(found: Found, chosen: Sequence[str] = (), for_scripts: bool = False) -> Listing:
     keys, shown = found.keys, found.shown
     names, shared = varying(found.matching)
     arguments = [keys.config(name) for name in names]
     first = [keys.field("sig"), keys.field("state"), *arguments]
-    usual = [*keys.metrics(shown), keys.field("steps"), keys.field("gpu_hours")]
+    lengths, last = keys.lengths(shown), []
+    if for_scripts:  # They count on the column `steps`, and on its place.
+        lengths, last = [keys.field("steps")], [key for key in lengths if key.name == "step"]
+    usual = [*keys.metrics(shown), *lengths, keys.field("gpu_hours")]
     if any(entry.tags for entry in shown):
         first.insert(2, keys.field("tags"))
     if any(entry.note for entry in shown):
         usual.append(keys.field("note"))
-    rest = _columns(found, chosen, usual)
+    rest = _columns(found, chosen, [*usual, *last])
     if chosen:
         first = [first[0], *(key for key in rest if key.kind == "config")]
     columns = list(dict.fromkeys([*first, *rest]))
@@ -158,19 +161,21 @@ def _notes(rows: Sequence[tuple[Group, list[Mean]]], columns: Sequence[Key]) -> 
 
 
 def list_grids(registry: Registry, entries: Sequence[Entry]) -> Listing:
-    """An XP counts in each grid that lists it."""
-    flock = {entry.sig: entry.sheep for entry in entries}
+    """An XP counts in each grid that lists it, and so do the hours of its earlier runs."""
+    flock = {entry.sig: entry for entry in entries}
     members = {name: grids.members(registry, name) for name in grids.names(registry)}
     unlisted = flock.keys() - {sig for sigs in members.values() for sig in sigs}
     rows: list[dict[str, Any]] = []
     for name, sigs in [*members.items(), *([(None, unlisted)] if unlisted else [])]:
-        some = [flock[sig] for sig in sigs if sig in flock]
-        hours = sum(sheep.gpu_hours for sheep in some)
-        failed = sum(sheep.failed_gpu_hours for sheep in some)
+        listed = [flock[sig] for sig in sigs if sig in flock]
+        some, earlier = [entry.sheep for entry in listed], earlier_cost(listed)
+        hours = sum(sheep.gpu_hours for sheep in some) + earlier.gpu_hours
+        failed = sum(sheep.failed_gpu_hours for sheep in some) + earlier.failed_gpu_hours
         states = dict(Counter(sheep.status.value for sheep in some).most_common())
         rows.append(
             {"grid": name, "xps": len(some), "states": states, "gpu_hours": hours,
-             "failed_gpu_hours": failed, "failed_share": failed / hours if hours else 0.0}
+             "failed_gpu_hours": failed, "failed_share": failed / hours if hours else 0.0,
+             "earlier_gpu_hours": earlier.gpu_hours}
         )  # fmt: skip
 
     def cells(row: dict[str, Any]) -> list[Any]:

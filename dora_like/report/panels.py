@@ -41,6 +41,7 @@ class Panels:
     log: bool = False
     smooth: float = 0.0
     over: Sequence[str] = ()
+    usual_axis: str = "step"  # What the curves are over if there is no `x`.
     series: list[Series] = field(default_factory=list)
     seeds: list[Entry] = field(default_factory=list)  # Of all the means, whether they count or not.
 

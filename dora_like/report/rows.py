@@ -24,8 +24,14 @@ def row_json(sheep: Sheep, summary: Summary | None = None) -> dict[str, Any]:
         "gpu_hours": round(sheep.gpu_hours, 6),
         "failed_gpu_hours": round(sheep.failed_gpu_hours, 6),
         "steps": summary.rows if summary else 0,
+        "last_step": summary.step if summary else None,
         "metrics": summary.last if summary else {},
     }
+
+
+def length_of(summary: Summary) -> dict[str, float]:
+    """Return the cell that says how far an XP has come: its own step, or else its count of rows."""
+    return {"rows": summary.rows} if summary.step is None else {"step": summary.step}
 
 
 def print_json(document: Any) -> None:

@@ -11,6 +11,7 @@ import treetable as tt
 
 from dora_like.console import cut, narrowed, plural, printable, widened
 from dora_like.registry.rows import flatten
+from dora_like.registry.runs import Spent
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.shepherd.sheep import Sheep
 
@@ -22,6 +23,7 @@ _SEPARATORS = ["  ", " | ", " || ", " ||| ", " |||| "]
 _SHORTEST_NAME = 24
 _LONGEST_CELL = 24
 _MOST_NOTES = 8
+_NOTHING = Spent()
 _CODE = r"\b(?i:status|code|signal|errno|error|xid)[ :=]+-?\d+\b"  # A number that names a cause.
 _VARYING = re.compile(rf"({_CODE})|^rank \d+ on \S+: |0x[0-9a-f]+|\b[0-9a-f]{{8}}\b|\d+(?:\.\d+)?")
 
@@ -48,10 +50,12 @@ def render(
     colors: Sequence[str] | None = None,
     width: int | None = None,
     height: int | None = None,
+    earlier: Spent = _NOTHING,
 ) -> str:
     """`colors` is None for plain text, and empty to colour each row by its state."""
     head = [f"Base name: {printable(base_name)}"] if base_name else []
-    foot = [*notes([row.sheep for row in rows], problems), totals([row.sheep for row in rows])]
+    flock = [row.sheep for row in rows]
+    foot = [*notes(flock, problems), totals(flock, earlier)]
     columns = _with_widened_labels(metrics or _columns_of(row.metrics for row in rows))
     # A narrow terminal gives up the job ids, and moves the reasons below, before any metric.
     widest = sorted(rows, key=lambda row: -len(row.sheep.reason) - len(row.name))[:50]
@@ -248,15 +252,17 @@ def notes(flock: Sequence[Sheep], problems: Sequence[str] = ()) -> list[str]:
     return lines + [f"warning: {printable(problem)}" for problem in problems[:_MOST_NOTES]]
 
 
-def totals(flock: Sequence[Sheep]) -> str:
+def totals(flock: Sequence[Sheep], earlier: Spent = _NOTHING) -> str:
+    """Count the states and the GPU-hours. `earlier` is the cost of these XPs' earlier runs."""
     counts = Counter(sheep.status for sheep in flock)
     states = ", ".join(f"{counts[state]:,} {state.lower()}" for state in State if counts[state])
-    hours = sum(sheep.gpu_hours for sheep in flock)
-    failed = sum(sheep.failed_gpu_hours for sheep in flock)
-    cost = f" {gpu_hours(hours, failed)}." if hours else ""
+    hours = sum(sheep.gpu_hours for sheep in flock) + earlier.gpu_hours
+    failed = sum(sheep.failed_gpu_hours for sheep in flock) + earlier.failed_gpu_hours
+    cost = f" {gpu_hours(hours, failed, earlier.gpu_hours)}." if hours else ""
     return f"{plural(len(flock), 'XP')}{': ' if states else ''}{states}.{cost}"
 
 
-def gpu_hours(hours: float, failed: float) -> str:
-    share = f", {failed / hours:.0%} of them in failed attempts" if failed else ""
-    return (f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}") + f" GPU-hours{share}"
+def gpu_hours(hours: float, failed: float, earlier: float = 0.0) -> str:
+    parts = {"failed attempts": failed, "earlier runs": earlier}
+    shares = (f", {part / hours:.0%} of them in {where}" for where, part in parts.items() if part)
+    return (f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}") + f" GPU-hours{''.join(shares)}"

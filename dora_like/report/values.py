@@ -46,3 +46,8 @@ def read_size(text: str) -> float | None:
     """From `500MB` or `1.5G`."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmgt]?)b?", text.lower())
     return float(match[1]) * 1000 ** " kmgt".index(match[2] or " ") if match else None
+
+
+def short_commits(text: str) -> str:
+    """Cut each hash in the text to 8 digits."""
+    return re.sub("([0-9a-f]{8})[0-9a-f]+", r"\1", text)

@@ -86,6 +86,8 @@ class XP:
 
     @property
     def folder(self) -> Path:
+        if "@" in self.sig:  # An earlier run.
+            return Path(Registry(self.dora).folder(self.sig))
         return self.dora.dir / self.dora.xps / self.sig
 
     @property

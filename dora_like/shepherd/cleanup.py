@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from dora_like import console
+from dora_like import console, hooks
 from dora_like.attempt import claim
 from dora_like.registry import (
     changes,
+    disk,
     files,
     garbage,
     grids,
@@ -21,14 +22,14 @@ from dora_like.registry import (
     labels,
     pushes,
     records,
-    work,
 )
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
 from dora_like.registry.lock import check_still_held
+from dora_like.registry.runs import EarlierRuns, sig_of, starts_in
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.search import records as searches
+from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
@@ -57,7 +58,7 @@ class Survey:
     """Every XP of the registry, and which of them must stay."""
 
     def __init__(self, registry: Registry) -> None:
-        self.registry, self.sigs = registry, registry.sigs()
+        self.registry, self.sigs, self.earlier = registry, registry.sigs(), EarlierRuns(registry)
         xps = (XP(registry.dora, sig, [], []) for sig in self.sigs)
         self.flock = {sheep.xp.sig: sheep for sheep in Observer(registry).observe(xps)}
         reasons = _each(self._why_busy, self.flock.values())
@@ -139,14 +140,16 @@ class Survey:
                 )
             else:
                 plan.items.append(Item("xp", self.registry.folder(sig)))
-                plan.items += [Item("earlier", path) for path in work.earlier(self.registry, sig)]
+                plan.items += [Item("earlier", path) for path in self.earlier.folders_of(sig)]
         return plan
 
     def listed(self, but: Collection[str] = ()) -> dict[str, str]:
         """The XPs that other grids list, come after, or take as evidence."""
         registry, reasons = self.registry, {}
         for name in set(grids.names(registry)).difference(but):
-            known = [one.sig for search in searches.of_grid(registry, name) for one in search.known]
+            has_searches = disk.refresh(f"{registry.dir}/searches/{name}")
+            found = hooks.load("search", "records").of_grid(registry, name) if has_searches else []
+            known = [one.sig for search in found for one in search.known]
             parents = grids.read_grid(registry, name).parents
             for sig in (*grids.members(registry, name), *parents, *known):
                 if sig in self.flock:
@@ -154,13 +157,18 @@ class Survey:
         return reasons
 
 
-def plan_rm(survey: Survey, named: Collection[str], grid_names: Collection[str]) -> Plan:
+def plan_rm(
+    survey: Survey, named: Collection[str], grid_names: Collection[str], runs: Collection[str] = ()
+) -> Plan:
     """A grid stands for those of its XPs that no other grid uses."""
     members = [sig for name in grid_names for sig in grids.members(survey.registry, name)]
     others = survey.with_needs(survey.listed(but=grid_names)) if grid_names else {}
     kept = {**{sig: why for sig, why in others.items() if sig not in named}, **survey.protected}
     sigs = [sig for sig in dict.fromkeys([*named, *members]) if sig in survey.flock]
-    return survey.deleting(sigs, kept, named)
+    plan = survey.deleting(sigs, kept, named)
+    of_runs = [Item("earlier", survey.registry.folder(name)) for name in runs]
+    plan.items = list(dict.fromkeys([*plan.items, *of_runs]))
+    return plan
 
 
 def plan_gc(survey: Survey, unlisted: bool) -> Plan:
@@ -178,10 +186,10 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     staying = [sig for sig in survey.sigs if sig not in going]
     referred = dict(zip(staying, _each(survey.tokens, staying), strict=True))
     aside = _earlier_runs_to_delete(survey, plan, tagged, going)
-    kept_runs = set(work.all_earlier(registry, survey.sigs)).difference(
+    kept_runs = set(survey.earlier.all_folders(survey.sigs)).difference(
         aside, (item.path for item in plan.items)
     )
-    starts = [start for starts in _each(work.starts_in, kept_runs) for start in starts]
+    starts = [start for starts in _each(starts_in, kept_runs) for start in starts]
     tokens = set().union(*referred.values(), (start.token for start in starts))
     used = _each(lambda sig: garbage.snapshot_of(registry, sig), staying)
     used += [start.git.get("code") for start in starts]
@@ -222,9 +230,9 @@ def _earlier_runs_to_delete(
     survey: Survey, plan: Plan, tagged: Collection[str], going: Collection[str]
 ) -> set[str]:
     """An earlier run stays until the one that replaces it has completed. `plan` gets the reason."""
-    registry, found = survey.registry, set(work.all_earlier(survey.registry, survey.sigs))
+    registry, found = survey.registry, set(survey.earlier.all_folders(survey.sigs))
     unsure = [sig for sig in survey.sigs if sig not in going] if found else []
-    for sig, runs in zip(unsure, _each(partial(work.earlier, registry), unsure), strict=True):
+    for sig, runs in zip(unsure, _each(survey.earlier.folders_of, unsure), strict=True):
         if not runs:
             continue
         is_replaced = survey.flock[sig].status is State.COMPLETED
@@ -243,6 +251,7 @@ def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> 
     try:
         with registry.lock(to_delete=True):
             survey, wanted = Survey(registry), set(agreed.items)
+            _keep_costs(survey, wanted)
             try:
                 for item in (item for item in plan(survey).items if item in wanted):
                     check_still_held(registry.dir)
@@ -262,7 +271,17 @@ def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> 
     return gone
 
 
+def _keep_costs(survey: Survey, going: Collection[Item]) -> None:
+    """The hours of a deleted run still count, so the ledger must have them."""
+    registry, runs = survey.registry, survey.earlier
+    unrecorded = (n for n in runs.listed() if n not in runs.ledger and sig_of(n) in survey.flock)
+    if names := [name for name in unrecorded if Item("earlier", registry.folder(name)) in going]:
+        with suppress(files.DiskFull):  # Making room matters more.
+            EarlierCosts(registry).record(names)
+
+
 def _forget(registry: Registry, sigs: set[str]) -> None:
+    EarlierRuns(registry).forget(sigs)
     garbage.unlist(registry, sigs)
     with suppress(files.DamagedFile):  # Every list warns of that.
         labels.forget(registry, sigs)

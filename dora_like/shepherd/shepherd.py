@@ -8,7 +8,6 @@ from dora_like import console
 from dora_like.backends.protocol import Backend, NoNodesNow, QueueFull
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.registry import work
 from dora_like.registry.causes import Cause
 from dora_like.registry.copies import shared_with_original
 from dora_like.registry.states import LIVE, State
@@ -16,6 +15,7 @@ from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.shepherd import cancel
 from dora_like.shepherd.batches import check_waits
+from dora_like.shepherd.earlier import clear_all
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import SENDS, Action, Verb, Wanted, coming, plan, wanted_of
 from dora_like.shepherd.send import Sender
@@ -171,14 +171,12 @@ class Shepherd:
         with self.registry.lock():  # If nothing can be written, nothing is cancelled either.
             cancel.cancel(self.registry, xps, "cleared").check()
         self._await_end(xps)
-        with self.registry.lock(), console.Progress("Clearing", len(xps)) as progress:
+        with self.registry.lock():
             flock = self.observe(xps).values()
             self._refuse_to_clear(flock)
             if live := list(filter(_is_live, flock)):
                 raise XPError(f"XP {live[0].xp.sig} has a job again. Nothing was deleted.")
-            for xp in xps:
-                work.clear(self.registry, xp.sig, keep)
-                progress.advance()
+            clear_all(self.registry, flock, keep)
 
     def _refuse_to_clear(self, flock: Iterable[Sheep]) -> None:
         for sheep in flock:

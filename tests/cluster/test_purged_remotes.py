@@ -179,3 +179,18 @@ def test_a_pull_keeps_what_a_purge_deleted_and_what_a_new_run_replaced(tmp_path,
     [row] = laptop.json("ls", whole)
     assert (row["metrics"], row["tags"]) == ({"train.loss": 1.1}, ["paper"])
     assert not (copy / f"xps/{whole}/step").exists()
+
+
+def test_a_pull_brings_earlier_runs(tmp_path, cluster):
+    laptop = Laptop(tmp_path / "project", cluster)
+    laptop.train().on("run", "--", "--seed=1")
+    laptop.write("proj/train.py", (laptop.root / "proj/train.py").read_text().replace("1 /", "2 /"))
+    laptop.on("run", "--rerun", "--", "--seed=1")
+    laptop.xp("pull", "big")
+    [new] = laptop.json("ls")
+    rows = laptop.json("ls", f"{new['sig'][:4]}@1", new["sig"])
+    assert [row["metrics"]["train.loss"] for row in rows] == [0.6, 1.1]
+    assert [row["arguments"] for row in rows] == [
+        {"remote": "big", "run": run} for run in (1, "current")
+    ]
+    assert f"are {new['sig']}@1." in laptop.xp("ls", f"{new['sig']}@2", code=1).stderr

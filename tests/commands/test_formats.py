@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -103,6 +104,10 @@ def test_all_that_a_release_stored_reads_the_same_and_runs_nothing_again(project
         assert now.items() >= then.items()
     earlier = {then["sig"]: len(then["earlier"]) for then in recorded["info"] if then["earlier"]}
     assert earlier and earlier == {sig: len(project.info(sig)["earlier"]) for sig in earlier}
+    for sig in earlier:
+        run = project.info(f"{sig}@1")
+        assert (run["state"], run["problems"]) == ("COMPLETED", []) and os.path.exists(run["log"])
+        assert len(project.json("info", f"{sig}@1", "-m")["history"]) == run["steps"] > 0
     assert_shown_as(project, recorded["info"])
 
     attempts = {row["sig"]: row["attempts"] for row in listed}

@@ -83,10 +83,10 @@ def test_gc_spares_a_tagged_xp_with_what_it_needs_and_rm_forgets_its_labels(proj
     add_job(registry, {sig: [Outcome("completed")] for sig in (parent, plain, tagged)})
     labels.tag(registry, [tagged], ["paper"])
     labels.note(registry, [plain, tagged], "a note")
-    work.clear(registry, tagged, keep=True)
+    work.clear(registry, tagged, keep_as=f"{tagged}@1")
     assert f"Keeping {tagged}: it is tagged paper." in project.xp("gc", "--unlisted", "-y").stdout
     assert {parent, plain, tagged} - set(registry.sigs()) == {plain}
-    assert os.path.isdir(work.earlier(registry, tagged)[0])
+    assert os.path.isdir(registry.folder(f"{tagged}@1"))
     assert labels.read(registry).notes == {tagged: "a note"}
     assert f"{tagged} is tagged paper." in project.xp("rm", tagged, "-y").stdout
     assert labels.read(registry) == labels.Labels()

@@ -29,7 +29,7 @@ def listed(project, sweep, *args):
 
 def test_table_shows_only_arguments_that_vary_with_defaults_filled_in(project, sweep):
     lines = project.xp("ls", "g").stdout.splitlines()
-    assert lines[0].split() == ["sig", "state", "seed", "lr", "valid.loss", "steps", "gpu_hours"]
+    assert lines[0].split() == ["sig", "state", "seed", "lr", "valid.loss", "rows", "gpu_hours"]
     assert lines[1].split() == [sweep["base"], "COMPLETED", "0", "0.1", "0.4", "3", "4"]
     assert lines[-2] == f"FAILED {sweep['failed']}: ValueError: bad shape"
     assert lines[-1].endswith("14 GPU-hours, 29% of them in failed attempts.")

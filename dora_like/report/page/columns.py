@@ -2,7 +2,6 @@
 answers. JSON's numbers would not do: they have no NaN, and JavaScript rounds large integers."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,13 +13,12 @@ from dora_like.report.entries import Entry
 from dora_like.report.formats import cell
 from dora_like.report.keys import FIELDS, Key, Keys
 from dora_like.report.query import Found
-from dora_like.report.values import Moment, Names, Size
+from dora_like.report.values import Moment, Names, Size, short_commits
 
 Row = dict[str, dict[str, str]]  # An XP's written values, by their key's kind and name.
 _Column = tuple[dict[str, int], list[int]]  # The distinct values, and which of them each XP has.
 # `disk` would take a walk through every XP's folder.
 _FIELDS = [name for name in FIELDS if name != "disk"]
-_HASH = re.compile("([0-9a-f]{8})[0-9a-f]+")
 _LETTERS = {int: "i", float: "f", str: "s"}
 _PREFIXES = {"config": "config.", "excluded": "config.", "field": "xp."}
 
@@ -60,7 +58,7 @@ def row_of(entry: Entry, order: Key | None) -> Row:
         kinds[order.kind] = {**kinds.get(order.kind, {}), order.name: order.of(entry)}
     row = {kind: {name: written(v) for name, v in some.items()} for kind, some in kinds.items()}
     if commit := kinds["field"]["commit"]:  # Filters need the whole hashes, and the table does not.
-        short = _HASH.sub(r"\1", cell(commit))
+        short = short_commits(cell(commit))
         row["field"]["commit"] = _as_json({"text": commit, "shown": short})
     return row
 

@@ -8,10 +8,11 @@ from typing import Any
 from dora_like import console
 from dora_like.process.forks import in_forks
 from dora_like.registry import disk
+from dora_like.registry.runs import number_of, sig_of
 from dora_like.registry.states import RETRYABLE, State
 from dora_like.report import best, curves, features, means
 from dora_like.report.command import command_of
-from dora_like.report.entries import Entry, differences
+from dora_like.report.entries import Entry, differences, earlier_cost
 from dora_like.report.formats import cell
 from dora_like.report.keys import varying
 from dora_like.report.marks import is_unfinished, legend_of
@@ -44,6 +45,7 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
     for xp, details in zip(xps, _details(found, columns, metrics, x), strict=False):
         xp.update(details)
     _add_failures(xps, found.matching)
+    _add_earlier_hours(xps, found.matching)
     progress = features.searches_of(found.matching)
     ranked = order if order and order.is_metric and order.name in metrics else None
     suggested = [metric, ranked and ranked.name, *(one.metric for one in progress)]
@@ -57,10 +59,11 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
         "made": time.strftime("%Y-%m-%d %H:%M %Z"),
         "shared": [f"{cell(key)}={cell(value, exact=True)}" for key, value in shared.items()],
         "where": list(map(cell, found.query.where)),
-        "x": cell(x or "step"),
+        "x": cell(x or curves.usual_axis(shown)),
         "states": list(State.__members__),
         "arguments": arguments,
         "measured": measured,
+        "lengths": [key.name for key in found.keys.lengths(shown)],
         "metrics": metrics,
         "directions": _directions(found, metrics),
         "opening": {
@@ -162,6 +165,18 @@ def _add_failures(xps: list[dict[str, Any]], entries: Sequence[Entry]) -> None:
                 xp["log"] = _log_end(sheep)
             xp["cause"] = causes.setdefault(cause, len(causes))
             xp["hint"] = console.printable(sheep.hint)
+
+
+def _add_earlier_hours(xps: list[dict[str, Any]], entries: Sequence[Entry]) -> None:
+    """A run that the page lists has its own hours, and must not count twice."""
+    runs = [entry for entry in entries if number_of(entry.sheep.xp.sig) is not None]
+    of_xp: dict[str, list[Entry]] = {}
+    for run in runs:
+        of_xp.setdefault(sig_of(run.sig), []).append(run)
+    for xp, entry in zip(xps, entries, strict=True):
+        earlier = earlier_cost([entry, *of_xp.get(entry.sheep.xp.sig, ())])
+        xp["hours"] += earlier.gpu_hours
+        xp["failedHours"] += earlier.failed_gpu_hours
 
 
 def _log_end(sheep: Sheep) -> str:

@@ -10,7 +10,7 @@ function tableColumns() {
   const ifAny = (...names) => fields(...names).filter((column) => !isEmpty(column));
   const usual = [...new Set([
     ...fields("sig", "state"), metricColumn(), ...ifAny("tags"), ...argumentColumns, ...metricColumns(data.measured),
-    ...fields("steps", "gpu_hours"), ...ifAny("note", "commit"),
+    ...fields(...data.lengths, "gpu_hours"), ...ifAny("note", "commit"),
   ])].filter(Boolean);
   const sorted = byLabel.get(view.sort);
   if (sorted && !usual.includes(sorted)) usual.splice(2, 0, sorted);
