@@ -17,11 +17,14 @@ _MODULES: dict[str, dict[str, str]] = {
         "lines": "search.progress",
         "records": "search.records",
         "next member": "search.members",
+        "jobs": "search.jobs",
     },
     #
     "early_stop": {},
     #
-    "on_done": {},
+    "on_done": {
+        "after a job": "on_done.last_job",
+    },
     #
     "recovery": {
         "watch": "recovery.watch",

@@ -4,15 +4,15 @@ import argparse
 
 from dora_like import console
 from dora_like.cli import options
+from dora_like.on_done.command import tell_all_that_are_done
 from dora_like.programs.project import Project
-from dora_like.registry import files, grids
+from dora_like.registry import grids
 from dora_like.registry.states import State
 from dora_like.report import entries
 from dora_like.report.rows import print_json, row_json
 from dora_like.search import records as searches
 from dora_like.search.jobs import halt
 from dora_like.shepherd.cancel import cancel
-from dora_like.shepherd.on_done import tell_if_done
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +40,5 @@ def run(args: argparse.Namespace, project: Project) -> None:
     if args.json:
         ended, now = {sheep.xp.sig for sheep in result.ended}, entries.load(registry, args.targets)
         print_json([{**row_json(e.sheep, e.summary), "cancelled": e.sig in ended} for e in now])
-    for grid in files.list_folder(registry.dir / "on_done"):
-        tell_if_done(registry, grid)
+    tell_all_that_are_done(registry)
     result.check()

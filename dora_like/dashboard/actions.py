@@ -6,14 +6,14 @@ from typing import NamedTuple
 from dora_like.console import cut, plural, printable
 from dora_like.errors import XPError
 from dora_like.identity.names import name_of
-from dora_like.registry import files, labels
+from dora_like.on_done.command import tell_all_that_are_done
+from dora_like.registry import labels
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry, read_any_xp, select
 from dora_like.search.jobs import halt
 from dora_like.shepherd import retry
 from dora_like.shepherd.cancel import cancel
-from dora_like.shepherd.on_done import tell_if_done
 
 _MOST_NAMED = 4
 
@@ -51,8 +51,7 @@ def cancelling(
         newer = set(select(registry, searching)).difference(entry.sig for entry in entries)
         xps = [entry.sheep.xp for entry in live] + [read_any_xp(registry, s)[0] for s in newer]
         result = cancel(registry, xps, end_runs_of=sigs if is_named else ())
-        for grid in files.list_folder(registry.dir / "on_done"):
-            tell_if_done(registry, grid)
+        tell_all_that_are_done(registry)
         result.check()
         return f"Cancelled {plural(len(result.ended), 'XP')}."
 

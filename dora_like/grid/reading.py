@@ -18,6 +18,7 @@ from dora_like.grid.searches import Searches
 from dora_like.grid.submission import Submission
 from dora_like.identity import messages
 from dora_like.identity.lookup import Lookup
+from dora_like.on_done import command as on_done
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import grids
 from dora_like.registry.store import NoSuchXP, Registry
@@ -25,7 +26,6 @@ from dora_like.report import entries
 from dora_like.report.filters import filtered
 from dora_like.report.keys import Keys
 from dora_like.runtime.xp import read_xp
-from dora_like.shepherd import on_done
 from dora_like.shepherd.plan import Wanted, parents_first
 from dora_like.shepherd.restart import restart_of
 
@@ -60,7 +60,7 @@ def read(
     brackets = [bracket for bracket in listing.brackets if bracket.sigs]
     if not opens_a_row(args):
         _warn_if_nothing_stops(main.registry, listing, brackets)
-    when_done = on_done.Request(listing.on_done, str(root)) if listing.on_done else None
+    when_done = on_done.EndCommand(listing.on_done, str(root)) if listing.on_done else None
     record = GridRecord(
         main.registry, name, before, brackets, searches, when_done, lookup.found, checksums(wanted)
     )

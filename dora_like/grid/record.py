@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from dora_like.early_stop import rungs
 from dora_like.graphs import all_parents, once_each
 from dora_like.grid.searches import Searches
+from dora_like.on_done import command as on_done
 from dora_like.registry import grids
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.shepherd import on_done
 from dora_like.shepherd.plan import Wanted
 from dora_like.shepherd.sheep import Sheep
 
@@ -24,7 +24,7 @@ class GridRecord:
     before: grids.Grid
     brackets: list[rungs.Bracket]
     searches: Searches
-    when_done: on_done.Request | None
+    when_done: on_done.EndCommand | None
     found: dict[str, str]  # As in `grids.Grid`.
     asked: dict[str, int]
 

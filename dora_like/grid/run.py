@@ -19,12 +19,12 @@ from dora_like.grid.monitor import Screen, follow
 from dora_like.grid.request import Request
 from dora_like.grid.submission import Submission
 from dora_like.grid.view import View
+from dora_like.on_done import command as on_done
 from dora_like.process.import_path import expose_dora
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import grids
 from dora_like.report import features
 from dora_like.report.rows import print_json, row_json
-from dora_like.shepherd import on_done
 from dora_like.shepherd.sheep import Sheep
 
 

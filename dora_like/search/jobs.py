@@ -24,7 +24,7 @@ def job_of(registry: Registry, search: Search) -> jobs.Job | None:
 
 
 def live_jobs(registry: Registry, search: Search) -> list[JobStatus] | None:
-    """None if that cannot be known from here."""
+    """Return the search's live jobs, or None if they cannot be known from here."""
     if not (job := job_of(registry, search)):
         return []
     try:
@@ -35,9 +35,19 @@ def live_jobs(registry: Registry, search: Search) -> list[JobStatus] | None:
 
 
 def has_jobs(registry: Registry, search: Search, leaving: Container[str] = ()) -> bool:
-    """Or may have."""
+    """Return True if the search has a live job, or if Slurm could not be asked."""
     live = live_jobs(registry, search)
     return live is None or any(one.job_id not in leaving for one in live)
+
+
+def will_propose(registry: Registry, grid: str, leaving: Container[str]) -> bool:
+    """Return True if a search of this grid has trials left, and a job to propose them."""
+    found = searches.of_grid(registry, grid)
+    return any(search.planned and has_jobs(registry, search, leaving) for search in found)
+
+
+def needs_its_jobs(registry: Registry, ticket: jobs.Ticket) -> bool:
+    return searches.is_fed_by(registry, ticket.search, ticket.token)
 
 
 def hand_over(registry: Registry, ticket: jobs.Ticket) -> None:
@@ -48,13 +58,13 @@ def hand_over(registry: Registry, ticket: jobs.Ticket) -> None:
 
 
 def release_jobs(registry: Registry, search: Search) -> None:
-    """For a search that will propose no more. Jobs that a trial still needs stay."""
+    """End the jobs of a search that will propose no more, unless a trial still needs them."""
     if job := job_of(registry, search):
         cancel_jobs(registry, [job])
 
 
 def halt(registry: Registry, grid: str) -> None:
-    """Before a grid's XPs are cancelled, or its jobs would go on to new ones."""
+    """Stop a grid's searches before its XPs are cancelled, or the jobs would go on to new ones."""
     if not searches.of_grid(registry, grid):
         return
     with suppress(files.CannotWrite), registry.lock():  # `cancel` reports that, and ends the jobs.

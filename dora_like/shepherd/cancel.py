@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from dora_like import hooks
 from dora_like.attempt import claim, effects
 from dora_like.backends import get_backend
 from dora_like.console import plural
@@ -20,7 +21,6 @@ from dora_like.registry.lock import check_still_held
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.search import records as searches
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import can_cancel
 from dora_like.shepherd.sheep import Sheep
@@ -139,7 +139,7 @@ def _left_over(registry: Registry, member: jobs.Job, only_pending: bool) -> list
         ticket = files.read_if_sound(jobs.Ticket, f"{registry.tickets}/{member.token}/ticket.json")
         if ticket is None or any(needs_them(one["sig"]) for one in reversed(ticket.members)):
             return []
-        if searches.is_fed_by(registry, ticket.search, ticket.token):
+        if ticket.search and hooks.load("search", "jobs").needs_its_jobs(registry, ticket):
             return []
     listed = get_backend(member.backend, registry).queue(array := member.array())
     rows = ((job, seen[0]) for job, seen in zip(array, listed, strict=True) if seen)

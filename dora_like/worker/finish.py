@@ -2,18 +2,19 @@
 
 import signal
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 from dora_like import console, hooks
 from dora_like.attempt import claim, verdict
 from dora_like.backends.protocol import Change, Situation
 from dora_like.errors import XPError
+from dora_like.registry import disk
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import Cause
 from dora_like.registry.files import DamagedFile
 from dora_like.registry.jobs import Intent
-from dora_like.worker import on_done
+from dora_like.registry.store import Registry
 from dora_like.worker.job import RunningJob, remedies
 
 _REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
@@ -48,7 +49,7 @@ def finish_job(job: RunningJob, status: int, signals: Container[int] = ()) -> in
     elif evidence.signals or any(one.outcome and one.outcome.end == "preempted" for one in earlier):
         job.inside.forbid_requeue()
     if not outcome.requeued:
-        on_done.from_a_job(job.registry, [job.sig], job.job_id)
+        tell_grids(job.registry, [job.sig], job.job_id)
     return 0 if outcome.end == "completed" else 1
 
 
@@ -98,3 +99,9 @@ def gather(
         elif record.intent is Intent.CANCEL:
             evidence.cancelled = record.why_cancelled
     return evidence
+
+
+def tell_grids(registry: Registry, sigs: Sequence[str], job_id: str) -> None:
+    """A job that ends for good may be the last of a grid that has called `on_done_`."""
+    if disk.refresh(f"{registry.dir}/on_done"):
+        hooks.load("on_done", "after a job").from_a_job(registry, sigs, job_id)

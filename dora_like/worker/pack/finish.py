@@ -12,8 +12,7 @@ from dora_like.errors import XPError
 from dora_like.registry import jobs
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.states import State
-from dora_like.worker import on_done
-from dora_like.worker.finish import gather
+from dora_like.worker.finish import gather, tell_grids
 from dora_like.worker.job import RunningJob, remedies
 from dora_like.worker.pack.members import Members, members_of
 
@@ -64,7 +63,7 @@ def finish_pack(ticket: jobs.Ticket, status: int) -> int:
     if queued and not are_left:
         with suppress(XPError):
             get_backend(ticket.backend, members.registry).cancel(queued, only_pending=True)
-    on_done.from_a_job(members.registry, [one["sig"] for one in ticket.members], inside.job_id)
+    tell_grids(members.registry, [one["sig"] for one in ticket.members], inside.job_id)
     return int(status not in (0, OUT_OF_TIME))
 
 

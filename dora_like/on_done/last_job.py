@@ -12,7 +12,7 @@ def from_a_job(registry: Registry, sigs: Sequence[str], job_id: str) -> None:
         for name in files.list_folder(registry.dir / "on_done"):
             grid = grids.read_grid(registry, name)
             if not set(sigs).isdisjoint([*grid.sigs, *grid.parents]):
-                from dora_like.shepherd.on_done import tell_if_done  # Few jobs need all that.
+                from dora_like.on_done.command import tell_if_done  # Few jobs need all that.
 
                 tell_if_done(registry, name, job_id)
     except Exception as error:

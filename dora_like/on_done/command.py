@@ -1,4 +1,4 @@
-"""`launcher.on_done_`: one shell command, once a grid has ended for good."""
+"""This module stores a grid's command, and runs it once each time that the grid ends."""
 
 import os
 import subprocess
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from dora_like import hooks
 from dora_like.backends import job_environment
 from dora_like.console import plural, printable
 from dora_like.identity.secrets import Secrets
@@ -14,8 +15,6 @@ from dora_like.registry import disk, files, grids
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.search import records as searches
-from dora_like.search.jobs import has_jobs
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.withheld import Withheld
@@ -25,7 +24,7 @@ _SAMPLE, _MOST_CAUSES = 20, 20
 
 
 @dataclass
-class Request:
+class EndCommand:
     command: str
     root: str
 
@@ -44,11 +43,11 @@ def _folder(registry: Registry, grid: str) -> str:
     return f"{registry.dir}/on_done/{grid}"
 
 
-def read(registry: Registry, grid: str) -> Request | None:
-    return files.read_if_sound(Request, f"{_folder(registry, grid)}/command.json")
+def read(registry: Registry, grid: str) -> EndCommand | None:
+    return files.read_if_sound(EndCommand, f"{_folder(registry, grid)}/command.json")
 
 
-def write(registry: Registry, grid: str, request: Request | None) -> None:
+def write(registry: Registry, grid: str, request: EndCommand | None) -> None:
     if request:
         files.write_record(f"{_folder(registry, grid)}/command.json", vars(request))
     else:
@@ -62,9 +61,15 @@ def _last_number(registry: Registry, grid: str) -> int:
 
 
 def failure(registry: Registry, grid: str) -> str:
-    """Of the last time that the command ran."""
+    """Return what went wrong the last time that the command ran."""
     path = f"{_folder(registry, grid)}/{_last_number(registry, grid)}/failure.json"
     return found.text if (found := files.read_if_sound(_Failure, path)) else ""
+
+
+def tell_all_that_are_done(registry: Registry) -> None:
+    """Call this after cancelling, since a job that never started runs no last step."""
+    for grid in files.list_folder(registry.dir / "on_done"):
+        tell_if_done(registry, grid)
 
 
 def tell_if_done(registry: Registry, grid: str, own_job: str = "") -> None:
@@ -72,7 +77,8 @@ def tell_if_done(registry: Registry, grid: str, own_job: str = "") -> None:
     if not (request := read(registry, grid)):
         return
     leaving = _leaving(registry, grid, own_job) if own_job else []
-    if any(s.planned and has_jobs(registry, s, leaving) for s in searches.of_grid(registry, grid)):
+    has_searches = disk.refresh(f"{registry.dir}/searches/{grid}")
+    if has_searches and hooks.load("search", "jobs").will_propose(registry, grid, leaving):
         return
     number, sigs = _last_number(registry, grid), grids.read_grid(registry, grid).sigs
     observer = Observer(registry, leaving=leaving)
@@ -108,7 +114,7 @@ def _leaving(registry: Registry, grid: str, own_job: str) -> list[str]:
     return [name for name in names if name not in old]
 
 
-def _run(request: Request, summary: str) -> str:
+def _run(request: EndCommand, summary: str) -> str:
     """Returns what went wrong."""
     try:
         done = subprocess.run(

@@ -1,0 +1,1 @@
+"""`launcher.on_done_`: one shell command, once a grid has ended for good."""
