@@ -137,7 +137,7 @@ class ShownEntry(Entry):
 
     def _read_config(self, sig: str) -> Config:
         config = self._entry.read_config(sig)
-        parts = ("values", "resolved", "removed", "later", "local")
+        parts = ("values", "resolved", "later", "local")
         changes: dict[str, Any] = {part: self._values(getattr(config, part)) for part in parts}
         changes["values"] |= self._masked_arguments(config)
         return replace(config, **changes)

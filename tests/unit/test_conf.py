@@ -1,11 +1,13 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from dora_like import DoraConfig, SlurmConfig, XPError
 from dora_like.conf import Default
+from dora_like.registry import files
 from dora_like.registry.jobs import Ticket
 
 
@@ -78,4 +80,8 @@ def test_a_wrong_project_setting_is_refused_however_it_is_given(key, value):
 def test_a_queued_job_runs_with_the_default_of_a_setting_that_is_now_refused(tmp_path):
     dora = {**DoraConfig(dir=tmp_path).to_json(), "silent_minutes": -1, "shutdown_timeout": 5}
     ticket = Ticket("t", "slurm", "u", "h", "c", "m:main", "/", "/", dora, {}, [], "name")
+    old = {key: value for key, value in vars(ticket).items() if key != "writer"}
+    Path(ticket.folder).mkdir(parents=True)
+    Path(ticket.path).write_text(json.dumps({"format": 1, **old}))
+    ticket = files.read_as(Ticket, ticket.path)
     assert ticket.dora_config() == DoraConfig(dir=tmp_path, shutdown_timeout=5)
