@@ -18,11 +18,19 @@ _MODULES: dict[str, dict[str, str]] = {
         "records": "search.records",
         "next member": "search.members",
         "jobs": "search.jobs",
+        "launcher": "search.call",
+        "grid": "search.grid_part",
     },
     #
-    "early_stop": {},
+    "early_stop": {
+        "launcher": "early_stop.rules",
+        "grid": "early_stop.rules",
+        "lines": "early_stop.rules",
+    },
     #
     "on_done": {
+        "launcher": "on_done.grid_part",
+        "grid": "on_done.grid_part",
         "after a job": "on_done.last_job",
     },
     #

@@ -38,7 +38,7 @@ def _words(kind: str, project: Project) -> list[str]:
     words: list[str] = []
     with suppress(XPError):
         if kind == "grids":
-            from dora_like.grid.finding import list_grids
+            from dora_like.grid.explorer import list_grids
 
             words += list_grids(project, project.dora.grid_package)
         elif kind == "remotes":

@@ -15,7 +15,7 @@ from dora_like.cli import options
 from dora_like.conf import Default, DoraConfig, SlurmConfig
 from dora_like.console import plural
 from dora_like.errors import XPError
-from dora_like.grid.finding import list_grids
+from dora_like.grid.explorer import list_grids
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.programs.project import Project
 from dora_like.recovery import nodes
@@ -23,10 +23,8 @@ from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.report.rows import print_json
 from dora_like.runtime.xp import XP
-from dora_like.shepherd.plan import Action, Verb, Wanted
-from dora_like.shepherd.send import Sender
-from dora_like.shepherd.sheep import Sheep
-from dora_like.shepherd.tickets import Codebase
+from dora_like.shepherd.plan import Wanted
+from dora_like.shepherd.send import Codebase, Sender
 from dora_like.worker import probe
 
 
@@ -103,7 +101,7 @@ class Doctor:
         main, root = self.project.host, str(self.project.root)
         sender = Sender(registry, self.backend, Codebase(main.target, main.package, root, root))
         xp = XP(registry.dora, "doctor", [], [])
-        return sender.request([Action(Verb.SUBMIT, Sheep(xp), "", Wanted(xp, slurm))])
+        return sender.request([Wanted(xp, slurm)])
 
     def accepted(self, slurm: SlurmConfig) -> JobRequest:
         request = self.request(self.project.registry, slurm)

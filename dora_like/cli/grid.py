@@ -6,9 +6,9 @@ from dataclasses import fields
 from dora_like import console
 from dora_like.cli import options
 from dora_like.errors import UsageError
-from dora_like.grid import finding
 from dora_like.grid import run as running
-from dora_like.grid.flags import opens_a_row
+from dora_like.grid.explorer import grid_folders, list_grids, load_explorer
+from dora_like.grid.run import opens_a_row
 from dora_like.programs.project import Project
 from dora_like.registry.states import SUCCEEDED
 from dora_like.report.features import searches_of_grid
@@ -60,10 +60,10 @@ def run(args: argparse.Namespace, project: Project) -> int:
         raise UsageError("--best needs --sort METRIC.")
     resources, main = options.resources(args), project.host
     slurm = main.get_slurm_config().updated(resources)
-    explorer = finding.load_explorer(project, args.name)
+    explorer = load_explorer(project, args.name)
     flags = {f.name: getattr(args, f.name) for f in fields(running.RunGridArgs) if f.name in args}
     flags.update(monitor=not args.no_monitoring, git_save=not args.no_git_save)
-    folders = tuple(finding.grid_folders(project, main.dora.grid_package).values())
+    folders = tuple(grid_folders(project, main.dora.grid_package).values())
     flock = running.run(
         main, explorer, args.name, options.rules(args), slurm, running.RunGridArgs(**flags),
         project.root, folders, typed=resources,
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
 
 
 def _list(args: argparse.Namespace, project: Project) -> int:
-    names = sorted(finding.list_grids(project, project.dora.grid_package))
+    names = sorted(list_grids(project, project.dora.grid_package))
     if args.json:
         print_json(names)
     elif names:

@@ -8,9 +8,7 @@ from dora_like import console
 from dora_like.cli import chosen, options
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
-from dora_like.grid import monitor
-from dora_like.grid.request import Request
-from dora_like.grid.submission import Submission
+from dora_like.grid.monitor import Monitor
 from dora_like.programs.main import DecoratedMain
 from dora_like.programs.project import Project
 from dora_like.registry.by_tickets import read_or_recover_job
@@ -22,9 +20,16 @@ from dora_like.report import logs
 from dora_like.report.details import describe, details
 from dora_like.report.rows import print_json
 from dora_like.shepherd.cancel import cancel
-from dora_like.shepherd.plan import Wanted
-from dora_like.shepherd.restart import restart_of
+from dora_like.shepherd.plan import Goal, Wanted, clearing_of
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.submit import (
+    ProjectCode,
+    Roster,
+    Shepherd,
+    goal_of,
+    submit,
+    warn_of_changed_scripts,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,30 +54,29 @@ def run(args: argparse.Namespace, project: Project) -> int:
     main, argv = chosen.program(args, project)
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv, extends := main.extended_by(args.from_sig))
-    if restart_of(args) or not args.cancel:  # Drift must not keep anyone from stopping a job.
+    if clearing_of(args) or not args.cancel:  # Drift must not keep anyone from stopping a job.
         lookup.check()
     slurm, rules = _slurm(args, main, argv, xp.sig), options.rules(args)
     parents = tuple(sorted({*_parents(main.registry, xp.sig), extends} - {""}))
-    wanted = [Wanted(xp, slurm, parents, from_a_grid=False)]
-    submission = Submission(
-        main, lookup, project.root, wanted, wanted, "", args.backend or "", not args.no_git_save
-    )
-    request = Request(submission, rules, args)
-    if request.only_submits:
-        submission.warn_of_changed_scripts()
+    roster = Roster(lookup, [Wanted(xp, slurm, parents, from_a_grid=False)])
+    code = ProjectCode(main, project.root, may_save=not args.no_git_save)
+    shepherd = Shepherd(main.registry, args.backend or "", lookup.damaged, code)
+    goal = goal_of(args, rules, main, roster)
+    if goal.only_submits:
+        warn_of_changed_scripts(main.registry, roster, project.root)
     if args.dry_run:
-        return _preview(args, request)
-    request.carry_out()
+        return _preview(args, shepherd, roster, goal)
+    monitor = Monitor(shepherd, roster, submit(shepherd, roster, goal))
     if not (args.cancel or args.json):
-        [sheep] = submission.flock
+        [sheep] = monitor.seen.flock
         console.say(describe(details(sheep)))
-        if sheep.is_done() and request.only_submits and not (args.retry or args.replace_done):
+        if sheep.is_done() and goal.only_submits and not (args.retry or args.replace_done):
             flag = "--replace_done" if sheep.status in SUCCEEDED else "--retry"
             console.say(f"It has ended. {flag} submits it again.")
     follows = args.attach or not (args.no_tail or args.json)
-    if follows and not args.cancel and monitor.may_progress(submission):
-        _follow(args, submission)
-    [sheep] = submission.flock
+    if follows and not args.cancel and monitor.may_progress():
+        _follow(args, main.registry, monitor)
+    [sheep] = monitor.seen.flock
     if args.json:
         print_json(details(sheep))
     return int(args.check and sheep.status not in SUCCEEDED)
@@ -81,7 +85,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
 def _slurm(args: argparse.Namespace, main: DecoratedMain, argv: list[str], sig: str) -> SlurmConfig:
     """An XP that is sent again keeps its last job's settings, apart from those that are typed."""
     todays, job = main.schema.slurm(argv).updated(options.resources(args)), None
-    again = args.from_sig or args.retry or args.replace or args.replace_done or restart_of(args)
+    again = args.from_sig or args.retry or args.replace or args.replace_done or clearing_of(args)
     if again and not (args.update or args.update_pending):
         with suppress(XPError):  # The XP's state will name a damaged file.
             job = _last_job(main.registry, sig)
@@ -110,37 +114,36 @@ def _parents(registry: Registry, sig: str) -> tuple[str, ...]:
     return ()
 
 
-def _preview(args: argparse.Namespace, request: Request) -> int:
+def _preview(args: argparse.Namespace, shepherd: Shepherd, roster: Roster, goal: Goal) -> int:
     from dora_like.grid.preview import Preview
 
-    submission = request.submission
-    preview = Preview(submission, request.plan())
+    preview = Preview(shepherd, roster, goal)
     text = "\n".join(filter(None, [args.verbose and preview.scripts(), preview.text()]))
-    submission.lookup.commit()
+    roster.lookup.commit()
     if args.json:
-        print_json({**details(submission.flock[0]), **preview.fields(preview.actions[0])})
+        print_json({**details(preview.flock[0]), **preview.fields(preview.actions[0])})
     else:
         print(text)
     return 0
 
 
-def _follow(args: argparse.Namespace, submission: Submission) -> None:
+def _follow(args: argparse.Namespace, registry: Registry, monitor: Monitor) -> None:
     def look() -> Sheep:
-        submission.observe()
-        monitor.tend(submission)
-        return replace(submission.flock[0], stuck=not monitor.may_progress(submission))
+        monitor.poll()
+        monitor.tend()
+        return replace(monitor.seen.flock[0], stuck=not monitor.may_progress())
 
-    [sheep] = submission.flock
+    [sheep] = monitor.seen.flock
     try:
         if args.no_tail:
-            monitor.follow(submission, None, None)
+            monitor.follow(None, None)
         else:
             logs.tail(sheep, None, look)
     except KeyboardInterrupt:
         if not args.attach:
             again = f"`xp info --sig {sheep.xp.sig} -t` follows it again"
             raise KeyboardInterrupt(f"The job goes on. {again}.") from None
-        cancel(submission.registry, [sheep.xp], "its `xp launch --attach` was interrupted").check()
+        cancel(registry, [sheep.xp], "its `xp launch --attach` was interrupted").check()
         raise KeyboardInterrupt("The job is cancelled.") from None
-    [sheep] = submission.flock
+    [sheep] = monitor.seen.flock
     console.say(": ".join(filter(None, [f"XP {sheep.xp.sig} is {sheep.status}", sheep.reason])))

@@ -101,9 +101,10 @@ def run(args: argparse.Namespace, project: Project) -> int:
 def _restart(args: argparse.Namespace, registry: Registry, xp: XP) -> None:
     """Ask first, unless only earlier runs by hand are at stake."""
     from dora_like.shepherd import restart
-    from dora_like.shepherd.shepherd import Shepherd
+    from dora_like.shepherd.plan import Verb, clearing_of
+    from dora_like.shepherd.submit import Shepherd
 
-    shepherd, deletes = Shepherd(registry), restart.restart_of(args) == "deleted"
+    shepherd, deletes = Shepherd(registry), clearing_of(args) is Verb.CLEAR
     sheep = shepherd.observe([xp])[xp.sig]
     is_tagged = xp.sig in labels.read(registry).tags
     is_a_jobs = sheep.job and (sheep.live_ids or sheep.status is State.COMPLETED or sheep.ran)
@@ -113,7 +114,7 @@ def _restart(args: argparse.Namespace, registry: Registry, xp: XP) -> None:
             restart.confirm_clear(registry, [sheep], "run it here")
     elif not args.yes:
         restart.confirm_rerun(registry, [sheep])
-    shepherd.clear([xp], keep=not deletes)
+    restart.clear(registry, shepherd.observe, [xp], Verb.CLEAR if deletes else Verb.SET_ASIDE)
 
 
 def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, Path, list[str]]:

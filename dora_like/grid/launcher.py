@@ -8,12 +8,9 @@ from copy import deepcopy
 from operator import is_
 from typing import Any
 
-from dora_like.directions import required_direction
-from dora_like.early_stop.rungs import Bracket, StopRule
+from dora_like import hooks
 from dora_like.errors import XPError
-from dora_like.grid.binding import Binding, located
-from dora_like.grid.listing import Handle, Listing, Template
-from dora_like.grid.search_call import checked_call
+from dora_like.grid.listing import Binding, Handle, Listing, Template, located
 from dora_like.registry.packs import Pack
 from dora_like.runtime.xp import XP
 
@@ -141,14 +138,11 @@ class Launcher:
         count: str = "rows",
     ) -> "Launcher":
         """Compare the XPs listed from here on, and stop the worse ones. None ends that."""
+        if metric is None:
+            return self._set(stop_rule=None)
         with _blaming_the_caller():
-            rule = None
-            if metric is not None:
-                rule = StopRule(metric, required_direction(metric, mode), grace, factor, count)
-        bracket = Bracket(rule, []) if rule else None
-        if bracket:
-            self._listing.brackets.append(bracket)
-        return self._set(bracket=bracket)
+            rule = self._call("early_stop", metric, mode, grace, factor, count)
+        return self._set(stop_rule=rule)
 
     def search(
         self,
@@ -166,28 +160,29 @@ class Launcher:
         template = self.bind()._template
         _ = template.argv  # A bad bound argument is the fault of its own line.
         try:
-            call = checked_call(
-                self._listing, template, space, metric=metric, trials=trials, mode=mode,
+            self._call(
+                "search", template, space, metric=metric, trials=trials, mode=mode,
                 parallel=parallel, sampler=sampler, seed=seed,
             )  # fmt: skip
         except XPError as error:
             raise _refusal(f"search: {error}") from None
-        self._listing.searches.append(call)
 
     def on_done_(self, command: str) -> "Launcher":
         """Run a shell command once the whole grid has ended. It gets a summary on its input."""
-        if not isinstance(command, str) or not command.strip():
-            problem = (
-                f"on_done_() takes a shell command, such as 'mail -s done me': not {command!r}."
-            )
-            raise _refusal(problem)
-        self._listing.on_done = command
+        with _blaming_the_caller():
+            self._call("on_done", command)
         return self
 
     @contextmanager
     def job_array(self) -> Iterator[None]:
         """For grids written for Dora. XPs go out in arrays with or without it."""
         yield
+
+    def _call(self, feature: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Have a feature check a call of its method, and keep the result for its `GridPart`."""
+        call = hooks.load(feature, "launcher").checked_call(self._listing, *args, **kwargs)
+        self._listing.calls.setdefault(feature, []).append(call)
+        return call
 
     def _set(self, **values: Any) -> "Launcher":
         self._template = self._template._replace(**values)

@@ -4,26 +4,132 @@ A call only notes its arguments. They are looked up when a signature is read, or
 file is done, so that a slip in a loop is refused before it has cost any time.
 """
 
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dora_like import console
+from dora_like import console, hooks
 from dora_like.conf import SlurmConfig
-from dora_like.early_stop.rungs import Bracket
 from dora_like.errors import XPError
 from dora_like.graphs import once_each
-from dora_like.grid.binding import Binding, located
-from dora_like.grid.programs import Program, Programs
 from dora_like.identity.lookup import Lookup
+from dora_like.programs.command.line import CommandLine, checked
+from dora_like.programs.command.schema import main_for
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry.packs import Pack
-from dora_like.runtime.xp import XP
-from dora_like.search.probes import Probes
-from dora_like.search.records import Search
-from dora_like.shepherd.plan import Feed, Wanted
+from dora_like.runtime.xp import COMMAND, XP
+from dora_like.shepherd.plan import Entry, Feed, StoppingRule, Wanted
 
 _READ_AHEAD = 250  # XPs. Their whole configs are in memory together.
+_OF_A_PROGRAM = ("metrics", "wandb", "devices", "shutdown_timeout", "silent_minutes")
+
+
+def located(error: XPError, line: str) -> XPError:
+    return XPError(f"{line.removeprefix(os.getcwd() + os.sep)}: {error}")
+
+
+@dataclass
+class Binding:
+    """One `bind`, on top of those before it."""
+
+    before: "Binding | None"
+    values: list[Any]
+    line: str
+    argv: list[str] | None = None
+
+    def chain(self) -> list["Binding"]:
+        chain = [self]
+        while chain[-1].before:
+            chain.append(chain[-1].before)
+        return chain
+
+    def to_argv(self, main: DecoratedMain) -> list[str]:
+        argv: list[str] = []
+        for binding in reversed(self.chain()):
+            if binding.argv is None:
+                binding.argv = argv
+                try:
+                    for value in binding.values:
+                        binding.argv = main.schema.merge(binding.argv, main.value_to_argv(value))
+                except XPError as error:
+                    raise located(error, binding.line) from None
+            argv = binding.argv
+        if hooks.SENT_FOLDER in " ".join(argv):
+            argv = hooks.load("remote", "arguments").arguments_without_tree(argv)
+        return argv
+
+    def on(self, argv: list[str]) -> "Binding":
+        """Return the same values, for a program whose arguments start with these."""
+        binding = Binding(None, [], self.line, list(argv))
+        for one in reversed(self.chain()):
+            binding = Binding(binding, one.values, one.line)
+        return binding
+
+    def blame(self, error: XPError) -> str:
+        """Return the line that bound the key which the error names first."""
+        lines = {}
+        for binding in reversed(self.chain()):
+            for value in binding.values:
+                keys = (
+                    value if isinstance(value, Mapping) else re.findall(r"[\w.]+(?==)", str(value))
+                )
+                lines.update(dict.fromkeys(map(str, keys), binding.line))
+        words = (word.rstrip(".") for word in re.findall(r"\w[\w./@]*", str(error)))
+        return next((lines[word] for word in words if word in lines), self.line)
+
+
+@dataclass(eq=False)
+class Program:
+    """Its XPs' arguments start with `argv`. The project's own `main` needs no `entry`."""
+
+    main: DecoratedMain
+    lookup: Lookup
+    argv: list[str] = field(default_factory=list)
+    entry: Entry | None = None
+
+
+class Programs:
+    def __init__(self, main: DecoratedMain, lookup: Lookup, root: Path) -> None:
+        self.first, self._root = Program(main, lookup), root
+        self._known: dict[object, Program] = {main: self.first}
+
+    def get(self, program: Any, options: dict[str, Any]) -> Program:
+        if not isinstance(program, DecoratedMain):
+            options = {**self.first.main.command_options, **options}
+            return self._of_command(checked(program, **options))
+        if options:
+            raise XPError(f"{next(iter(options))} is for a command. A decorated main has settings.")
+        if program.target.startswith("__main__:"):
+            raise XPError("a job imports `main` by name. Define it in a module of your project.")
+        if program.dora.git_save and not self.first.main.dora.git_save:
+            raise XPError(
+                f"{program.target} sets git_save, but a grid's jobs go by the project's setting. "
+                "Set it there too."
+            )
+        return self._known.get(program) or self._add(program, program, [])
+
+    def of_xp(self, xp: XP) -> Program:
+        """Return the program that an XP belongs to."""
+        if COMMAND in dict(xp.delta):
+            line = CommandLine.parse(xp.argv)
+            return self._of_command(CommandLine(line.words, line.options))
+        known = (one for one in self._known.values() if one.lookup.program == xp.origin.program)
+        return next(known, self.first)
+
+    def _of_command(self, line: CommandLine) -> Program:
+        if known := self._known.get(key := tuple(line.argv())):
+            return known
+        return self._add(key, main_for(self.first.main.dora, self._root, line), line.argv())
+
+    def _add(self, key: object, main: DecoratedMain, argv: list[str]) -> Program:
+        lookup = main.lookup_beside(self.first.lookup)
+        settings = {name: getattr(main.dora, name) for name in _OF_A_PROGRAM}
+        entry = Entry(main.target, main.defaults_digest(), settings)
+        self._known[key] = Program(main, lookup, argv, entry)
+        return self._known[key]
 
 
 @dataclass
@@ -61,22 +167,13 @@ class Template(NamedTuple):
     slurm: SlurmConfig
     parents: tuple[Handle | str, ...] = ()
     extends: str = ""
-    bracket: Bracket | None = None
+    stop_rule: StoppingRule | None = None  # XPs are compared if they share this very object.
     pack: Pack | None = None
     feed: Feed | None = None
 
     @property
     def argv(self) -> list[str]:
         return self.binding.to_argv(self.program.main)
-
-
-class SearchCall(NamedTuple):
-    """A search that a grid has listed. `template` is that of its trials, and holds `feed`."""
-
-    search: Search
-    probes: Probes
-    feed: Feed
-    template: Template
 
 
 class Listing:
@@ -86,11 +183,9 @@ class Listing:
         self, name: str, main: DecoratedMain, lookup: Lookup, slurm: SlurmConfig, root: Path
     ) -> None:
         self.main, self.slurm, self.programs = main, slurm, Programs(main, lookup, root)
-        self.name = name
-        self.searches: list[SearchCall] = []
+        self.name, self.root = name, root
         self.wanted: dict[str, Wanted] = {}
-        self.brackets: list[Bracket] = []
-        self.on_done = ""
+        self.calls: dict[str, list[Any]] = {}  # By a feature's key: what the grid asked of it.
         # What `after` was last called on, with what, and the parents that came of it.
         self.last_after: tuple[Any, tuple[Any, ...], Any] = None, (), ()
         self._handles: list[Handle] = []
@@ -106,7 +201,7 @@ class Listing:
         return self._handles[-1]
 
     def look_up(self) -> None:
-        """In the grid's order, since the first of two twins gives the signature."""
+        """Find the XPs in the grid's order, since the first of two twins gives the signature."""
         with console.Progress("Reading the grid", len(self._handles) - self._looked_up) as progress:
             while self._looked_up < len(self._handles):
                 handles = self._handles[self._looked_up : self._looked_up + _READ_AHEAD]
@@ -139,17 +234,12 @@ class Listing:
         parents = self._signatures(template.parents)
         first = self.wanted.get(xp.sig)
         if first is None:
-            bracket = template.bracket
-            rule = bracket.rule if bracket else None
             first = self.wanted[xp.sig] = Wanted(
-                xp, slurm, (), rule, entry=program.entry, pack=template.pack, feed=template.feed
-            )
-            if bracket:
-                bracket.sigs.append(xp.sig)
-        elif first.stop_rule and not template.bracket:  # Listed again, to run in full.
+                xp, slurm, (), template.stop_rule, entry=program.entry, pack=template.pack,
+                feed=template.feed,
+            )  # fmt: skip
+        elif not template.stop_rule:  # It is listed again, to run in full.
             first.stop_rule = None
-            for bracket in self.brackets:
-                bracket.sigs = [sig for sig in bracket.sigs if sig != xp.sig]
         if parents:
             first.parents = self._joined(first.parents, parents)
         return first

@@ -4,18 +4,18 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from dora_like import console
 from dora_like.backends.protocol import Unreachable
 from dora_like.graphs import once_each
-from dora_like.grid.submission import Submission
 from dora_like.grid.view import View
 from dora_like.registry.causes import Cause
 from dora_like.registry.states import State
-from dora_like.shepherd.plan import parents_first
+from dora_like.shepherd.plan import Action, Goal, Verb, parents_first
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.submit import Observation, Roster, Shepherd, has_effect
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -96,64 +96,89 @@ def _window() -> os.terminal_size:
     return os.get_terminal_size(sys.stdout.fileno())
 
 
-def follow(submission: Submission, screen: Screen | None, minutes: float | None) -> None:
-    """Returns once nothing more will happen."""
-    pause, tried = _FIRST_PAUSE, time.monotonic()
-    with screen or nullcontext():
-        while may_progress(submission):
-            used = {sheep.job.backend for sheep in submission.flock if sheep.job}
-            usual = (submission.shepherd.observer.backend(name).poll_seconds for name in used)
-            longest = minutes * 60 if minutes else max(usual, default=_FIRST_PAUSE)
-            pause, live_before = min(pause, longest), _live(submission)
+class Monitor:
+    """It follows the XPs that `submit` has returned, and keeps its latest observation in `seen`."""
+
+    def __init__(self, shepherd: Shepherd, roster: Roster, seen: Observation) -> None:
+        self._shepherd, self._roster, self.seen = shepherd, roster, seen
+        self._outdated: set[str] = set()  # A later command has asked otherwise for these.
+
+    def follow(self, screen: Screen | None, minutes: float | None) -> None:
+        """Return once nothing more will happen."""
+        pause, tried = _FIRST_PAUSE, time.monotonic()
+        with screen or nullcontext():
+            while self.may_progress():
+                used = {sheep.job.backend for sheep in self.seen.flock if sheep.job}
+                usual = (self._shepherd.observer.backend(name).poll_seconds for name in used)
+                longest = minutes * 60 if minutes else max(usual, default=_FIRST_PAUSE)
+                pause, live_before = min(pause, longest), self._live()
+                if screen:
+                    screen.show_for(self.seen.rows, pause)
+                else:
+                    time.sleep(pause)
+                pause *= _BACK_OFF
+                console.restart_silence()
+                self.poll()
+                is_full = any(sheep.cause is Cause.QUEUE_FULL for sheep in self.seen.flock)
+                has_room = not is_full or self._live() < max(live_before, 1)
+                if has_room or time.monotonic() - tried > _FULL_QUEUE_PAUSE:
+                    tried = time.monotonic()
+                    self.tend()
             if screen:
-                screen.show_for(submission.rows, pause)
-            else:
-                time.sleep(pause)
-            pause *= _BACK_OFF
-            console.restart_silence()
-            submission.observe(with_dropped=False)
-            is_full = any(sheep.cause is Cause.QUEUE_FULL for sheep in submission.flock)
-            has_room = not is_full or _live(submission) < max(live_before, 1)
-            if has_room or time.monotonic() - tried > _FULL_QUEUE_PAUSE:
-                tried = time.monotonic()
-                tend(submission)
-        if screen:
-            screen.show_whole(submission.rows)
+                screen.show_whole(self.seen.rows)
 
+    def poll(self) -> None:
+        self.seen = self._shepherd.look(self._roster, self.seen.dropped)
 
-def tend(submission: Submission) -> None:
-    was_outdated = bool(submission.outdated)
-    try:
+    def tend(self) -> None:
+        """Send what was held back, and cancel orphans."""
+        shepherd, was_outdated = self._shepherd, bool(self._outdated)
         with console.silenced():
-            submission.tend()
-    except Unreachable:
-        submission.observe(with_dropped=False)
-    if submission.outdated and not was_outdated:
-        console.warn(
-            "the grid has been run with other settings since. This command leaves the XPs that\n"
-            f"changed alone. `xp grid {submission.name}` sends those that are waiting."
-        )
+            if not has_effect(actions := self._due(), self.seen.observed):
+                return
+            with suppress(Unreachable):
+                shepherd.sender_for(actions)  # A snapshot is made before the lock.
+                with shepherd.registry.lock():
+                    self.poll()
+                    self._outdated = self._roster.outdated()
+                    actions = self._due()
+                    shepherd.apply(actions, self.seen.observed, shepherd.sender_for(actions))
+            self.poll()
+        if self._outdated and not was_outdated:
+            console.warn(
+                "the grid has been run with other settings since. This command leaves the XPs that"
+                f"\nchanged alone. `xp grid {self._roster.name}` sends those that are waiting."
+            )
 
+    def _due(self) -> list[Action]:
+        """Leave out the rest of the plan, since another command may have changed the grid."""
+        actions = self._shepherd.actions_for(self._roster.wanted, self.seen.observed, Goal())
+        return [
+            action
+            for action in actions
+            if action.sig not in self._outdated
+            if action.verb is Verb.CANCEL
+            or (action.verb is Verb.SUBMIT and action.sheep.may_be_sent)
+        ]
 
-def may_progress(submission: Submission) -> bool:
-    """A WAITING XP moves only if this command can send it, once its parents have completed."""
-    observed = submission.observed
-    moving = {sig for sig, s in observed.items() if s.may_change and s.status is not State.WAITING}
+    def may_progress(self) -> bool:
+        """A WAITING XP moves only if this command can send it, once its parents have completed."""
+        observed = self.seen.observed
+        changing = (sheep for sheep in observed.values() if sheep.may_change)
+        moving = {sheep.xp.sig for sheep in changing if sheep.status is not State.WAITING}
 
-    @once_each
-    def will_be_free(parents: tuple[str, ...]) -> bool:
-        return moving.issuperset(p for p in parents if observed[p].status is not State.COMPLETED)
+        @once_each
+        def will_be_free(parents: tuple[str, ...]) -> bool:
+            return all(p in moving or observed[p].status is State.COMPLETED for p in parents)
 
-    for one in parents_first(submission.wanted):
-        sig = one.xp.sig
-        can_send = observed[sig].may_be_sent and sig not in submission.outdated
-        if can_send and will_be_free(one.parents):
-            moving.add(sig)
-    if any(sheep.xp.sig in moving or sheep.orphans for sheep in submission.flock):
-        return True
-    record = submission.record if submission.is_whole else None
-    return bool(record and record.searches.are_under_way(observed))
+        for one in parents_first(self._roster.wanted):
+            sig = one.xp.sig
+            can_send = observed[sig].may_be_sent and sig not in self._outdated
+            if can_send and will_be_free(one.parents):
+                moving.add(sig)
+        if any(sheep.xp.sig in moving or sheep.orphans for sheep in self.seen.flock):
+            return True
+        return self._roster.may_grow(observed)
 
-
-def _live(submission: Submission) -> int:
-    return sum(bool(sheep.live_ids) for sheep in submission.flock)
+    def _live(self) -> int:
+        return sum(bool(sheep.live_ids) for sheep in self.seen.flock)

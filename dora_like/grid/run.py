@@ -4,28 +4,76 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from dora_like import console, env
-from dora_like.conf import SlurmConfig, SubmitRules
+from dora_like.conf import DoraConfig, SlurmConfig, SubmitRules
 from dora_like.errors import UsageError, XPError
-from dora_like.grid import patterns, reading
+from dora_like.grid import patterns
 from dora_like.grid.explorer import Explorer
-from dora_like.grid.flags import RunGridArgs, opens_a_row
 from dora_like.grid.launcher import Launcher
-from dora_like.grid.monitor import Screen, follow
-from dora_like.grid.request import Request
-from dora_like.grid.submission import Submission
-from dora_like.grid.view import View
-from dora_like.on_done import command as on_done
+from dora_like.grid.monitor import Monitor, Screen
+from dora_like.grid.roster import GridRoster
+from dora_like.grid.view import View, full_names
 from dora_like.process.import_path import expose_dora
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import grids
 from dora_like.report import features
 from dora_like.report.rows import print_json, row_json
+from dora_like.shepherd.plan import Goal, clearing_of
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.submit import (
+    Observation,
+    ProjectCode,
+    Shepherd,
+    goal_of,
+    submit,
+    warn_of_changed_scripts,
+)
+
+
+@dataclass
+class RunGridArgs:
+    """The flags of `xp grid`. `silent` prints nothing, and `jupyter` redraws a notebook's cell."""
+
+    patterns: list[str] = field(default_factory=list)
+    monitor: bool = True
+    interval: float | None = None
+    trim: int | None = None
+    trim_last: bool = False
+    silent: bool = False
+    dry_run: bool = False
+    cancel: bool = False
+    clear: bool = False
+    init: bool = False
+    jupyter: bool = False
+    folder: int | None = None
+    log: int | None = None
+    tail: int | None = None
+    rank: int | None = None
+    verbose: bool = False
+    json: bool = False
+    sort: str | None = None
+    reverse: bool = False
+    best: bool = False
+    backend: str | None = None
+    on_drift: str | None = None
+    git_save: bool = True
+    max_gpu_hours: float | None = None
+    yes: bool = False
+    rerun: bool = False
+    where: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        DoraConfig(max_gpu_hours=self.max_gpu_hours)  # It refuses a value that guards nothing.
+
+
+def opens_a_row(args: Any) -> bool:
+    """Return True if the command only prints a row's folder or its log."""
+    return (args.folder, args.log, args.tail) != (None, None, None)
 
 
 def run_grid(
@@ -44,7 +92,7 @@ def run_grid(
 
 
 def _root_of(main: DecoratedMain) -> Path:
-    """The folder from which a job can import `main`."""
+    """Return the folder from which a job can import `main`."""
     path = getattr(sys.modules.get(main.main.__module__), "__file__", None)
     root = Path(path).absolute().parents[main.target.count(".")] if path else Path.cwd()
     return Path.cwd() if root.name.endswith("-packages") else root
@@ -63,37 +111,75 @@ def run(
 ) -> list[Sheep]:
     """`typed` holds the Slurm values that came from the command line."""
     explorer = explorer if isinstance(explorer, Explorer) else Explorer(explorer)
-    submission = reading.read(main, explorer, grids.check_name(name), rules, slurm, args, root)
-    submission.grid_folders = grid_folders
+    roster = _read(main, explorer, grids.check_name(name), rules, slurm, args, root)
+    code = ProjectCode(main, root, args.git_save, grid_folders)
+    shepherd = Shepherd(main.registry, args.backend or "", roster.lookup.damaged, code)
     if not (args.cancel or opens_a_row(args)):
-        _check_typed(submission, typed or {})
-    view = _view_of(submission, explorer, args)
+        _check_typed(roster, typed or {})
+    view = cache(partial(_view_of, main, roster, explorer, args))
+    if args.best:
+        view()  # It refuses a metric that has no direction, before anything is sent.
     for index in (args.trim, args.folder, args.log, args.tail):
         if index is not None:
-            patterns.checked_index(index, len(submission.wanted))
+            patterns.checked_index(index, len(roster.wanted))
     if opens_a_row(args):
-        _open(submission, args)
-        return submission.flock
-    request = Request(submission, rules, args)
-    if request.only_submits:
-        submission.warn_of_changed_scripts()
+        return _open(shepherd.look(roster, ()).flock, args)
+
+    goal = goal_of(args, rules, main, roster)
+    if goal.only_submits:
+        warn_of_changed_scripts(main.registry, roster, root)
     if args.dry_run:
-        _preview(request, view, args)
+        return _preview(shepherd, roster, goal, view(), args)
+    for node, why in main.registry.avoided_nodes().items():
+        console.warn(f"jobs avoid {node}, where XPs have failed ({why}). See `xp doctor`.")
+    try:
+        seen = submit(shepherd, roster, goal)
+    except XPError:
+        seen = shepherd.look(roster)
+        if any(sheep.job for sheep in seen.flock):
+            running = [sig for sig in seen.dropped if seen.observed[sig].is_under_way]
+            _show(replace(seen, dropped=running), view(), args)
+        raise
+    if args.monitor and not args.cancel:
+        seen = _follow(Monitor(shepherd, roster, seen), name, view(), args)
     else:
-        for node, why in submission.registry.avoided_nodes().items():
-            console.warn(f"jobs avoid {node}, where XPs have failed ({why}). See `xp doctor`.")
-        _apply(request, view, args)
-        _tell_if_done(submission)
-    return submission.flock
+        _show(seen, view(), args)
+    for part in roster.parts:
+        part.conclude(seen.flock)
+    return seen.flock
 
 
-def _check_typed(submission: Submission, typed: dict[str, Any]) -> None:
+def _read(
+    main: DecoratedMain,
+    explorer: Explorer,
+    name: str,
+    rules: SubmitRules,
+    slurm: SlurmConfig | None,
+    args: RunGridArgs,
+    root: Path,
+) -> GridRoster:
+    if clears := bool(clearing_of(args)):
+        rules = SubmitRules(retry=True, replace=True, replace_done=True)
+    submits_all = not (args.cancel or args.patterns or args.where or opens_a_row(args))
+    roster = GridRoster(
+        main, explorer, name, slurm or main.get_slurm_config(), root, args.on_drift,
+        add_xps_with=rules if submits_all else None,
+        checks_drift=clears or not args.cancel,  # Drift must not keep anyone from stopping jobs.
+    )  # fmt: skip
+    if args.patterns or args.where:
+        roster.select(args.patterns, args.where)
+    for part in () if opens_a_row(args) else roster.parts:
+        part.warn()
+    return roster
+
+
+def _check_typed(roster: GridRoster, typed: dict[str, Any]) -> None:
     """Refuse a flag that the grid file overrules for every XP."""
     for key, value in typed.items():
-        beaten = sum(getattr(one.slurm, key) != value for one in submission.wanted)
+        beaten = sum(getattr(one.slurm, key) != value for one in roster.wanted)
         if not beaten or value == env.SITE.get().get(key):
             continue
-        if beaten == len(submission.wanted):
+        if beaten == len(roster.wanted):
             raise UsageError(
                 f"the grid file sets {key} for every XP, so --{key} {value} would have no effect. "
                 "Change it there, or leave out the flag."
@@ -101,91 +187,73 @@ def _check_typed(submission: Submission, typed: dict[str, Any]) -> None:
         console.say(f"The grid file sets {key} for {console.plural(beaten, 'XP')}, which keep it.")
 
 
-def _view_of(submission: Submission, explorer: Explorer, args: RunGridArgs) -> View:
-    stop_rules = {one.xp.sig: one.stop_rule for one in submission.wanted if one.stop_rule}
-    search_lines = partial(features.search_lines, submission.registry, submission.name)
-    modes = submission.record.searches.modes() if submission.record else []
+def _view_of(
+    main: DecoratedMain, roster: GridRoster, explorer: Explorer, args: RunGridArgs
+) -> View:
+    stop_rules = {one.xp.sig: one.stop_rule for one in roster.wanted if one.stop_rule}
+    search_lines = partial(features.search_lines, main.registry, roster.name)
+    modes = [mode for part in roster.parts for mode in part.modes()]
     return View(
         explorer, stop_rules, args.trim, args.trim_last, args.sort, args.reverse, args.best,
-        submission.names, submission.lookup.created, search_lines, modes,
+        partial(full_names, roster.lookup), roster.lookup.created, search_lines, modes,
     )  # fmt: skip
 
 
-def _tell_if_done(submission: Submission) -> None:
-    if not any(sheep.may_change for sheep in submission.flock):
-        on_done.tell_if_done(submission.registry, submission.name)
-    has_a_command = submission.record and submission.record.when_done
-    if has_a_command and (failure := on_done.failure(submission.registry, submission.name)):
-        console.warn(f"the command of on_done_ failed: {console.printable(failure)}")
-
-
-def _show(submission: Submission, view: View, args: RunGridArgs) -> None:
+def _show(seen: Observation, view: View, args: RunGridArgs) -> None:
     if args.json:
-        print_json(_json_rows(submission, view))
+        dropped = set(seen.dropped)
+        print_json([{**row, "dropped": row["sig"] in dropped} for row in view.json(seen.rows)])
     elif not args.silent:
-        print(view.text(submission.rows))
+        print(view.text(seen.rows))
 
 
-def _json_rows(submission: Submission, view: View) -> list[dict[str, Any]]:
-    dropped = set(submission.going_on)
-    return [{**row, "dropped": row["sig"] in dropped} for row in view.json(submission.rows)]
-
-
-def _open(submission: Submission, args: RunGridArgs) -> None:
+def _open(flock: list[Sheep], args: RunGridArgs) -> list[Sheep]:
     from dora_like.report import logs
 
-    submission.observe(with_dropped=False)
     if args.folder is not None:
-        print(os.fspath(submission.flock[args.folder].xp.folder))
+        print(os.fspath(flock[args.folder].xp.folder))
     elif args.log is not None:
-        logs.show(submission.flock[args.log], args.rank)
+        logs.show(flock[args.log], args.rank)
     elif args.tail is not None:
-        logs.tail(submission.flock[args.tail], args.rank)
+        logs.tail(flock[args.tail], args.rank)
+    return flock
 
 
-def _preview(request: Request, view: View, args: RunGridArgs) -> None:
+def _preview(
+    shepherd: Shepherd, roster: GridRoster, goal: Goal, view: View, args: RunGridArgs
+) -> list[Sheep]:
     from dora_like.grid.preview import Preview
 
-    submission = request.submission
-    preview = Preview(submission, request.plan())
+    preview = Preview(shepherd, roster, goal)
     text, scripts = preview.text(), preview.scripts() if args.verbose else ""
-    submission.lookup.commit()  # So that every signature that is printed works with --sig.
+    roster.lookup.commit()  # So that every signature that is printed works with --sig.
     if args.init:
-        with submission.registry.lock():
-            grids.link(submission.registry, submission.name, (o.xp.sig for o in submission.listed))
+        with shepherd.registry.lock():
+            grids.link(shepherd.registry, roster.name, (o.xp.sig for o in roster.listed))
     if args.json:
         if scripts:
             console.say(scripts)
-        by_sig = {action.sheep.xp.sig: action for action in preview.actions}
-        rows = view.json(submission.flock)
+        by_sig = {action.sig: action for action in preview.actions}
+        rows = view.json(preview.flock)
         rows += [row_json(action.sheep) for action in preview.actions if not action.wanted]
         print_json([{**row, **preview.fields(by_sig[row["sig"]])} for row in rows])
     elif not args.silent:
-        started = any(sheep.job or sheep.attempts for sheep in submission.flock)
-        table = view.text(submission.flock) if started else ""
+        started = any(sheep.job or sheep.attempts for sheep in preview.flock)
+        table = view.text(preview.flock) if started else ""
         print("\n".join(filter(None, [table, scripts, text])))
+    return preview.flock
 
 
-def _apply(request: Request, view: View, args: RunGridArgs) -> None:
-    submission = request.submission
-    try:
-        request.carry_out()
-    except XPError:
-        if submission.observed and any(sheep.job for sheep in submission.flock):
-            submission.observe(with_dropped=False)
-            _show(submission, view, args)
-        raise
-    if args.cancel or not args.monitor:
-        _show(submission, view, args)
-        return
+def _follow(monitor: Monitor, name: str, view: View, args: RunGridArgs) -> Observation:
     quiet = args.json or args.silent
     try:
-        follow(submission, None if quiet else Screen(view, args.jupyter), args.interval)
+        monitor.follow(None if quiet else Screen(view, args.jupyter), args.interval)
     except KeyboardInterrupt:
         filters = [word for text in args.where for word in ("--where", text)]
-        command = shlex.join(["xp", "grid", submission.name, *args.patterns, *filters])
+        command = shlex.join(["xp", "grid", name, *args.patterns, *filters])
         raise KeyboardInterrupt(
             f"The jobs go on. `{command}` follows them again, and `{command} --cancel` ends them."
         ) from None
     if quiet:
-        _show(submission, view, args)
+        _show(monitor.seen, view, args)
+    return monitor.seen

@@ -9,11 +9,11 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dora_like import console
-from dora_like.early_stop.rungs import StopRule
+from dora_like import console, hooks
 from dora_like.errors import XPError, did_you_mean
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.patterns import checked_index
+from dora_like.identity.lookup import Lookup
 from dora_like.identity.names import names_of
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import files
@@ -24,11 +24,13 @@ from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.report import table
 from dora_like.report.best import best_end
+from dora_like.report.differences import Differences
 from dora_like.report.features import Seen
 from dora_like.report.marks import is_unfinished, loss_has_diverged
 from dora_like.report.rows import length_of, metric_ranking, row_json
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.earlier import EarlierCosts
+from dora_like.shepherd.plan import StoppingRule
 from dora_like.shepherd.sheep import Sheep
 
 Namer = Callable[[Sequence[XP]], tuple[list[str], str]]
@@ -36,6 +38,12 @@ Namer = Callable[[Sequence[XP]], tuple[list[str], str]]
 
 def _by_deltas(xps: Sequence[XP]) -> tuple[list[str], str]:
     return names_of(xp.delta for xp in xps)
+
+
+def full_names(lookup: Lookup, xps: Sequence[XP]) -> tuple[list[str], str]:
+    """Return each XP's name with every key in which these XPs differ, and the base name."""
+    found = Differences(xps, lookup.all_declared(), lookup.staged.config)
+    return names_of(found.full_delta(xp).items() for xp in xps)
 
 
 def _up_to_step(last: float, rows: list[Row], steps: Sequence[float | None]) -> list[Row]:
@@ -60,7 +68,7 @@ class View:
     def __init__(
         self,
         explorer: Explorer,
-        stop_rules: Mapping[str, StopRule] | None = None,
+        stop_rules: Mapping[str, StoppingRule] | None = None,
         trim: int | None = None,
         trim_last: bool = False,
         sort: str | None = None,
@@ -259,9 +267,6 @@ class View:
         problems = [problem for sheep in flock if (problem := self._reader(sheep).problem)]
         for sheep, summary in zip(flock, summaries, strict=True):
             rule = self._stop_rules.get(sheep.xp.sig)
-            if rule and summary.rows >= rule.grace and rule.metric not in summary.last:
-                advice = did_you_mean(rule.metric, summary.last)
-                problems.append(
-                    f"early stopping has not seen {rule.metric}, so stops nothing.{advice}"
-                )
+            if rule and (problem := hooks.load("early_stop", "lines").problem_with(rule, summary)):
+                problems.append(problem)
         return list(dict.fromkeys(problems))

@@ -48,6 +48,8 @@ MOVED = {
     # Sheep.
     "state": "shepherd",
     "state.rules": "shepherd.state",
+    # Grids.
+    "grid.flags": "grid.run",
     # Jobs.
     "snapshots": "versions",
     "worker.elastic": "elastic.agent",

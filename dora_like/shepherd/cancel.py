@@ -4,11 +4,11 @@ that was pending leaves no trace in Slurm, and a running job must know not to re
 import os
 import signal
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from dora_like import hooks
+from dora_like import console, hooks
 from dora_like.attempt import claim, effects
 from dora_like.backends import get_backend
 from dora_like.console import plural
@@ -22,14 +22,17 @@ from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.plan import can_cancel
+from dora_like.shepherd.plan import Action, Verb, can_cancel
 from dora_like.shepherd.sheep import Sheep
 
 _GIVEN_UP = "given up with `xp cancel --force`"
 _MOST_LISTED = 5
+_END_WAIT = 600  # Seconds for cancelled jobs to leave their nodes.
+
+Observe = Callable[[Iterable[XP]], dict[str, Sheep]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cancellation:
     ended: list[Sheep]  # These had a job or a run, and it was ended.
     others: list[Sheep]
@@ -65,7 +68,7 @@ def cancel(
             flock = Observer(registry).observe(xps)
             mend(registry, flock)
             live = [sheep for sheep in flock if can_cancel(sheep) and not owners_only(sheep)]
-            record_and_cancel(registry, [(sheep, reason) for sheep in live])
+            record_and_cancel(registry, [Action(Verb.CANCEL, sheep, reason) for sheep in live])
             ended = {sheep.xp.sig for sheep in live}
             for sheep in flock:
                 with suppress(files.DamagedFile):
@@ -146,27 +149,44 @@ def _left_over(registry: Registry, member: jobs.Job, only_pending: bool) -> list
     return [replace(job, ids=[seen.job_id]) for job, seen in rows if seen.state in LIVE]
 
 
-def record_and_cancel(
-    registry: Registry, reasons: Sequence[tuple[Sheep, str]], to_replace: bool = False
-) -> None:
-    """With `to_replace`, a job that has started is spared, and one that has not is WAITING."""
+def record_and_cancel(registry: Registry, actions: Sequence[Action]) -> None:
+    """Carry out CANCEL actions, or else the first half of REPLACE_PENDING ones.
 
-    intent = Intent.REPLACE if to_replace else Intent.CANCEL
+    For those, a job that has started goes on, and one that has not is WAITING.
+    """
+    only_pending = any(action.verb is Verb.REPLACE_PENDING for action in actions)
+    intent = Intent.REPLACE if only_pending else Intent.CANCEL
 
-    def mark(pair: tuple[Sheep, str]) -> None:
-        sheep, reason = pair
-        if sheep.job:
-            marked = replace(sheep.job, intent=intent, why_cancelled=reason)
-            jobs.write_job(registry, sheep.xp.sig, marked)
+    def mark(action: Action) -> None:
+        if job := action.sheep.job:
+            marked = replace(job, intent=intent, why_cancelled=action.reason)
+            jobs.write_job(registry, action.sig, marked)
 
-    flock = [sheep for sheep, _ in reasons]
+    flock = [action.sheep for action in actions]
     check_still_held(registry.dir)
-    files.overlapped(mark, reasons)
+    files.overlapped(mark, actions)
     try:
-        cancel_jobs(registry, live_jobs(flock), only_pending=to_replace)
+        cancel_jobs(registry, live_jobs(flock), only_pending)
     except XPError:
         unmark(registry, flock)
         raise
+
+
+def is_live(sheep: Sheep) -> bool:
+    return sheep.status in LIVE or bool(sheep.orphans)
+
+
+def await_end(observe: Observe, xps: Sequence[XP]) -> None:
+    """Wait until the cancelled jobs of these XPs have left their nodes."""
+    deadline, pause = time.monotonic() + _END_WAIT, 0.2
+    while live := list(filter(is_live, observe(xps).values())):
+        if time.monotonic() > deadline:
+            raise XPError(f"the job of XP {live[0].xp.sig} has not ended. Run this again.")
+        if pause == 0.2:
+            console.say(f"Waiting for {plural(len(live), 'job')} to end.")
+        with console.Progress("Waiting for the cancelled jobs to end"):
+            time.sleep(pause)
+        pause = min(pause * 1.5, 5)
 
 
 def unmark(registry: Registry, spared: Sequence[Sheep]) -> None:

@@ -1,15 +1,14 @@
-"""The submit rules, as a pure function: what to do about each XP, and why."""
+"""The plan says what to do about each XP and why, and which XPs share a ticket. It does no I/O."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from graphlib import CycleError
-from typing import Any
+from typing import Any, Protocol
 
 from dora_like.conf import SlurmConfig, SubmitRules
-from dora_like.early_stop.rungs import StopRule
-from dora_like.errors import XPError
-from dora_like.graphs import once_each, parents_before_children
+from dora_like.errors import UsageError, XPError
+from dora_like.graphs import all_parents, once_each, parents_before_children
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Intent, SentBy
 from dora_like.registry.packs import Pack
@@ -29,9 +28,22 @@ class Verb(str, Enum):
     HOLD = "hold"
     CANCEL = "cancel"
     KEEP = "keep"
+    CLEAR = "clear"  # The XP's work is deleted. A second action says what comes next.
+    SET_ASIDE = "set aside"  # This is like CLEAR, but the work is kept as an earlier run.
 
 
 SENDS = (Verb.SUBMIT, Verb.REPLACE, Verb.REPLACE_PENDING)
+CLEARS = (Verb.CLEAR, Verb.SET_ASIDE)
+
+
+class StoppingRule(Protocol):
+    """A rule of early stopping. Its text names it in the record of an XP that it has stopped."""
+
+    @property
+    def metric(self) -> str: ...
+
+    @property
+    def mode(self) -> str: ...
 
 
 @dataclass(eq=False)
@@ -56,21 +68,50 @@ class Wanted:
     xp: XP
     slurm: SlurmConfig
     parents: tuple[str, ...] = ()
-    stop_rule: StopRule | None = None
+    stop_rule: StoppingRule | None = None
     from_a_grid: bool = True  # Otherwise it is not known whether a grid wants it stopped.
     entry: Entry | None = None
     pack: Pack | None = None
     feed: Feed | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
+class Goal:
+    """What a command is asked to do with its XPs."""
+
+    rules: SubmitRules = field(default_factory=SubmitRules)
+    cancels: bool = False  # The jobs end, and none is sent.
+    clearing: Verb | None = None  # One of CLEARS, if the XPs start again from nothing.
+    not_cleared: Mapping[str, str] = field(default_factory=dict)  # Why each of these is skipped.
+    may_end: Container[str] = ()  # The dropped XPs that the user has given up.
+    asks: bool = True  # Otherwise the answer to every question is yes.
+    max_gpu_hours: float | None = None
+
+    @property
+    def only_submits(self) -> bool:
+        return not (self.cancels or self.clearing)
+
+
+def clearing_of(args: Any) -> Verb | None:
+    """Return what the flags say becomes of the XPs' work before anything else."""
+    if args.clear and args.rerun:
+        raise UsageError("--clear deletes the old work, and --rerun keeps it. Give one.")
+    if args.clear:
+        return Verb.CLEAR
+    return Verb.SET_ASIDE if args.rerun else None
+
+
+@dataclass(frozen=True)
 class Action:
     verb: Verb
-    sheep: Sheep
+    sheep: Sheep  # As it was when the plan was made.
     reason: str
     wanted: Wanted | None = None  # None for an XP that the grid dropped.
     differs: bool = False  # It is kept, with another Slurm config than the one asked for.
-    restarts: bool = False  # Its work is deleted or set aside first.
+
+    @property
+    def sig(self) -> str:
+        return self.sheep.xp.sig
 
 
 def wanted_of(action: Action) -> Wanted:
@@ -79,39 +120,58 @@ def wanted_of(action: Action) -> Wanted:
 
 
 def coming(actions: Iterable[Action]) -> list[Action]:
-    """Those whose XP gets a job, now or once it is no longer held."""
+    """Return the actions whose XP gets a job, now or once it is no longer held."""
     return [action for action in actions if action.verb in (*SENDS, Verb.HOLD)]
 
 
 def plan(
     wanted: Sequence[Wanted],
     observed: Mapping[str, Sheep],
-    rules: SubmitRules,
+    goal: Goal,
     dropped: Iterable[str] = (),
     backend: str = "",
     now: float = 0.0,
-    may_end: Container[str] = (),
+    not_ours: Mapping[str, str] | None = None,
 ) -> list[Action]:
-    """Return one action for each wanted XP, parents first, then one for each live dropped XP.
+    """Return the clearings, then one action for each wanted XP, then one for each live dropped XP.
 
-    `observed` covers them all, and their parents. `dropped` XPs are in no grid any more. One that
-    is under way goes on, unless it is in `may_end`.
+    Parents come before their children. `observed` covers all these XPs, and their parents.
+    `dropped` XPs are in no grid any more. `not_ours` says why we cannot end a colleague's jobs.
     """
+    clearings: list[Action] = []
     actions: dict[str, Action] = {}
     pipeline = _Pipeline(actions, observed, backend)
     for one in parents_first(wanted):
-        sheep = observed[one.xp.sig]
-        freed = pipeline.freed(sheep.job.parents, one.parents) if sheep.job else ""
-        actions[one.xp.sig] = pipeline.adjusted(decide(sheep, one, rules, now, freed), one)
-    leaving = (observed[sig] for sig in dropped if sig not in actions)
-    return [
-        *actions.values(),
-        *(_for_dropped(sheep, may_end) for sheep in leaving if can_cancel(sheep)),
-    ]
+        sig, sheep = one.xp.sig, observed[one.xp.sig]
+        if goal.clearing and sig not in goal.not_cleared:
+            fate = "deleted" if goal.clearing is Verb.CLEAR else "set aside"
+            clearings.append(Action(goal.clearing, sheep, f"its work is {fate} first", one))
+            sends = Verb.REPLACE if sheep.live_ids else Verb.SUBMIT
+            action = replace(clearings[-1], verb=_ending(sheep) if goal.cancels else sends)
+        elif goal.cancels:
+            action = Action(_ending(sheep), sheep, sheep.status.lower(), one)
+        else:
+            freed = pipeline.freed(sheep.job.parents, one.parents) if sheep.job else ""
+            action = pipeline.adjusted(decide(sheep, one, goal.rules, now, freed), one)
+        if why := goal.not_cleared.get(sig):
+            action = replace(action, reason=f"it is not cleared: {why}")
+        actions[sig] = action
+    for sig in dropped:
+        if sig not in actions and can_cancel(observed[sig]):
+            actions[sig] = _for_dropped(observed[sig], goal)
+    for sig, why in (not_ours or {}).items():
+        if sig in actions and actions[sig].verb is not Verb.KEEP:
+            actions[sig] = replace(actions[sig], verb=Verb.KEEP, reason=why)
+    return [*clearings, *actions.values()]
 
 
-def _for_dropped(sheep: Sheep, may_end: Container[str]) -> Action:
-    if sheep.is_under_way and sheep.xp.sig not in may_end:
+def _ending(sheep: Sheep) -> Verb:
+    return Verb.CANCEL if can_cancel(sheep) else Verb.KEEP
+
+
+def _for_dropped(sheep: Sheep, goal: Goal) -> Action:
+    is_given_up = goal.cancels or not goal.asks or sheep.xp.sig in goal.may_end
+    if sheep.is_under_way and not is_given_up:
         return Action(Verb.KEEP, sheep, f"{DROPPED}, and goes on unless you agree to cancel it")
     return Action(Verb.CANCEL, sheep, DROPPED)
 
@@ -159,11 +219,11 @@ def decide(
     is_queued = state is State.PENDING and sheep.cause not in (Cause.DEPENDENCY, Cause.SLOT)
     if limit is not None and is_queued and now - sheep.pending_since > limit * 60:
         return act(Verb.CANCEL, f"pending for over max_pending={limit:g} min")
-    return replace(act(Verb.KEEP, changes or state.lower()), differs=bool(changes))
+    return Action(Verb.KEEP, sheep, changes or state.lower(), wanted, differs=bool(changes))
 
 
 def differences(sheep: Sheep, wanted: Wanted, freed: str = "") -> str:
-    """Between the values that were asked for then and now, not the fitted ones."""
+    """Compare the values that were asked for then and now, and not the fitted ones."""
     if sheep.job is None:
         return ""
     # Dora recorded every value that it knew, and a partition of its own by default.
@@ -213,7 +273,7 @@ class _Pipeline:
         return self._planned[sig].verb if sig in self._planned else Verb.KEEP
 
     def _find_outdated(self, waited: Mapping[str, str], parents: Sequence[str]) -> tuple[str, bool]:
-        """A parent that has a newer job than the one waited for, and whether a parent is new."""
+        """Return a parent whose job is newer than the one waited for, and whether any is new."""
         resent = [sig for sig in parents if self._verb(sig) in SENDS]
         resent += [p for p in parents if p in waited and waited[p] != self._observed[p].version]
         return resent[0] if resent else "", any(sig not in waited for sig in parents)
@@ -242,3 +302,58 @@ def parents_first(wanted: Sequence[Wanted]) -> Sequence[Wanted]:
             "A child needs an argument of its own, or it is the same XP as its parent."
         ) from None
     return [by_sig[sig] for sig in order]
+
+
+def batches(
+    actions: Sequence[Action], kind_of: Callable[[Wanted], Hashable], largest: int
+) -> list[list[Action]]:
+    """Divide the actions among tickets. Both they and the result have parents first.
+
+    An array's members have the same parents. A pack's need not, and may be each other's, but two
+    tickets must never wait for each other: so an XP lies deeper than its parents in other tickets.
+    """
+    groups: dict[tuple[int, Hashable], list[Action]] = {}
+    places: dict[str, tuple[int, Hashable]] = {}
+    families: dict[tuple[str, ...], int] = {}
+    family_of = once_each(lambda parents: families.setdefault(parents, len(families)))
+    above = once_each(lambda parents: {places.get(sig, (0, None)) for sig in parents})
+    for action in actions:
+        one = wanted_of(action)
+        key = kind_of(one), one.entry, one.feed, None if one.pack else family_of(one.parents)
+        depth = max((deep + (theirs != key) for deep, theirs in above(one.parents)), default=0)
+        places[one.xp.sig] = depth, key
+        groups.setdefault((depth, key), []).append(action)
+    found = []
+    for place in sorted(groups, key=lambda place: place[0]):
+        group, first = groups[place], wanted_of(groups[place][0])
+        largest_array = 1 if first.slurm.dependents else largest
+        size = len(group) if first.pack else largest_array
+        found += [group[start : start + size] for start in range(0, len(group), size)]
+    return found
+
+
+def parents_of(batch: Sequence[Action]) -> list[str]:
+    """Return the parents that are not themselves in the batch."""
+    if len(batch) == 1 or not batch or not wanted_of(batch[0]).pack:
+        return [sig for action in batch[:1] for sig in wanted_of(action).parents]
+    inside = {action.sig for action in batch}
+    return [sig for sig in all_parents(wanted_of(a).parents for a in batch) if sig not in inside]
+
+
+def check_waits(batches: list[list[Action]], observed: Mapping[str, Sheep], most: int) -> None:
+    """Refuse a child that would have to wait for more jobs than the backend allows."""
+    jobs_of: dict[str, Sequence[object]] = {
+        sig: [job_id.partition("_")[0] for job_id in sheep.live_ids]
+        for sig, sheep in observed.items()
+    }
+    for number, batch in enumerate(batches):
+        first = wanted_of(batch[0])
+        count = len({one for sig in parents_of(batch) for one in jobs_of[sig]})
+        if count > most:
+            raise XPError(
+                f"XP {first.xp.sig} would wait for {count:,} jobs or arrays, and Slurm takes "
+                f"{most:,}. Nothing was submitted.\nGive its parents the same Slurm settings, "
+                "so that they share arrays, or list it once most of them have completed."
+            )
+        coming = [(number, n) for n in range(1 + first.slurm.dependents)]
+        jobs_of.update({action.sig: coming for action in batch})

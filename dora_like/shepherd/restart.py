@@ -1,25 +1,17 @@
-"""`--clear` and `--rerun`: which XPs start again, and what the user must agree to first."""
+"""`--clear` and `--rerun`: which XPs start again, what the user must agree to, and clearing."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
 
 from dora_like.console import plural
-from dora_like.errors import UsageError, XPError
+from dora_like.errors import XPError
+from dora_like.registry.copies import shared_with_original
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.shepherd import consent
+from dora_like.runtime.xp import XP
+from dora_like.shepherd import cancel, consent
+from dora_like.shepherd.earlier import clear_all
+from dora_like.shepherd.plan import Verb
 from dora_like.shepherd.sheep import Sheep
-
-Restart = Literal["", "deleted", "set aside"]
-
-
-def restart_of(args: Any) -> Restart:
-    """Return what these flags say becomes of the XPs' work before anything else."""
-    if args.clear and args.rerun:
-        raise UsageError("--clear deletes the old work, and --rerun keeps it. Give one.")
-    if args.clear:
-        return "deleted"
-    return "set aside" if args.rerun else ""
 
 
 def kept_from_clear(registry: Registry, sigs: Sequence[str], grid: str = "") -> dict[str, str]:
@@ -65,3 +57,33 @@ def confirm_rerun(registry: Registry, flock: Sequence[Sheep], grid: str = "") ->
         question = f"Cancel the running job of {named(running)}, and start again from nothing?"
         if not consent.ask(registry, running, question, grid):
             raise XPError("nothing was cancelled or started again.")
+
+
+def clear(registry: Registry, observe: cancel.Observe, xps: Sequence[XP], verb: Verb) -> None:
+    """Cancel, wait until no process is left, then delete the XPs' work or set it aside."""
+    _refuse_to_clear(registry, observe(xps).values())
+    with registry.lock():  # If nothing can be written, nothing is cancelled either.
+        cancel.cancel(registry, xps, "cleared").check()
+    cancel.await_end(observe, xps)
+    with registry.lock():
+        flock = observe(xps).values()
+        _refuse_to_clear(registry, flock)
+        if live := list(filter(cancel.is_live, flock)):
+            raise XPError(f"XP {live[0].xp.sig} has a job again. Nothing was deleted.")
+        clear_all(registry, flock, keep=verb is Verb.SET_ASIDE)
+
+
+def _refuse_to_clear(registry: Registry, flock: Iterable[Sheep]) -> None:
+    for sheep in flock:
+        sig, recorded = sheep.xp.sig, sheep.job.registry if sheep.job else ""
+        if why := _obstacle(sheep):
+            raise XPError(f"XP {sig} may be running ({why}). Nothing was deleted.")
+        if why := shared_with_original(registry, sig, recorded):
+            raise XPError(f"XP {sig} cannot be cleared: {why}. Nothing was deleted.")
+
+
+def _obstacle(sheep: Sheep) -> str:
+    """Return why the XP may be running, with no way for us to end it."""
+    if sheep.in_foreground or sheep.status is State.UNKNOWN:
+        return sheep.reason or "`xp run` may hold it"
+    return cancel.owners_only(sheep)

@@ -19,10 +19,9 @@ from dora_like.registry.packs import Pack
 from dora_like.registry.states import RETRYABLE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.shepherd.plan import SENDS, Entry, Wanted, parents_first
-from dora_like.shepherd.send import Sender
-from dora_like.shepherd.shepherd import Shepherd
-from dora_like.shepherd.tickets import Codebase
+from dora_like.shepherd.plan import SENDS, Entry, Goal, Wanted, parents_first
+from dora_like.shepherd.send import Codebase, Sender
+from dora_like.shepherd.submit import Shepherd
 
 STATES = RETRYABLE | {State.WAITING}
 
@@ -66,13 +65,13 @@ class Retry:
                 where = ticket.remote or ticket.cluster
                 self.left[one.xp.sig] = f"its job went to {where}, and would not from here"
         wanted = [one for one in wanted if one.xp.sig not in self.left]
-        planned = shepherd.plan(wanted, observed, SubmitRules(retry=True))
-        self.left |= {a.sheep.xp.sig: a.reason for a in planned if a.verb not in SENDS}
+        planned = shepherd.actions_for(wanted, observed, Goal(SubmitRules(retry=True)))
+        self.left |= {a.sig: a.reason for a in planned if a.verb not in SENDS}
         if actions := [action for action in planned if action.verb in SENDS]:
             sender = Sender(self.registry, shepherd.backend, codebase)
-            shepherd.check(actions, observed, sender)
-            shepherd.apply(actions, observed, sender)
-        for sheep in (observed[action.sheep.xp.sig] for action in actions):
+            sender.check(actions, observed)
+            observed = shepherd.apply(actions, observed, sender)
+        for sheep in (observed[action.sig] for action in actions):
             if sheep.job and sheep.job.hold:
                 self.left[sheep.xp.sig] = f"{sheep.job.hold.reason}. Run its grid again"
 

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from dora_like import XP, DoraConfig, Sheep, SlurmConfig, State, SubmitRules, XPError
 from dora_like.early_stop.rungs import StopRule
-from dora_like.grid.cost import most_gpu_hours
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Intent, Job
 from dora_like.registry.states import LIVE
-from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide, plan
+from dora_like.shepherd.cost import most_gpu_hours
+from dora_like.shepherd.plan import SENDS, Goal, Verb, Wanted, decide, plan
 
 RULES = ["retry", "update", "update_pending", "replace", "replace_done"]
 
@@ -103,15 +103,36 @@ def test_a_pending_child_follows_its_parents_and_loses_one_only_on_request(
     observed = {sig: sheep(State.RUNNING, sig) for sig in "ac"}
     child = observed["b"] = sheep(State.PENDING, "b", ("a",), cause=Cause.DEPENDENCY)
     observed["a"].job.token = token
-    [action] = plan([wanted(child, parents=parents)], observed, SubmitRules(**rules), (), "slurm")
+    [action] = plan(
+        [wanted(child, parents=parents)], observed, Goal(SubmitRules(**rules)), (), "slurm"
+    )
     assert action.verb is verb
+
+
+@pytest.mark.parametrize(
+    "goal, steps",
+    [
+        (Goal(cancels=True), "cancel a, keep b, cancel c"),
+        (Goal(clearing=Verb.CLEAR), "clear a, clear b, replace a, submit b, keep c"),
+        (Goal(clearing=Verb.CLEAR, not_cleared={"a": "x"}), "clear b, keep a, submit b, keep c"),
+        (
+            Goal(cancels=True, clearing=Verb.SET_ASIDE),
+            "set aside a, set aside b, cancel a, keep b, cancel c",
+        ),
+    ],
+)
+def test_cancelling_and_clearing_are_planned_too(goal, steps):
+    states = {"a": State.RUNNING, "b": State.COMPLETED, "c": State.RUNNING}
+    observed = {sig: sheep(state, sig) for sig, state in states.items()}
+    actions = plan([wanted(observed[sig]) for sig in "ab"], observed, goal, dropped=["c"])
+    assert ", ".join(f"{action.verb.value} {action.sig}" for action in actions) == steps
 
 
 def test_a_cycle_is_refused():
     a, b = sheep(State.NEW, "a"), sheep(State.NEW, "b")
     listed = [wanted(a, parents=("b",)), wanted(b, parents=("a",))]
     with pytest.raises(XPError, match="wait for each other"):
-        plan(listed, {"a": a, "b": b}, SubmitRules())
+        plan(listed, {"a": a, "b": b}, Goal())
 
 
 def test_the_most_gpu_hours_count_every_timeout_and_retry():
@@ -140,7 +161,7 @@ def test_a_plan_is_always_safe(grid, rules):
     listed, observed = grid
     needed = {sig for one in listed for sig in (one.xp.sig, *one.parents)}
     dropped = observed.keys() - needed
-    actions = plan(listed, observed, rules, dropped, "slurm")
+    actions = plan(listed, observed, Goal(rules), dropped, "slurm")
     done = {}
     for action in actions:
         sig, state = action.sheep.xp.sig, action.sheep.status

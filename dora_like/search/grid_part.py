@@ -1,35 +1,42 @@
 """A grid's searches. Their trials are listed as any XP is, so the plan and the sender need know
 little of them. A search that has no job gets a few new trials here, whose jobs then go on alone."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 
 from dora_like import console
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.grid.cost import Share
-from dora_like.grid.earlier_trials import renamed_into, template_of
-from dora_like.grid.listing import Listing, SearchCall, Template
+from dora_like.grid.listing import Binding, Listing, Template
+from dora_like.grid.roster import GridPart
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE, State
-from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP, read_xp
 from dora_like.search import records as searches
-from dora_like.search.jobs import has_jobs, job_of, live_jobs, release_jobs
+from dora_like.search.call import SearchCall
+from dora_like.search.jobs import halt, has_jobs, job_of, live_jobs, release_jobs
 from dora_like.search.records import Search, Trial
 from dora_like.search.results import Results
-from dora_like.search.trials import Trials
+from dora_like.search.trials import Trials, argv_of
+from dora_like.shepherd.cost import Share
 from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.plan import SENDS, Feed, Verb, Wanted, decide
+from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide
 from dora_like.shepherd.sheep import Sheep
 
 
-class Searches:
-    def __init__(self, registry: Registry, listing: Listing, grid: str) -> None:
-        """Lists the trials so far. Those of a search that was edited stay with its successor."""
+def part_of(listing: Listing) -> GridPart:
+    return _GridSearches(listing)
+
+
+class _GridSearches(GridPart):
+    def __init__(self, listing: Listing) -> None:
+        """List the trials so far. Those of a search that was edited stay with its successor."""
+        registry, grid = listing.main.registry, listing.name
         self._registry, self._listing = registry, listing
-        self._calls = {call.search.name: call for call in listing.searches}
+        calls: list[SearchCall] = listing.calls.get("search", [])
+        self._calls = {call.search.name: call for call in calls}
         self._stored = {search.name: search for search in searches.of_grid(registry, grid)}
         self._ours = {
             name: replace(deepcopy(search), is_listed=False)
@@ -38,7 +45,7 @@ class Searches:
         gone = [one for name, one in self._stored.items() if name not in self._calls]
         for name, call in self._calls.items():
             old = self._ours.get(name, call.search)
-            if earlier := renamed_into(call, gone):
+            if earlier := _renamed_into(call, gone):
                 old = earlier
                 for search in self._ours.values():  # Those from before an edit of its space.
                     search.base = call.search.base if search.base == old.base else search.base
@@ -58,11 +65,11 @@ class Searches:
         return self._calls.get(search.name) or next(alike, None)
 
     def _list(self, call: SearchCall, search: Search, trial: Trial) -> None:
-        if template := template_of(call, search, trial):
+        if template := _template_of(call, search, trial):
             trial.sig = self._listing.add(template).sig
             trial.differs = trial.sig in call.template.program.lookup.differing
 
-    def advance(self, rules: SubmitRules) -> None:
+    def add_xps(self, rules: SubmitRules) -> None:
         """Find the evidence, and the first trials for each search that needs jobs."""
         for name, call in self._calls.items():
             search, stored = self._ours[name], self._stored.get(name)
@@ -79,7 +86,7 @@ class Searches:
                 self._raised.add(name)
 
     def _room(self, call: SearchCall, trials: Trials, rules: SubmitRules) -> int:
-        """How many trials to propose here. Sending any gives the search new jobs."""
+        """Return how many trials to propose here. Sending any gives the search new jobs."""
         search, stored = trials.search, self._stored.get(trials.search.name)
         job = job_of(self._registry, stored) if stored else None
         goes_on = bool(stored and job and self._goes_on(trials, stored, job))
@@ -97,14 +104,14 @@ class Searches:
         return max(search.parallel - coming - live, 0 if goes_on or coming else 1)
 
     def _goes_on(self, trials: Trials, stored: Search, job: Job) -> bool:
-        """Whether all its jobs live, and will propose what the grid now asks for."""
+        """Return True if all its jobs live, and will propose what the grid now asks for."""
         if stored.end or not stored.is_listed or trials.changed_defaults(stored.defaults, False):
             return False
         live = live_jobs(self._registry, stored)
         return live is None or len(live) >= job.array_size
 
     def _evidence(self, call: SearchCall, trials: Trials, results: Results) -> list[Trial]:
-        """With XPs that have yet to end, unless nothing will run them."""
+        """Return the matching XPs, with those that have yet to end unless nothing will run them."""
         listed, own = self._listing.wanted, {trial.sig for trial in trials.search.trials}
         others = sorted({*self._registry.sigs(), *listed} - own)
         found = list(trials.matching(call.probes, call.template.program.lookup.staged, others))
@@ -113,13 +120,17 @@ class Searches:
             one for one in found if one.sig in listed or results[one.sig].state is not State.NEW
         ]
 
-    def known(self, feeds: Container[Feed | None]) -> list[str]:
-        """The evidence that cost these searches no trial."""
+    def halt(self) -> None:
+        halt(self._registry, self._listing.name)
+
+    def evidence_for(self, wanted: Sequence[Wanted]) -> list[str]:
+        """Return the evidence that cost the searches of these XPs no trial."""
+        feeds = {one.feed for one in wanted}
         names = (name for name, call in self._calls.items() if call.feed in feeds)
         return [one.sig for name in names for one in self._ours[name].known]
 
-    def unproposed(self, sent: Sequence[Wanted]) -> Iterator[Share]:
-        """For each search that gets new jobs or more trials, those still to be proposed."""
+    def later_shares(self, sent: Sequence[Wanted]) -> Iterator[Share]:
+        """Yield the trials still to be proposed, for each search that gets new jobs or trials."""
         for name, call in self._calls.items():
             search = self._ours[name]
             among = self._listing.wanted.values() if name in self._raised else sent
@@ -128,7 +139,6 @@ class Searches:
                 yield Share(first, left, left * first.pack.jobs / search.parallel)
 
     def catch_up(self) -> tuple[list[Wanted], list[str]]:
-        """The trials that jobs have added since the last look: those to list, and those to drop."""
         listed, dropped = [], []
         for name, search in self._ours.items():
             before, now = self._stored.get(name), searches.read(self._registry, name)
@@ -136,7 +146,7 @@ class Searches:
                 continue
             self._stored[name], call = now, self._host(search)
             for trial in _merge(search, before, now):
-                template = call and template_of(call, search, trial)
+                template = call and _template_of(call, search, trial)
                 if template is None:
                     dropped.append(trial.sig)
                 elif trial.sig not in self._listing.wanted:
@@ -151,14 +161,12 @@ class Searches:
         return self._listing.want(template, xp)
 
     def modes(self) -> list[tuple[str, str]]:
-        """Return the metric and the mode of each search that the grid file lists."""
         return [(call.search.metric, call.search.mode) for call in self._calls.values()]
 
     def is_recorded(self) -> bool:
         return self._ours == self._stored
 
     def record(self) -> None:
-        """Under the lock, after `catch_up`."""
         for name, search in self._ours.items():
             before = self._stored.get(name)
             if search != before:
@@ -167,8 +175,8 @@ class Searches:
             if before and before.planned and not search.planned:
                 release_jobs(self._registry, search)
 
-    def are_under_way(self, observed: Mapping[str, Sheep]) -> bool:
-        """Whether more trials may come. Ask once every trial that is listed has ended."""
+    def may_grow(self, observed: Mapping[str, Sheep]) -> bool:
+        """Return True if more trials may come. Ask once every listed trial has ended."""
         for name in self._calls.keys() & self._stored.keys():
             stored = self._stored[name]
             last = [observed[trial.sig].status for trial in stored.trials[-1:]]
@@ -198,3 +206,40 @@ def _merge(ours: Search, before: Search | None, now: Search) -> list[Trial]:
     if before is None or (now.end, now.why) != (before.end, before.why):
         ours.end, ours.why = now.end, now.why
     return late
+
+
+def _template_of(call: SearchCall, search: Search, trial: Trial) -> Template | None:
+    """Return None if the trial is of an earlier search, and the program now refuses it."""
+    main, lookup = call.template.program.main, call.template.program.lookup
+
+    def with_argv(argv: list[str]) -> Template:
+        return call.template._replace(binding=Binding(None, [], call.template.binding.line, argv))
+
+    if search.name == call.search.name:
+        return with_argv(argv_of(main, search.argv, trial.point))
+    declared = lookup.declared
+    renamed = main.schema.renamed(search.argv, {k: declared.new_name(k) for k in declared.renamed})
+    for bound, point in (search.argv, trial.point), (renamed, declared.translated(trial.point)):
+        with suppress(XPError):
+            lookup.describe(argv := argv_of(main, bound, point), search.extends)
+            return with_argv(argv)
+    return None
+
+
+def _renamed_into(call: SearchCall, earlier: Iterable[Search]) -> Search | None:
+    """Return the search that this was before keys were renamed or excluded, in today's names."""
+    main, new = call.template.program.main, call.search
+    declared = call.template.program.lookup.declared
+
+    def translated(trials: list[Trial]) -> list[Trial]:
+        return [replace(trial, point=declared.translated(trial.point)) for trial in trials]
+
+    for old in earlier:
+        asked = declared.translated(old.space), old.metric, old.mode
+        if old.is_listed and old.trials and asked == (new.space, new.metric, new.mode):
+            trials = translated(old.trials)
+            with suppress(XPError):
+                first = main.lookup().find(argv_of(main, new.argv, trials[0].point), new.extends)
+                if first.sig == trials[0].sig:
+                    return replace(old, trials=trials, known=translated(old.known), token="")
+    return None

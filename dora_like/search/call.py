@@ -1,12 +1,12 @@
 """One call of `launcher.search`, checked before anything is written."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from dora_like.directions import required_direction
 from dora_like.early_stop.rungs import StopRule
 from dora_like.errors import XPError
-from dora_like.grid.listing import Listing, SearchCall, Template
+from dora_like.grid.listing import Listing, Template
 from dora_like.identity.names import name_of
 from dora_like.identity.signature import delta_text, digest
 from dora_like.registry.packs import Pack
@@ -21,17 +21,26 @@ _SAMPLERS = ("tpe", "random", "qmc")
 _MOST_TRIALS, _MOST_AT_ONCE = 10_000, 1000
 
 
+class SearchCall(NamedTuple):
+    """A search that a grid has listed. `template` is that of its trials, and holds `feed`."""
+
+    search: Search
+    probes: Probes
+    feed: Feed
+    template: Template
+
+
 def checked_call(
     listing: Listing, template: Template, given_space: Any, **given: Any
 ) -> SearchCall:
-    """With no trial yet. A search is the same one while its program, bound arguments, space, metric
-    and mode are."""
+    """Return the search with no trial yet. It is the same one for as long as its program, bound
+    arguments, space, metric and mode are."""
     require("optuna", "search")
     program, bound, extends, pack = template.program, template.argv, template.extends, template.pack
     if given["parallel"] is None:
         given["parallel"] = min(pack.slots * pack.jobs, _MOST_AT_ONCE) if pack else 1
     _check_settings(**given)
-    rule = template.bracket.rule if template.bracket else None
+    rule = cast(StopRule | None, template.stop_rule)
     given["mode"] = _direction(given["metric"], given["mode"], rule)
     dimensions = space.checked(given_space)
 
@@ -49,7 +58,7 @@ def checked_call(
         rule=rule, budget=given.pop("trials"),
         **given,
     )  # fmt: skip
-    if any(call.search.name == search.name for call in listing.searches):
+    if any(call.search.name == search.name for call in listing.calls.get("search", ())):
         raise XPError("this search is listed twice. Raise the first one's `trials`.")
     feed, pack = Feed(search.name), _pack_for(search.parallel, pack)
     return SearchCall(search, probes, feed, template._replace(pack=pack, feed=feed))
@@ -83,7 +92,7 @@ def _check_settings(**given: Any) -> None:
 
 
 def _pack_for(parallel: int, asked: Pack | None) -> Pack:
-    """The fewest jobs that run this many trials at once."""
+    """Return the fewest jobs that run this many trials at once."""
     if asked is None:
         return Pack(1, parallel)
     if parallel > asked.slots * asked.jobs:
