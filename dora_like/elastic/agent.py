@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from hashlib import sha1
 from pathlib import Path
@@ -29,6 +30,7 @@ from dora_like.process.ranks import get_distrib_spec
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import disk
 from dora_like.registry.attempts import Attempt, Outcome, read_attempts
+from dora_like.registry.causes import cause_in
 from dora_like.registry.store import Registry
 
 _EXIT_SLACK = 5  # Seconds beyond the workers' own time to leave.
@@ -57,7 +59,8 @@ def serve(run: RunSpec) -> int:
             console.say(f"xp: {ended.outcome.reason}.")
         return ended.status
     except Exception as error:
-        rounds.close(told[0] if told else Outcome("failed", one_line(error)))
+        why = one_line(error)
+        rounds.close(told[0] if told else Outcome("failed", why, cause=cause_in(why)))
         raise
 
 
@@ -89,7 +92,8 @@ def _obey_signals_and_launcher(run: RunSpec, told: list[Outcome]) -> None:
 
     def listen(messages: Iterator[dict[str, Any]]) -> None:
         lost = {"end": "failed", "reason": "the launcher was lost"}
-        told.append(Outcome(**next(filter(None, messages), lost)))
+        outcome = Outcome(**next(filter(None, messages), lost))
+        told.append(replace(outcome, cause=cause_in(outcome.reason)))
         os.kill(os.getpid(), signal.SIGTERM)
 
     def insist(signalled: int) -> None:

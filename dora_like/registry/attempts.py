@@ -16,7 +16,7 @@ import msgspec
 
 from dora_like import env
 from dora_like.registry import disk, files
-from dora_like.registry.causes import ECHOES, Cause, cause_in, stop_rules_in
+from dora_like.registry.causes import ECHOES, Cause
 from dora_like.registry.history import History
 from dora_like.registry.store import Registry
 
@@ -77,7 +77,7 @@ class Report:
     usage: dict[str, float] = field(default_factory=dict)  # See process/usage.py.
 
     def __post_init__(self) -> None:
-        self.cause = self.cause or cause_in(self.error)
+        self.cause = self.cause or (Cause.OTHER if self.error else Cause.NONE)
 
     @property
     def is_echo(self) -> bool:
@@ -110,9 +110,7 @@ class Outcome:
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
 
     def __post_init__(self) -> None:
-        self.cause = self.cause or cause_in(self.reason)
-        if self.end == "stopped":
-            self.stopped_by = self.stopped_by or stop_rules_in(self.reason)
+        self.cause = self.cause or (Cause.OTHER if self.reason else Cause.NONE)
 
     @property
     def is_success(self) -> bool:

@@ -66,9 +66,8 @@ CANNOT_RUN = r"execve\(\): |line \d+: .*: (?:No such file or directory|not found
 OOM_KILL = r"(?m)oom[-_]kill event|: Out Of Memory$|Exceeded job memory limit"
 NCCL_TIMEOUT = r"Watchdog caught collective operation timeout.*"
 # The first that matches wins. Our own words are here for a job's script, which can only write to
-# its log, and for the records of the first release, which have no cause.
+# its log.
 _WORDS = {
-    Cause.QUEUE_FULL: r"^the queue takes no more of your jobs$",
     Cause.PARENT: r"^parent [0-9a-f]+ is [A-Z_]+$",
     Cause.BAD_GPU: (
         r"(?i:uncorrectable (ECC|NVLink) error)|cudaErrorECCUncorrectable|\bXid\b\W+(\(PCI|\d)"
@@ -125,8 +124,3 @@ def cause_in(text: str) -> Cause:
 def cause_of_status(status: int, otherwise: Cause = Cause.OTHER) -> Cause:
     """A negative exit status is a signal."""
     return _OF_STATUS.get(status, otherwise)
-
-
-def stop_rules_in(reason: str) -> list[str]:
-    """The first release recorded the rules that stopped an XP in its reason alone."""
-    return re.findall(r"\((?:min|max) .+?, grace \d+, factor \d+\)", reason)

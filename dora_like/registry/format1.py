@@ -24,7 +24,7 @@ from typing import Any
 from dora_like.conf import DoraConfig, known_settings
 from dora_like.errors import XPError
 from dora_like.registry import disk, files
-from dora_like.registry.causes import cause_in
+from dora_like.registry.causes import Cause, cause_in
 
 Fields = dict[str, Any]
 Upgrade = Callable[[Fields, str], None]
@@ -142,8 +142,21 @@ def _turn_a_jobs_flags_into_values(job: Fields, path: str) -> None:
     if why := job.pop("cancelled", ""):
         job["intent"], job["why_cancelled"] = "replace" if job.get("resubmit") else "cancel", why
     if reason := job.pop("held", ""):
-        cause = job.get("held_for") or cause_in(reason)  # The first release kept only the words.
+        # The first release kept only the words.
+        is_full = reason == "the queue takes no more of your jobs"
+        cause = job.get("held_for") or (Cause.QUEUE_FULL if is_full else cause_in(reason))
         job["hold"] = {"reason": reason, "cause": cause, "refusal": job.get("refusal", "")}
+
+
+@_upgrades("attempts/*/rank-*.json", "attempts/*/outcome.json", ".xp/final.json")
+def _take_the_cause_from_the_words(record: Fields, path: str) -> None:
+    """The first release recorded why an XP ended, and which rules stopped it, only as text."""
+    words = record.get("reason") or record.get("error", "")
+    if record.get("cause") is None:
+        record["cause"] = cause_in(words)
+    is_stopped = record.get("end") == "stopped" or record.get("state") == "STOPPED"
+    if is_stopped and not record.get("stopped_by"):
+        record["stopped_by"] = re.findall(r"\((?:min|max) .+?, grace \d+, factor \d+\)", words)
 
 
 # Writing back. An old job reads its ticket and its job record again while it runs.

@@ -16,7 +16,7 @@ import msgspec
 
 from dora_like.conf import DoraConfig, SlurmConfig, known_settings
 from dora_like.registry import disk, files
-from dora_like.registry.causes import Cause, cause_in, stop_rules_in
+from dora_like.registry.causes import Cause
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 
@@ -334,13 +334,8 @@ class Final:
     attempts: int
     gpu_hours: float
     failed_gpu_hours: float
-    cause: Cause | None = None
+    cause: Cause = Cause.NONE
     stopped_by: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.cause = cause_in(self.reason) if self.cause is None else self.cause
-        if self.state is State.STOPPED:
-            self.stopped_by = self.stopped_by or stop_rules_in(self.reason)
 
 
 def read_final(registry: Registry, sig: str) -> Final | None:

@@ -83,7 +83,7 @@ def _by_its_job(facts: Facts) -> Sheep:
     elif final:
         found.update(
             status=final.state, reason=final.reason, hint=final.hint,
-            cause=final.cause or Cause.NONE, stopped_by=final.stopped_by,
+            cause=final.cause, stopped_by=final.stopped_by,
             current_job_id=final.job_id, log_pattern=final.log, rank=final.rank, ran=final.ran,
             attempts=final.attempts, gpu_hours=final.gpu_hours,
             failed_gpu_hours=final.failed_gpu_hours,

@@ -10,7 +10,7 @@ from dora_like.backends.protocol import JobStatus
 from dora_like.registry import format1
 from dora_like.registry.attempts import Attempt, Outcome, Start
 from dora_like.registry.causes import Cause
-from dora_like.registry.jobs import Final, Intent, Job
+from dora_like.registry.jobs import Intent, Job
 from dora_like.registry.states import LIVE, SUCCEEDED
 from dora_like.shepherd.facts import Facts
 from dora_like.shepherd.state import final_of, state_of
@@ -64,8 +64,13 @@ def test_a_cached_end_gives_the_same_sheep(facts):
 def test_records_of_the_first_release_get_their_values_from_their_words():
     rule = "(min valid.loss, grace 2, factor 3)"
     reason = f"ranked 3 of 3 at rung 2 {rule}"
-    final = Final("t", 1, State.STOPPED, reason, "", "1", "", 0, True, False, 1, 0, 0)
-    assert final.stopped_by == Outcome("stopped", reason).stopped_by == [rule]
+    final, outcome = {"state": "STOPPED", "reason": reason}, {"end": "stopped", "reason": reason}
+    report = {"result": "error", "error": "CUDA out of memory"}
+    format1.upgrade(final, "xps/0a/.xp/final.json")
+    format1.upgrade(outcome, "xps/0a/.xp/attempts/1/outcome.json")
+    format1.upgrade(report, "xps/0a/.xp/attempts/1/rank-0.json")
+    assert final["stopped_by"] == outcome["stopped_by"] == [rule]
+    assert report["cause"] is Cause.GPU_MEMORY
     held = {"the queue takes no more of your jobs": "queue_full", "parent 0a is FAILED": "parent"}
     for words, cause in held.items():
         record = {"token": "t", "held": words}

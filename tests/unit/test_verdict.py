@@ -6,6 +6,7 @@ from dora_like.attempt.verdict import Evidence, culprit, judge, over_budget, van
 from dora_like.backends.protocol import Situation
 from dora_like.conf import SlurmConfig
 from dora_like.registry.attempts import Attempt, Outcome, Report, Start
+from dora_like.registry.causes import cause_in
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4"
 RANKS = {
@@ -46,7 +47,13 @@ any_slurm = st.builds(
 def evidence(ranks, **more):
     """`ranks` has a word of RANKS for each rank. A lower rank reports earlier."""
     reports = [
-        Report(rank, f"node{rank}", time=rank, **RANKS[word])
+        Report(
+            rank,
+            f"node{rank}",
+            time=rank,
+            cause=cause_in(RANKS[word].get("error", "")),
+            **RANKS[word],
+        )
         for rank, word in enumerate(ranks.split())
         if RANKS[word]
     ]
@@ -159,4 +166,4 @@ def test_an_attempt_with_no_outcome_lost_a_node_unless_every_rank_reported():
     ],
 )
 def test_what_a_rank_says_when_its_peer_dies_is_an_echo(error, echo):
-    assert Report(0, "node", "error", error).is_echo == echo
+    assert Report(0, "node", "error", error, cause=cause_in(error)).is_echo == echo
