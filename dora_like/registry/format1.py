@@ -1,8 +1,8 @@
-"""What the releases of format 1 stored. No other module knows an old shape or an old name.
+"""What the releases of format 1 stored: the old shapes of records, and the old names of modules.
 
 Nothing is converted on disk, because their jobs may still run in the registry. A record is upgraded
 in memory as it is read, and an old module name is resolved when something imports it. This module
-is itself imported only then.
+is itself imported only then. A record that an old job reads again is written back in its old shape.
 
 To upgrade a kind of record, write a function under `@_upgrades`. After moving a class or a function
 that a pickle can hold, add a row to `MOVED`, and correct the rows that lead to it.
@@ -157,6 +157,12 @@ def _take_the_cause_from_the_words(record: Fields, path: str) -> None:
     is_stopped = record.get("end") == "stopped" or record.get("state") == "STOPPED"
     if is_stopped and not record.get("stopped_by"):
         record["stopped_by"] = re.findall(r"\((?:min|max) .+?, grace \d+, factor \d+\)", words)
+
+
+@_upgrades("cache/ended.json")
+def _forget_cached_rows(cache: Fields, path: str) -> None:
+    """The rows have another shape, and the next query makes them again."""
+    cache["rows"] = {}
 
 
 # Writing back. An old job reads its ticket and its job record again while it runs.

@@ -78,8 +78,9 @@ def test_a_job_that_an_earlier_release_queued_runs_and_requeues(slurm_project, p
 def test_pickles_that_an_earlier_release_wrote_load(project, path):
     unpack_queued(project, path)
     script = """if True:
-        import pickle, dora_like, proj.train
+        import pickle
         things = pickle.load(open("things.pkl", "rb"))
+        import dora_like, proj.train
         xp = things["xp"]
         assert things["main"] is proj.train.main and type(things["plain"]) is dora_like.XP
         assert isinstance(xp, dora_like.XP) and xp.cfg.lr == things["cfg"].lr == 0.5
@@ -115,8 +116,9 @@ def test_all_that_a_release_stored_reads_the_same_and_runs_nothing_again(project
         rows = project.finish("--check", name=grid.stem)
         assert rows and all(row["attempts"] == attempts[row["sig"]] for row in rows)
     script = """if True:
-        import pickle, dora_like, proj.train
+        import pickle
         things = pickle.load(open("things.pkl", "rb"))
+        import dora_like, proj.train
         xp = things["xp"]
         assert things["main"] is proj.train.main and type(things["plain"]) is dora_like.XP
         assert isinstance(xp, dora_like.XP) and xp.cfg.lr == things["cfg"].lr == 0.5
