@@ -1,9 +1,8 @@
 """What the tests of `xp run` share."""
 
-import json
-from pathlib import Path
-
 from harness import TESTS, wait_until
+
+from dora_like.registry.attempts import Attempt
 
 DDP = (TESTS / "fixtures/ddp.py").read_text()
 # Forked workers share the agent's import of torch. A busy machine must not look like a lost host.
@@ -13,12 +12,8 @@ NOTICES_LOSS = ["--start_method=fork", "--rdzv_conf=keep_alive_interval=4,last_c
 
 def attempts(project):
     """Each attempt's start and outcome in one dict, oldest first."""
-    found = [
-        {"end": None}
-        | json.loads((folder / "start.json").read_text())
-        | json.loads(next(map(Path.read_text, folder.glob("outcome.json")), "{}"))
-        for folder in project.outputs.glob("xps/*/.xp/attempts/[0-9]*")
-    ]
+    read = (Attempt.read(str(path)) for path in project.outputs.glob("xps/*/.xp/attempts/[0-9]*"))
+    found = [vars(a.start) | (vars(a.outcome) if a.outcome else {"end": None}) for a in read]
     return sorted(found, key=lambda attempt: attempt["started"])
 
 

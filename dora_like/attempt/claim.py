@@ -29,7 +29,7 @@ from dora_like.registry.attempts import (
 )
 from dora_like.registry.copies import original_of
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
-from dora_like.registry.files import CannotWrite, DamagedFile, temporary_name
+from dora_like.registry.files import CannotWrite, DamagedFile
 from dora_like.registry.history import History
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE
@@ -192,14 +192,6 @@ def inherited(registry: Registry, sig: str) -> Attempt | None:
         attempt = Attempt.read(folder)
         return attempt if attempt.outcome is None else None
     return None
-
-
-def link_latest(registry: Registry, sig: str) -> None:
-    """Point `latest` at the logs, where Dora's users look for them."""
-    latest = f"{registry.folder(sig)}/{registry.dora.shep.latest_submitit}"
-    with suppress(OSError):
-        os.symlink(registry.dora.shep.submitit_folder, link := temporary_name(latest))
-        os.replace(link, latest)
 
 
 def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:

@@ -24,7 +24,7 @@ from dora_like.errors import XPError
 from dora_like.process import devices
 from dora_like.process.ranks import RANK_VARIABLES, DistribSpec, export, get_distrib_spec, launch_id
 from dora_like.process.tracebacks import show_error
-from dora_like.registry import files, packages
+from dora_like.registry import files, logs, packages
 from dora_like.registry.attempts import Attempt, Report, Start, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
@@ -71,8 +71,6 @@ def run(
         if supervisor:
             supervisor.tell(attempt=attempt.folder, rank=spec.rank, dora=registry.dora.to_json())
         try:
-            if spec.rank == 0:
-                claim.link_latest(registry, xp.sig)
             reads_here = spec.rank == 0 and not supervisor
             with readers.following(registry, attempt) if reads_here else nullcontext():
                 return run_rank(registry, attempt, spec.rank, program, supervisor)
@@ -118,12 +116,13 @@ def new_start(registry: Registry, xp: XP, commit: dict[str, Any] | None, **field
         fields.update(backend=job.name, job_id=job.job_id, restart=job.restart, cluster=job.cluster)
     commit = git.describe(".", registry.dir) if commit is None else commit
     commit = {**commit, "packages": packages.record(registry.dir)}
-    return claim.new_start(xp.argv, xp.excluded, log=new_log(xp), git=commit, **fields)
+    log = new_log(registry, xp.sig)
+    return claim.new_start(xp.argv, xp.excluded, log=log, git=commit, **fields)
 
 
-def new_log(xp: XP) -> str:
+def new_log(registry: Registry, sig: str) -> str:
     name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}_{{rank}}_log.out"
-    return os.path.relpath(xp.submitit / name, xp.dora.dir)
+    return os.path.relpath(f"{logs.open_folder(registry, sig)}/{name}", registry.dir)
 
 
 def refuse_if_held(registry: Registry, sig: str, launch: str) -> None:
@@ -216,15 +215,22 @@ def finish_rank(registry: Registry, attempt: Attempt, rank: int) -> None:
         finally:
             outcome = verdict.outcome_of(verdict.Evidence(size, attempt.reports()))
             claim.release(registry, attempt, outcome)
-    elif stop.is_requested():  # Our exit would get rank 0 killed before it has concluded.
+        return
+    if stop.is_requested():  # Our exit would get rank 0 killed before it has concluded.
         _wait(lambda: Attempt.read(attempt.folder).outcome, _OUTCOME_WAIT)
+    Attempt.read(attempt.folder).remove_absorbed()  # Our report may have come after the outcome.
 
 
 def _await_reports(attempt: Attempt, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     with suppress(Terminated), signals_obeyed():  # The launcher's answer to a failed rank.
-        while len(reports := attempt.reports()) < attempt.start.world_size:
-            if not reports or any(report.result != "ok" for report in reports):
+        while True:
+            reports = attempt.reports()
+            have_reported = len(reports) == attempt.start.world_size
+            # A rank's supervisor adds what it has used a moment later, once its process is gone.
+            if have_reported and (not reports[0].usage or all(one.usage for one in reports)):
+                return
+            if have_reported or not reports or any(report.result != "ok" for report in reports):
                 deadline = min(deadline, time.monotonic() + _CULPRIT_WAIT)
             if time.monotonic() > deadline:
                 return

@@ -9,18 +9,16 @@ from typing import Any
 
 from dora_like.backends import allocation
 from dora_like.errors import XPError
-from dora_like.registry import changes, jobs, labels, records
+from dora_like.registry import changes, labels, records
 from dora_like.registry.attempts import (
     Attempt,
-    Outcome,
     deciding,
     own_attempt,
     read_attempts,
     same_excluded,
 )
 from dora_like.registry.by_tickets import read_or_recover_job
-from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
-from dora_like.registry.jobs import SentBy
+from dora_like.registry.progress import progress_as_known
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
@@ -66,15 +64,11 @@ def prior_work(registry: Registry, sig: str) -> PriorWork | None:
     registry.refresh(sig)
     job, attempts = read_or_recover_job(registry, sig), read_attempts(registry, sig)
     since = [one for one in attempts if one.number > (job.attempts_before if job else 0)]
-    for one in since:
-        if one.start.token and not one.outcome and one.all_ranks_succeeded():
-            one.outcome = Outcome("completed")  # Its job's last step was lost.
     trainings = [one for one in attempts if not one.start.evaluates]
     if _is_requeued(trainings):
         return None
     tags = labels.read(registry).tags.get(sig, [])
-    by_a_job = any(one.start.token and one.completes(None) for one in since)
-    by_a_job = by_a_job or _job_completed_without_attempts(registry, sig, job)
+    by_a_job = progress_as_known(registry, sig, job, attempts).of_job is State.COMPLETED
     last = deciding(since, None)
     is_complete = last.completes(None) if last else by_a_job
     by_a_job &= is_complete
@@ -85,17 +79,6 @@ def prior_work(registry: Registry, sig: str) -> PriorWork | None:
     record = None if maker else records.read_record(registry, sig)
     excluded = maker.start.excluded if maker else record.excluded if record else {}
     return PriorWork(excluded, is_complete, by_a_job, tags)
-
-
-def _job_completed_without_attempts(registry: Registry, sig: str, job: jobs.Job | None) -> bool:
-    """Dora's jobs record no attempts, and a purge may have deleted those of ours."""
-    job = job or read_dora_job(registry, sig)
-    if job is None:
-        return False
-    final = jobs.read_final(registry, sig)
-    if final and final.token == (job.token or job.job_id):
-        return final.state is State.COMPLETED
-    return job.sent_by is SentBy.DORA and dora_end_state(registry, job) is State.COMPLETED
 
 
 def _is_requeued(trainings: Sequence[Attempt]) -> bool:

@@ -49,7 +49,6 @@ class Rounds:
             world_size=me.workers, evaluates=run.evaluates, is_training=run.is_training,
         )  # fmt: skip
         self.attempt = claim.take(self._registry, run.sig, start)
-        claim.link_latest(self._registry, run.sig)
 
     def open(self, members: Sequence[Member]) -> Attempt:
         assert self.attempt
@@ -59,7 +58,7 @@ class Rounds:
             self.attempt.amend(start)
             return self.attempt
         readers.copy_the_rest(self._registry, self.attempt, completed=False)
-        start.started, start.log = time.time(), foreground.new_log(self._run.xp)
+        start.started, start.log = time.time(), foreground.new_log(self._registry, self._run.sig)
         number = attempt_numbers(self._registry, self._run.sig)[-1] + 1
         following = create_attempt(self._registry, self._run.sig, number, start)
         if following is None:

@@ -93,7 +93,7 @@ def _another_node(job: RunningJob, outcome: Outcome, earlier: Sequence[Attempt])
 
 
 def _more_memory(job: RunningJob, outcome: Outcome) -> Change | None:
-    if job.ticket.pack or not (job.slurm.max_mem_per_gpu and (now := job.inside.megabytes())):
+    if job.is_shared or not (job.slurm.max_mem_per_gpu and (now := job.inside.megabytes())):
         return None
     if not any(re.search(OOM_KILL, _log(job, rank)) for rank in {0, outcome.rank or 0}):
         return None

@@ -1,10 +1,13 @@
 """The attempts of an XP: who started each, what its ranks reported, and how it ended.
 
-Creating attempt N is one rename, which only one process can win. That is the claim.
+Creating attempt N is one rename, which only one process can win. That is the claim. The
+outcome absorbs the attempt's other records, which are removed only once it is in place. So a reader
+that misses one of them finds it in the outcome.
 """
 
 import errno
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +25,9 @@ from dora_like.registry.store import Registry
 
 Delta = Sequence[tuple[str, Any]]
 UNKNOWN_TOKEN = "?"  # Of an attempt whose start cannot be read.
+_ABSORBED = re.compile(r"(start|values|rank-\d+)\.json|alive")
+_BETWEEN_RANKS = re.compile(r"failed|resumed-\d+\.json|stacks-wanted-.*")
+_EVIDENCE = re.compile(r"(stack-\d+|silence|timeout)\.json")  # It explains a failure.
 End = Literal[
     "completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled",
     "hung", "bad_node", "out_of_memory",
@@ -123,11 +129,22 @@ class _Values:
 
 
 @dataclass
+class _Absorbed:
+    """What `outcome.json` holds besides the outcome. Reports are converted only when asked for."""
+
+    start: Start | None = None
+    reports: list[Any] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class Attempt:
     folder: str
     start: Start
     outcome: Outcome | None = None
     damage: str = ""
+    ranks_succeeded: bool = False  # `read_attempts` sets it for a job's attempt with no outcome.
+    absorbed: _Absorbed | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def number(self) -> int:
@@ -141,21 +158,34 @@ class Attempt:
     def read(cls, folder: str) -> "Attempt":
         """A damaged file is noted in `damage`, so that it does not stop later attempts."""
         attempt = cls(folder, Start("an unknown host", 0, "", [], {}, 0.0, token=UNKNOWN_TOKEN))
-        with attempt._noting_damage():
-            start = files.read_as(Start, f"{folder}/start.json")
-            if start is None and disk.refresh(folder) and not files.list_folder(folder):
-                return cls._purged(folder)
-            if start is None:
-                raise files.DamagedFile(f"{folder}/start.json is missing.")
-            attempt.start = start
-        # An outcome that cannot be read still shows that the attempt ended.
-        damage = f"{folder}/outcome.json is damaged"
-        attempt.outcome = Outcome("failed", damage, ended=0.0, cause=Cause.OTHER)
-        with attempt._noting_damage():
-            attempt.outcome = files.read_as(Outcome, f"{folder}/outcome.json")
+        attempt._read_outcome()
+        if not attempt.absorbed:
+            with attempt._noting_damage():
+                if start := files.read_as(Start, f"{folder}/start.json"):
+                    attempt.start = start
+                elif not attempt._read_outcome():  # It may have ended between the two reads.
+                    if disk.refresh(folder) and not files.list_folder(folder):
+                        return cls._purged(folder)
+                    raise files.DamagedFile(attempt.damage or f"{folder}/start.json is missing.")
         if attempt.outcome and not attempt.outcome.ended and attempt.all_ranks_succeeded():
             attempt.outcome = Outcome("completed", ended=attempt.reports()[0].time)
         return attempt
+
+    def _read_outcome(self) -> bool:
+        """Return True if there is an outcome that has absorbed the other records."""
+        path = f"{self.folder}/outcome.json"
+        # An outcome that cannot be read still shows that the attempt ended.
+        self.outcome = Outcome("failed", f"{path} is damaged", ended=0.0, cause=Cause.OTHER)
+        with self._noting_damage():
+            record = files.read_record(path)
+            try:
+                absorbed = msgspec.convert(record or {}, _Absorbed)
+                self.outcome = msgspec.convert(record, Outcome) if record else None
+            except msgspec.ValidationError as error:
+                raise files.DamagedFile(f"{path} is damaged: {error}.") from None
+            if absorbed.start:
+                self.start, self.absorbed = absorbed.start, absorbed
+        return bool(self.absorbed)
 
     @classmethod
     def _purged(cls, folder: str) -> "Attempt":
@@ -179,6 +209,18 @@ class Attempt:
         """Return True if its excluded arguments are those of a training."""
         return not (self.start.evaluates or (self.outcome and self.outcome.trained_nothing))
 
+    @property
+    def ending(self) -> Outcome | None:
+        """Return its outcome. If a job's last step was lost, its ranks' success stands for one."""
+        if self.outcome or not self.ranks_succeeded:
+            return self.outcome
+        return Outcome("completed", ended=self.start.started)
+
+    @property
+    def end_is_unknown(self) -> bool:
+        """Return True if damage hides both whose attempt it is and how it ended."""
+        return self.start.token == UNKNOWN_TOKEN and not (self.outcome and self.outcome.ended)
+
     def all_ranks_succeeded(self) -> bool:
         return [report.result for report in self.reports()] == ["ok"] * self.start.world_size
 
@@ -187,7 +229,7 @@ class Attempt:
 
         A foreground run with others, such as `show=true`, may have exited at once.
         """
-        if self.start.evaluates or not self.outcome or self.outcome.end != "completed":
+        if self.start.evaluates or not (ending := self.ending) or ending.end != "completed":
             return False
         is_free = bool(self.start.token) or excluded is None
         return is_free or same_excluded(self.start.excluded, excluded or {}, delta)
@@ -226,12 +268,28 @@ class Attempt:
         files.write_record(f"{self.folder}/rank-{report.rank}.json", vars(report))
 
     def reports(self) -> list[Report]:
-        """Those that can be read."""
+        """Return those that can be read."""
+        absorbed = self.absorbed
+        if not absorbed:
+            found, is_ending = self._reports_in_files()
+            if not (is_ending and (absorbed := self._absorbed_meanwhile())):
+                return found
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(absorbed.reports, list[Report])
+        return []
+
+    def _reports_in_files(self) -> tuple[list[Report], bool]:
+        """Also return whether the outcome may have absorbed some of them."""
         found, names = [], set(files.list_folder(self.folder))
         for name in (f"rank-{rank}.json" for rank in range(self.start.world_size)):
             with suppress(files.DamagedFile):
                 found += [files.read_as(Report, f"{self.folder}/{name}")] if name in names else []
-        return [report for report in found if report]
+        is_short = len(found) < self.start.world_size and "outcome.json" in names
+        return [report for report in found if report], is_short or None in found
+
+    def _absorbed_meanwhile(self) -> _Absorbed | None:
+        absorbed = files.read_if_sound(_Absorbed, f"{self.folder}/outcome.json")
+        return absorbed if absorbed and absorbed.start else None
 
     def usage(self) -> dict[str, float]:
         """The highest peaks of any rank, and the CPU time of all."""
@@ -244,7 +302,8 @@ class Attempt:
 
     def values(self) -> dict[str, Any]:
         """What it got that the XP's recorded config does not say."""
-        stored = files.read_if_sound(_Values, f"{self.folder}/values.json")
+        path = f"{self.folder}/values.json"
+        stored = self.absorbed or files.read_if_sound(_Values, path) or self._absorbed_meanwhile()
         return stored.values if stored else {}
 
     def mark_failed(self) -> None:
@@ -256,8 +315,32 @@ class Attempt:
         return disk.exists(f"{self.folder}/failed")
 
     def end(self, outcome: Outcome) -> None:
-        files.write_record(f"{self.folder}/outcome.json", vars(outcome))
-        self.outcome = outcome
+        """Write the outcome, which releases the claim. No other function writes one."""
+        # The program's own process may have amended the start.
+        stored = files.read_if_sound(Start, f"{self.folder}/start.json")
+        self.start = stored or self.start
+        absorbed = _Absorbed(self.start, list(map(vars, self.reports())), self.values())
+        record = {**vars(outcome), **vars(absorbed), "start": vars(self.start)}
+        files.write_record(f"{self.folder}/outcome.json", record)
+        self.outcome, self.absorbed = outcome, absorbed
+        self.remove_absorbed()
+
+    def remove_absorbed(self) -> None:
+        """Remove the files that the outcome has made needless, if it has."""
+        if not (self.outcome and self.absorbed):
+            return
+        patterns = [_ABSORBED, *[_EVIDENCE] * self.outcome.is_success]
+        # Outside a job, a rank that has not reported may still be running.
+        if self.start.token or len(self.absorbed.reports) == self.start.world_size:
+            patterns.append(_BETWEEN_RANKS)
+
+        def remove(name: str) -> None:
+            with suppress(OSError):
+                os.unlink(f"{self.folder}/{name}")
+
+        with suppress(files.DamagedFile):
+            names = files.list_folder(self.folder)
+            files.overlapped(remove, [n for n in names if any(p.fullmatch(n) for p in patterns)])
 
 
 def same_excluded(ours: dict[str, Any], theirs: dict[str, Any], delta: Delta) -> bool:
@@ -291,9 +374,13 @@ def attempt_numbers(registry: Registry, sig: str) -> list[int]:
 
 
 def read_attempts(registry: Registry, sig: str) -> list[Attempt]:
-    """Oldest first."""
+    """Return them oldest first, with all that `progress` needs."""
     folder = registry.own_file(sig, "attempts")
-    return [Attempt.read(f"{folder}/{number}") for number in attempt_numbers(registry, sig)]
+    attempts = [Attempt.read(f"{folder}/{number}") for number in attempt_numbers(registry, sig)]
+    for one in attempts:
+        if one.start.token and not one.outcome and not one.damage:
+            one.ranks_succeeded = one.all_ranks_succeeded()
+    return attempts
 
 
 def create_attempt(registry: Registry, sig: str, number: int, start: Start) -> Attempt | None:

@@ -2,6 +2,7 @@
 left to do, so it keeps no list of its own."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +11,12 @@ from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.by_tickets import read_or_recover_job
-from dora_like.registry.jobs import Intent
+from dora_like.registry.jobs import Job
+from dora_like.registry.progress import progress
+from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 
-Standing = Literal["over", "waiting", "open"]
+Turn = Literal["over", "waiting", "open"]
 
 
 @dataclass(frozen=True)
@@ -48,16 +51,23 @@ class Pack:
             raise XPError("a pack's jobs requeue themselves, so they take no `dependents`.")
 
 
-def standing(registry: Registry, token: str, sig: str) -> tuple[Standing, Attempt | None]:
-    """Where a member is, and its last attempt in this pack. An "open" one has no outcome yet."""
-    own = [one for one in read_attempts(registry, sig) if one.start.token == token]
-    last = own[-1] if own else None
+def standing(registry: Registry, token: str, sig: str) -> tuple[Turn, Attempt | None]:
+    """Return what this pack has left to do for a member, and its last attempt in the pack.
+
+    An "open" attempt still needs its outcome, even if the XP has finished or has a newer job.
+    """
+    attempts = read_attempts(registry, sig)
+    last = next((one for one in reversed(attempts) if one.start.token == token), None)
     if last and not last.outcome:
         return "open", last
-    if last and last.outcome and not last.outcome.requeued:
-        return "over", last
-    job = read_or_recover_job(registry, sig)
-    return "waiting" if job and job.token == token and job.intent is Intent.RUN else "over", last
+    return "waiting" if awaits(
+        read_or_recover_job(registry, sig), attempts, token
+    ) else "over", last
+
+
+def awaits(job: Job | None, attempts: Sequence[Attempt], token: str) -> bool:
+    """Return True if the XP is waiting for one of this pack's jobs to start it."""
+    return bool(job and job.token == token) and progress(job, attempts).state is State.PENDING
 
 
 def _news_path(registry: Registry, token: str) -> str:

@@ -17,7 +17,7 @@ import msgspec
 
 from dora_like.errors import XPError
 from dora_like.registry import disk, files
-from dora_like.registry.attempts import Start
+from dora_like.registry.attempts import Attempt, Start
 from dora_like.registry.store import EARLIER_RUN, Registry
 
 LEDGER = "earlier_runs.json"
@@ -128,5 +128,5 @@ class EarlierRuns:
 def starts_in(folder: str) -> list[Start]:
     """Return the starts of the attempts in an earlier run's folder."""
     attempts = f"{folder}/.xp/attempts"
-    paths = (f"{attempts}/{number}/start.json" for number in files.list_folder(attempts))
-    return [start for path in paths if (start := files.read_if_sound(Start, path))]
+    numbers = filter(str.isdecimal, files.list_folder(attempts))
+    return [Attempt.read(f"{attempts}/{number}").start for number in numbers]

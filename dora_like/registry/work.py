@@ -8,13 +8,14 @@ from contextlib import suppress
 
 from dora_like.errors import XPError
 from dora_like.process import permissions
-from dora_like.registry import disk, files, pushes
+from dora_like.registry import disk, files, logs, pushes
 from dora_like.registry.attempts import (
     Attempt,
-    have_completed,
     read_attempts,
 )
+from dora_like.registry.progress import progress
 from dora_like.registry.records import ARGV_FILE, IDENTITY_FILES
+from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 
 
@@ -53,9 +54,12 @@ def clear(registry: Registry, sig: str, keep_as: str = "") -> None:
         for kept in (ARGV_FILE, *(f".xp/{file}" for file in IDENTITY_FILES)):
             if disk.exists(f"{folder}/{kept}"):
                 shutil.copyfile(f"{folder}/{kept}", f"{spare}/new/{kept}")
+        gone_logs = old.startswith(spare) and logs.linked_from(registry, folder)
         os.rename(folder, old)
         os.rename(f"{spare}/new", folder)
         disk.remove_tree(spare)
+        if gone_logs:
+            disk.remove_tree(gone_logs)
     except OSError as error:
         raise files.cannot_write(folder, error) from None
 
@@ -76,8 +80,7 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
         return
     source, target = os.path.realpath(registry.folder(parent)), registry.folder(sig)
     attempts = read_attempts(registry, parent)
-    is_done = have_completed(attempts, None) and bool(attempts[-1].outcome)
-    is_done |= any(one.start.token and one.all_ranks_succeeded() for one in attempts[-1:])
+    is_done = progress(None, attempts).state is State.COMPLETED and attempts[-1].ending
     if not has_work(registry, parent) or (attempts and not is_done):
         raise XPError(f"XP {sig} extends {parent}, which has no completed work. Run that first.")
     stem = os.path.splitext(registry.dora.history)[0]

@@ -97,21 +97,30 @@ class Losses:
         """Whether the remote lacks a file that it never deletes in the course of a run."""
         history = self._history
         ends = history.journal, history.copied, history.path, "/outcome.json", "/record.json"
-        lost = (*self._named(Change.GONE), *self.cut_short)
+        gone = (name for name in self._named(Change.GONE) if not self._was_absorbed(name))
+        lost = (*gone, *self.cut_short)
         return any(
             name.endswith((*ends, "/start.json")) and not self._is_export(name) for name in lost
         )
+
+    def _was_absorbed(self, name: str) -> bool:
+        """Return True for a start whose attempt has ended, so that its outcome holds it now."""
+        outcome = f"{name.removesuffix('/start.json')}/outcome.json"
+        return outcome in self._there and self._field(outcome, "start") is not None
 
     def ends_the_run(self) -> bool:
         """Return True if the copy must be set aside before anything in it is replaced."""
         fresh = self._named(Change.NEW, Change.GROWN, Change.REWRITTEN)
         signs = (
-            name for name in fresh if name.endswith(("/start.json", "/job.json", "/record.json"))
+            name
+            for name in fresh
+            if name.endswith(("/start.json", "/job.json", "/record.json"))
+            or (name.endswith("/outcome.json") and self._is_a_new_attempt(name))
         )
         if self.has_lost_records and any(_size(self._there[name]) for name in signs):
             return True
         rewritten = [name for name in self._named(Change.REWRITTEN) if not self._was_resumed(name)]
-        if any(map(self._only_grows, rewritten)):
+        if any(map(self._only_grows, rewritten)) or any(map(self._reuses_a_number, fresh)):
             return True
         # A log that is gone cannot be mistaken for a later run's work.
         gone = [name for name in self._named(Change.GONE) if not name.endswith(".log")]
@@ -123,6 +132,24 @@ class Losses:
             and not self._is_kept(name)
             for name in (lost if newest else ())
         )
+
+    def _is_a_new_attempt(self, outcome: str) -> bool:
+        """Return True if this outcome holds a start that the copy has not seen."""
+        start = self._field(outcome, "start")
+        if not isinstance(start, dict):
+            return False
+        with suppress(XPError):
+            for name in (outcome, f"{outcome.removesuffix('/outcome.json')}/start.json"):
+                if seen := files.read_record(f"{self._top}/{name}"):
+                    return bool(seen.get("start", seen).get("started") != start.get("started"))
+        return True
+
+    def _reuses_a_number(self, name: str) -> bool:
+        """Return True for the outcome of another attempt than the copy has under that number."""
+        if not name.endswith("/outcome.json"):
+            return False
+        is_known = {name, f"{name.removesuffix('/outcome.json')}/start.json"} & self._had.keys()
+        return bool(is_known) and self._is_a_new_attempt(name)
 
     def _only_grows(self, name: str) -> bool:
         history = self._history
@@ -166,12 +193,20 @@ class Losses:
         records = sorted((_time(one), n) for n, one in times.items() if n.startswith(prefix))
         moments, tokens = [], set()
         for moment, name in records:
-            if name.endswith("/outcome.json") and not self._field(name, "requeued"):
-                moments.append(moment)
-            elif name.endswith("/start.json"):
-                if (token := str(self._field(name, "token") or name)) not in tokens:
+            token = None
+            if name.endswith("/start.json"):
+                token = self._field(name, "token")
+            elif name.endswith("/outcome.json"):
+                if not self._field(name, "requeued"):
                     moments.append(moment)
-                tokens.add(token)
+                with suppress(TypeError, KeyError):  # It may have absorbed the start.
+                    start = self._field(name, "start")
+                    moment -= int((self._field(name, "ended") - start["started"]) * 1e9)
+                    token = start["token"]
+            if token is not None or name.endswith("/start.json"):
+                if (run := str(token or name.rpartition("/")[0])) not in tokens:
+                    moments.append(moment)
+                tokens.add(run)
         return moments
 
     def _field(self, name: str, key: str) -> Any:

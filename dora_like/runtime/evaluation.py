@@ -12,7 +12,7 @@ from dora_like import env
 from dora_like.errors import XPError
 from dora_like.process.ranks import rank
 from dora_like.registry import changes, files, spares
-from dora_like.registry.attempts import Start
+from dora_like.registry.attempts import Attempt
 from dora_like.registry.rows import Row
 from dora_like.registry.store import Registry
 
@@ -29,8 +29,9 @@ def is_evaluating(xp_folder: files.PathLike) -> bool:
 def _evaluates(attempt: str, xp_folder: str) -> bool:
     if not attempt or Path(xp_folder).resolve() not in Path(attempt).resolve().parents:
         return False
-    start = files.read_if_sound(Start, f"{attempt}/start.json")
-    return bool(start and start.evaluates)
+    with suppress(files.DamagedFile):
+        return Attempt.read(attempt).start.evaluates
+    return False
 
 
 def refuse_if_evaluating(xp_folder: files.PathLike, deed: str) -> None:

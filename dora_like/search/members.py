@@ -10,7 +10,7 @@ from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.search import records as searches
 from dora_like.versions.enter import enter_code
 from dora_like.worker.job import RunningJob
-from dora_like.worker.pack.members import Members
+from dora_like.worker.take import Members
 
 _EARLY_WARNING = 60  # Seconds by which Slurm may send its signal too soon.
 

@@ -7,20 +7,14 @@ from typing import NamedTuple
 
 from dora_like.errors import did_you_mean
 from dora_like.registry import files
-from dora_like.registry.attempts import deciding, read_attempts
-from dora_like.registry.by_tickets import read_or_recover_job
-from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.history import History
-from dora_like.registry.jobs import Intent
+from dora_like.registry.progress import read_progress
 from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.search.records import Search
 
 _FIRST_SEVERAL = 5
-_STATE_OF_END = {
-    "completed": State.COMPLETED, "stopped": State.STOPPED, "cancelled": State.CANCELLED,
-}  # fmt: skip
 
 
 class Result(NamedTuple):
@@ -29,6 +23,7 @@ class Result(NamedTuple):
     rows: int = 0
     reason: str = ""
     metrics: tuple[str, ...] = ()  # Those that it reported instead.
+    is_presumed: bool = False  # The job's last step may still add metrics.
 
     @classmethod
     def of(cls, state: State, reason: str, summary: Summary, metric: str) -> "Result":
@@ -36,6 +31,10 @@ class Result(NamedTuple):
         if type(last.get(metric)) in (int, float):
             return cls(state, last[metric], summary.rows, reason)
         return cls(state, None, summary.rows, reason, tuple(last))
+
+    @property
+    def is_settled(self) -> bool:
+        return self.state in SUCCEEDED and not self.is_presumed
 
     @property
     def finite(self) -> float | None:
@@ -54,7 +53,7 @@ class Results(dict[str, Result]):
         self.registry = registry
 
     def read(self, search: Search, sigs: Iterable[str]) -> None:
-        open_ones = [sig for sig in sigs if sig not in self or self[sig].state not in SUCCEEDED]
+        open_ones = [sig for sig in sigs if not (sig in self and self[sig].is_settled)]
         found = files.overlapped(lambda sig: read(self.registry, search, sig), open_ones)
         self.update(zip(open_ones, found, strict=True))
 
@@ -62,29 +61,11 @@ class Results(dict[str, Result]):
 def read(registry: Registry, search: Search, sig: str) -> Result:
     with suppress(files.DamagedFile):
         registry.refresh(sig)
-        state, reason = _state(registry, search, sig)
+        standing = read_progress(registry, sig, search.excluded)
         summary = History(f"{registry.folder(sig)}/{registry.dora.history}").summary()
-        return Result.of(state, reason, summary, search.metric)
+        result = Result.of(standing.state, standing.reason, summary, search.metric)
+        return result._replace(is_presumed=standing.is_presumed)
     return Result(State.UNKNOWN)
-
-
-def _state(registry: Registry, search: Search, sig: str) -> tuple[State, str]:
-    job = read_or_recover_job(registry, sig)
-    if job is None and (doras := read_dora_job(registry, sig)):
-        return dora_end_state(registry, doras) or State.UNKNOWN, ""
-    before = job.attempts_before if job else 0
-    since = [attempt for attempt in read_attempts(registry, sig) if attempt.number > before]
-    if decided := deciding(since, search.excluded):
-        if decided.completes(search.excluded):
-            return State.COMPLETED, ""
-        if job:
-            return State.CANCELLED, "`xp run` has changed its work"
-    if job is None:
-        return State.NEW, ""
-    outcomes = [attempt.outcome for attempt in since if attempt.start.token]
-    if outcomes and (last := outcomes[-1]) and not last.requeued:
-        return _STATE_OF_END.get(last.end, State.FAILED), last.reason
-    return State.CANCELLED if job.intent is Intent.CANCEL else State.RUNNING, ""
 
 
 def why_hopeless(search: Search, results: dict[str, Result]) -> str:
@@ -94,7 +75,7 @@ def why_hopeless(search: Search, results: dict[str, Result]) -> str:
     failed = [one for one in first if one.state not in SUCCEEDED]
     has_worked = any(one.value is not None for one in own if one.state in SUCCEEDED)
     shows_promise = any(one.value is not None for one in own if one.state not in ENDED)
-    have_ended = all(one.state in ENDED for one in first)
+    have_ended = all(one.state in ENDED and not one.is_presumed for one in first)
     is_enough = len(first) >= min(_FIRST_SEVERAL, search.budget)
     if has_worked or shows_promise or not (have_ended and is_enough):
         return ""

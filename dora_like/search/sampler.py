@@ -84,7 +84,7 @@ def _told(search: Search, asked: dict[str, Any], point: Point, result: Result) -
         told = {"state": TrialState.COMPLETE, "value": result.final}
     elif result.state is State.STOPPED and result.finite is not None:
         told = {"state": TrialState.PRUNED, "intermediate_values": {result.rows: result.finite}}
-    elif result.state in LIVE or result.state is State.NEW:
+    elif result.state in LIVE or result.state in (State.NEW, State.WAITING):
         told = {"state": TrialState.RUNNING}
     elif result.state in (RETRYABLE - {State.CANCELLED}) | {State.STOPPED, State.COMPLETED}:
         told = {"state": TrialState.PRUNED}

@@ -222,6 +222,7 @@ def _give_up(registry: Registry, sheep: Sheep) -> bool:
     sig, job = sheep.xp.sig, sheep.job
     attempts = read_attempts(registry, sig)
     lost = [one for one in claim.unfinished(attempts) if claim.is_alive(registry, one) is None]
+    lost += [one for one in attempts[-1:] if one.outcome and one.end_is_unknown]
     is_unknown = sheep.status is State.UNKNOWN
     if is_unknown and job and job.sent_by is SentBy.XP and _is_out_of_sight(registry, job):
         # Should it start after all, it stops.

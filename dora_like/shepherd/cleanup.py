@@ -20,6 +20,7 @@ from dora_like.registry import (
     grids,
     jobs,
     labels,
+    logs,
     pushes,
     records,
 )
@@ -220,10 +221,21 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
             for kind, t, path in garbage.ticket_folders(registry)
             if t not in tokens
         ),
+        *(Item("logs", path) for path in _unlinked_logs(survey)),
         *(Item("cache", path) for path in garbage.caches(registry)),
         *(Item("temporary", path) for path in garbage.abandoned(registry, idle)),
     ]
     return plan
+
+
+def _unlinked_logs(survey: Survey) -> list[str]:
+    """Return the log folders of XPs that were deleted by hand. Others go with their XPs."""
+    registry = survey.registry
+    known = set(survey.sigs)
+    found = [path for sig, path in logs.all_folders(registry) if sig not in known]
+    runs = survey.earlier.all_folders(survey.sigs) if found else []
+    linked = {logs.linked_from(registry, run) for run in runs}
+    return [path for path in found if path not in linked]
 
 
 def _earlier_runs_to_delete(
@@ -257,7 +269,9 @@ def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> 
                     check_still_held(registry.dir)
                     if item.kind == "xp" and _has_started(survey, os.path.basename(item.path)):
                         break  # What follows may be what it needs.
+                    its_logs = logs.linked_from(registry, item.path)
                     trash.append(garbage.set_aside(item.path))
+                    trash += [garbage.set_aside(its_logs)] if its_logs else []
                     gone.append(item)
             finally:
                 sigs = {os.path.basename(item.path) for item in gone if item.kind == "xp"}

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dora_like.backends.protocol import JobStatus
-from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, Outcome
+from dora_like.registry.attempts import Attempt, Outcome
+from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Final, Intent, Job, SentBy, log_pattern
+from dora_like.registry.progress import Standing, last_attempt_of, outcome_of_job, progress
 from dora_like.registry.states import LIVE, State
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.diagnosis import LogFindings, Status
@@ -40,6 +42,7 @@ class Facts:
     # From the XP's records.
     job: Job | None = None
     final: Final | None = None  # How that job ended, if that is cached.
+    is_settled: bool = False  # Its outcome said all before the backend was asked.
     attempts: list[Attempt] = field(default_factory=list)  # Not read where `final` covers them.
     last_attempt: int = 0
     was_sent: bool = False
@@ -56,7 +59,6 @@ class Facts:
     silent_seconds: float = 0.0  # Only if that is over `silent_minutes`.
     silent_where: str = ""
     outlives_queue: bool = False  # A local job still has a process, though its queue has died.
-    ranks_succeeded: bool = False  # In an attempt whose last step left no outcome.
     dora_end: State | None = None  # What the logs of a job that Dora sent say.
     log: LogFindings = field(default_factory=LogFindings)
     disk_is_full: bool = False
@@ -68,40 +70,33 @@ class Facts:
     @property
     def is_open(self) -> bool:
         """Whether it has a job whose state is still to be found."""
-        return bool(self.job and not self.final and not self.unknown)
+        return bool(self.job and not (self.final or self.is_settled or self.unknown))
 
     @property
     def live(self) -> JobStatus | None:
         return next((one for one in self.listed if one.state in LIVE), None)
 
     @property
-    def since(self) -> list[Attempt]:
-        """The attempts of its job, and of the jobs that it took the place of."""
-        before = self.job.attempts_before if self.job else 0
-        return [one for one in self.attempts if one.number > before and one.start.token]
-
-    @property
     def last(self) -> Attempt | None:
-        """The last attempt of its job."""
-        job = self.job
-        for one in reversed(self.attempts) if job and job.sent_by is SentBy.XP else ():
-            if (
-                job
-                and one.number > job.attempts_before
-                and one.start.token in (job.token, UNKNOWN_TOKEN)
-            ):
-                return one
-        return None
+        return last_attempt_of(self.job, self.attempts)
 
     @property
     def outcome(self) -> Outcome | None:
-        """That of its last attempt, unless the work was done by a job that it replaced."""
-        for one in self.since:
-            if one.outcome and one.outcome.is_success:
-                return one.outcome
-        if self.ranks_succeeded:
-            return Outcome("completed")
-        return last.outcome if (last := self.last) else None
+        return outcome_of_job(self.job, self.attempts)
+
+    def standing(self, ended_as: State | None = None) -> Standing:
+        return progress(self.job, self.attempts, self.excluded, self.xp.delta, ended_as)
+
+    @property
+    def outcome_says_all(self) -> bool:
+        """Return True if its only job has recorded a success at its first attempt.
+
+        The backend can add nothing to that, and a cache would be no faster to read.
+        """
+        job, own = self.job, [one for one in self.attempts if one.start.token]
+        if not job or job.earlier or job.slurm.get("dependents") or own != [self.last]:
+            return False
+        return bool(own[0].outcome and own[0].outcome.is_success)
 
     @property
     def has_last_word(self) -> bool:
@@ -130,12 +125,6 @@ class Facts:
         return log_pattern(self.xp.dora.shep.arrays, self.job.token, job_id)
 
     @property
-    def runs(self) -> list[Attempt]:
-        """The attempts of `xp run` since its job was sent."""
-        before = self.job.attempts_before if self.job else 0
-        return [one for one in self.attempts if one.number > before and not one.start.token]
-
-    @property
     def excluded(self) -> dict[str, Any] | None:
         """The excluded arguments with which an `xp run` counts as the XP's work. None: any.
 
@@ -145,8 +134,18 @@ class Facts:
             return self.xp.excluded
         return self.job.excluded if self.job else None
 
-    @property
-    def final_key(self) -> str:
-        assert self.job
-        mark = "" if self.job.intent is Intent.RUN else " cancelled"
-        return f"{self.job.token or self.job.job_id}{mark}"
+    def as_member(self, job: Job, listed: list[JobStatus]) -> list[JobStatus]:
+        """Return what the jobs of a pack mean for this member of it."""
+        own = (one for one in self.attempts if one.start.token == job.token)
+        ids = {one.start.job_id for one in own if not one.outcome}
+        live = [one for one in listed if one.state in LIVE]
+        if running := [one for one in live if one.job_id in ids and one.state is not State.PENDING]:
+            return running
+        if job is not self.job or job.intent is not Intent.RUN or self.standing().state not in LIVE:
+            return []
+        # It is still to run, so it is pending for as long as any of the jobs lives.
+        for one in live:
+            if one.state is State.RUNNING:
+                reason = "waiting for a slot"
+                return [JobStatus(one.job_id, State.PENDING, reason, cause=Cause.SLOT)]
+        return [one._replace(state=State.PENDING) for one in live[:1]]

@@ -21,10 +21,10 @@ from dora_like.registry.by_tickets import recover_job
 from dora_like.registry.copies import original_of, shared_with_original
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.jobs import Intent, Job, SentBy
+from dora_like.registry.progress import attempts_since, final_key
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.shepherd import packs
 from dora_like.shepherd.diagnosis import LogFindings, Status, read_log
 from dora_like.shepherd.facts import Facts, Family
 from dora_like.shepherd.sheep import Sheep
@@ -66,8 +66,9 @@ class Observer:
         with console.Progress("Looking at the XPs"):
             # The records come before the queue: a receipt proves that the job was there by then.
             everyone = self._read_with_ancestors(xps)
-            self._ask_backends([facts for facts in everyone.values() if facts.is_open])
-            to_complete = [facts for facts in everyone.values() if facts.attempts or facts.is_open]
+            known = [facts for facts in everyone.values() if facts.job or facts.attempts]
+            self._ask_backends([facts for facts in known if facts.is_open])
+            to_complete = [facts for facts in known if facts.attempts or facts.is_open]
             files.overlapped(self._complete, to_complete)
             flock = self._conclude(everyone)
         self.untouched = set()
@@ -102,14 +103,17 @@ class Observer:
             numbers = attempt_numbers(registry, xp.sig) if "attempts" in names else []
             facts.last_attempt = numbers[-1] if numbers else 0
             final = jobs.read_final(registry, xp.sig) if job and "final.json" in names else None
-            final = final if final and final.token == facts.final_key else None
+            final = final if job and final and final.token == final_key(job) else None
             if final is None or final.has_foreground or final.last_attempt != facts.last_attempt:
                 folder = registry.own_file(xp.sig, "attempts")
                 facts.attempts = [Attempt.read(f"{folder}/{number}") for number in numbers]
             if job:
                 facts.was_sent = job.sent_by is SentBy.DORA or self._add_receipt(job)
-            if final and all(attempt.number <= final.last_attempt for attempt in facts.since):
+            since = attempts_since(job, facts.attempts) if final else []
+            if final and all(attempt.number <= final.last_attempt for attempt in since):
                 facts.final = final
+            elif job and facts.outcome_says_all:
+                facts.is_settled = True
             elif job:
                 facts.original = original_of(registry, xp.sig, job.token, job.registry)
                 if why := shared_with_original(registry, xp.sig, facts.original):
@@ -167,7 +171,7 @@ class Observer:
                 listed = [one for one in listed if one.job_id not in self._leaving and not is_over]
             if job.pack:
                 facts.was_sent |= bool(listed) and job is facts.job
-                listed = _as_member(facts, job, listed)
+                listed = facts.as_member(job, listed)
             if job is facts.job:
                 facts.listed = listed
             elif ids := [one.job_id for one in listed if one.state in LIVE]:
@@ -231,7 +235,8 @@ class Observer:
             elif facts.is_open:
                 self._examine_end(facts, _job(facts))
             is_spared = self._caches_successes and facts.outcome and facts.outcome.is_success
-            if not (is_spared or self._leaving) and (final := final_of(facts)):
+            is_needless = is_spared or self._leaving or facts.outcome_says_all
+            if not is_needless and (final := final_of(facts)):
                 jobs.write_final(registry, facts.xp.sig, final)
 
     def _check_foreground(self, facts: Facts) -> None:
@@ -263,7 +268,6 @@ class Observer:
         registry, last = self.registry, facts.last
         if last and not last.outcome:
             facts.outlives_queue = job.backend == "local" and bool(claim.is_alive(registry, last))
-            facts.ranks_succeeded = last.all_ranks_succeeded()
         outcome = facts.outcome
         if job.hold or (outcome and outcome.is_success):
             return
@@ -292,7 +296,11 @@ class Observer:
     def _conclude(self, everyone: Mapping[str, Facts]) -> dict[str, Sheep]:
         """Parents first, since their states are among their children's facts."""
         families = {sig: f.job.parents for sig, f in everyone.items() if f.job and f.job.parents}
-        flock = {sig: state_of(facts) for sig, facts in everyone.items() if sig not in families}
+        flock = {
+            sig: state_of(facts) if _has_a_past(facts) else Sheep(facts.xp)
+            for sig, facts in everyone.items()
+            if sig not in families
+        }
         try:
             order = parents_before_children(families) if families else []
         except CycleError:  # Jobs from two versions of a grid.
@@ -315,20 +323,14 @@ class Observer:
         return time.time()
 
 
+def _has_a_past(facts: Facts) -> bool:
+    """A new grid has thousands of XPs about which there is nothing to conclude."""
+    return bool(facts.job or facts.last_attempt or facts.unknown or facts.damage)
+
+
 def _job(facts: Facts) -> Job:
     assert facts.job
     return facts.job
-
-
-def _as_member(facts: Facts, job: Job, listed: list[JobStatus]) -> list[JobStatus]:
-    if running := packs.running_it(facts.attempts, job.token, listed):
-        return running
-    is_over = (
-        job.intent is not Intent.RUN
-        or facts.has_last_word
-        or (facts.outcome and facts.outcome.is_success)
-    )
-    return [] if is_over or job is not facts.job else packs.awaiting(listed)
 
 
 def _needs_accounts(facts: Facts) -> bool:

@@ -1,6 +1,7 @@
 """From the facts about an XP to its state. No I/O.
 
-Its job gives the state. An `xp run` may overrule that, and then its parents may.
+`progress` says what the records show. The backend refines the job's state, an `xp run` may
+overrule that, and then the XP's parents may.
 """
 
 from dataclasses import replace
@@ -8,19 +9,16 @@ from typing import Any
 
 from dora_like.backends.protocol import JobStatus
 from dora_like.registry import jobs
-from dora_like.registry.attempts import UNKNOWN_TOKEN, Attempt, deciding
+from dora_like.registry.attempts import Attempt
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Hold, Intent, Job, SentBy
+from dora_like.registry.progress import final_key
 from dora_like.registry.states import ENDED, LIVE, RETRYABLE, SUCCEEDED, State
 from dora_like.shepherd.diagnosis import HINTS, Status, diagnosed
 from dora_like.shepherd.facts import Facts, Family
 from dora_like.shepherd.sheep import Sheep
 
 _OUTCOME_DELAY = 120  # Seconds. Slurm says FAILED for an XP that was stopped or timed out too.
-_STATE_OF_END = {
-    "completed": State.COMPLETED, "stopped": State.STOPPED, "timeout": State.TIMEOUT,
-    "cancelled": State.CANCELLED,
-}  # fmt: skip
 _WASTED = ("failed", "node_failure", "hung", "bad_node", "out_of_memory")
 _BY_THE_BACKEND = {
     State.TIMEOUT: ("reached its time limit", Cause.TIME_LIMIT),
@@ -39,7 +37,7 @@ _SETTINGS_OF_LIMIT = {
 
 def state_of(facts: Facts) -> Sheep:
     sheep = _by_its_job(facts)
-    if facts.foreground or facts.runs:
+    if any(not one.start.token or not facts.job for one in facts.attempts):
         sheep = _after_runs(sheep, facts)
     if facts.family:
         sheep = _after_parents(sheep, facts.family, facts.looks_ahead)
@@ -49,7 +47,7 @@ def state_of(facts: Facts) -> Sheep:
 def final_of(facts: Facts) -> jobs.Final | None:
     """What to cache of a job that has ended: nothing while a job may be left to cancel, nor while
     a disk may be hiding the outcome."""
-    if not facts.is_open or facts.live or facts.orphans or facts.in_outage:
+    if not (facts.job and facts.is_open) or facts.live or facts.orphans or facts.in_outage:
         return None
     sheep = _by_its_job(facts)
     if sheep.status not in ENDED or sheep.status is State.LOST:
@@ -58,7 +56,7 @@ def final_of(facts: Facts) -> jobs.Final | None:
     if may_be_hidden and facts.now - max(facts.signs_of_life.values()) < _OUTCOME_DELAY:
         return None
     return jobs.Final(
-        facts.final_key, sheep.last_attempt, sheep.status, sheep.reason, sheep.hint,
+        final_key(facts.job), sheep.last_attempt, sheep.status, sheep.reason, sheep.hint,
         sheep.current_job_id, sheep.log_pattern, sheep.rank, sheep.ran,
         any(not attempt.start.token for attempt in facts.attempts), sheep.attempts,
         sheep.gpu_hours, sheep.failed_gpu_hours, sheep.cause, sheep.stopped_by,
@@ -90,6 +88,8 @@ def _by_its_job(facts: Facts) -> Sheep:
         )  # fmt: skip
     elif job:
         found |= _job_details(facts, job) | _fields_of(_status_of_job(facts, job))
+    elif facts.standing().of_job is State.UNKNOWN:
+        found |= _fields_of(_damaged(facts.attempts[-1]))
     if facts.attempts:
         hours, failed = _gpu_hours(facts, found.get("status", State.NEW))
         found.update(attempts=len(facts.attempts), gpu_hours=hours, failed_gpu_hours=failed)
@@ -121,11 +121,16 @@ def _status_of_job(facts: Facts, job: Job) -> Status:
         return _live(facts, job, live)
     if facts.outlives_queue:
         return Status(State.RUNNING, "stopping, since its queue has died")
-    if facts.last and facts.last.start.token == UNKNOWN_TOKEN and not facts.outcome:
-        reason = f"{facts.last.damage} `xp cancel --force` gives up that attempt."
-        return Status(State.UNKNOWN, reason, stuck=True)
-    status = _ended(facts, job)
+    recorded = facts.standing().of_job
+    if recorded is State.UNKNOWN and facts.last:
+        return _damaged(facts.last)
+    status = _ended(facts, job, recorded)
     return _explained(status, facts, job) if status.state in RETRYABLE else status
+
+
+def _damaged(attempt: Attempt) -> Status:
+    reason = f"{attempt.damage} `xp cancel --force` gives up that attempt."
+    return Status(State.UNKNOWN, reason, stuck=True)
 
 
 def _live(facts: Facts, job: Job, live: JobStatus) -> Status:
@@ -146,17 +151,17 @@ def _live(facts: Facts, job: Job, live: JobStatus) -> Status:
     return Status(live.state, live.reason, live.cause)
 
 
-def _ended(facts: Facts, job: Job) -> Status:
-    """For a job that is not live. The first line that holds decides."""
+def _ended(facts: Facts, job: Job, recorded: State) -> Status:
+    """Refine the `recorded` state of a job that is not live. The first line that holds decides."""
     outcome, said = facts.outcome, _backends_last_word(facts, job)
-    if outcome and outcome.is_success:
-        return Status(_STATE_OF_END[outcome.end], outcome.reason, outcome.cause)
-    if job.intent is Intent.REPLACE and (outcome is None or outcome.requeued):
+    if outcome and recorded in SUCCEEDED:
+        return Status(recorded, outcome.reason, outcome.cause)
+    if job.intent is Intent.REPLACE and recorded not in ENDED:
         return Status(State.WAITING, "its job was cancelled in order to be replaced")
     if job.intent is Intent.CANCEL:
-        return Status(State.CANCELLED, job.why_cancelled)
-    if outcome and not outcome.requeued:
-        state = _STATE_OF_END.get(outcome.end, State.FAILED)
+        return Status(recorded, job.why_cancelled)
+    if outcome and recorded in ENDED:
+        state = recorded
         if said and said.state in (State.TIMEOUT, State.OUT_OF_MEMORY):
             if outcome.end == "cancelled":
                 return Status(said.state, *_BY_THE_BACKEND[said.state])
@@ -239,34 +244,21 @@ def _after_runs(sheep: Sheep, facts: Facts) -> Sheep:
         return _with(sheep, Status(State.UNKNOWN, reason, hint=hint, stuck=True))
     if sheep.live_ids or sheep.status is State.UNKNOWN:
         return sheep
-    before = facts.job.attempts_before if facts.job else 0
-    since = [one for one in facts.attempts if one.number > before]
-    decided = deciding(since, facts.excluded, facts.xp.delta)
-    if decided and not decided.start.token and decided.completes(None):
-        if sheep.status is State.COMPLETED:
-            return sheep
-        sheep = replace(sheep, log_pattern=decided.start.log, rank=0, done_by_hand=True)
-        return _with(sheep, Status(State.COMPLETED))
-    if sheep.status is State.COMPLETED:
-        return _ended_by(sheep, decided) if decided and not decided.start.token else sheep
-    if facts.job or facts.for_grid:
+    standing = facts.standing(ended_as=sheep.status)
+    run, outcome = standing.run, standing.outcome
+    if not (run and outcome):
         return sheep
-    counted = [one for one in facts.runs if not one.start.evaluates or one is decided]
-    return _ended_by(sheep, counted[-1]) if counted and counted[-1].outcome else sheep
-
-
-def _ended_by(sheep: Sheep, run: Attempt) -> Sheep:
-    """Give the XP the state of an `xp run` that did not complete it."""
-    outcome, reason = run.outcome, ""
-    assert outcome
+    sheep = replace(sheep, log_pattern=run.start.log, rank=outcome.rank or 0)
+    if standing.state is State.COMPLETED:
+        return _with(replace(sheep, done_by_hand=True), Status(State.COMPLETED))
+    reason = ""
     if run.start.evaluates:
         reason = f"an evaluation has replaced {outcome.changed}"
     elif sheep.status is State.COMPLETED:
         reason = f"`xp run` changed {outcome.changed}, and did not finish"
     reason = ": ".join(filter(None, [reason, outcome.reason]))
-    state = State.CANCELLED if outcome.end == "cancelled" else State.FAILED
-    sheep = replace(sheep, log_pattern=run.start.log, rank=outcome.rank or 0)
-    return _with(sheep, Status(state, reason, outcome.cause, HINTS.get(outcome.cause, "")))
+    hint = HINTS.get(outcome.cause, "")
+    return _with(sheep, Status(standing.state, reason, outcome.cause, hint))
 
 
 def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:

@@ -16,7 +16,7 @@ def main(step: str, ticket_path: str, number: str = "0") -> int:
     from dora_like.errors import XPError
     from dora_like.process.machine import hostname
     from dora_like.registry import files, jobs
-    from dora_like.worker import finish, job, local_job, probe, rank
+    from dora_like.worker import finish, forked_ranks, job, probe, rank
 
     try:
         ticket = files.read_as(jobs.Ticket, ticket_path)
@@ -25,20 +25,22 @@ def main(step: str, ticket_path: str, number: str = "0") -> int:
         if step == "probe":
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             return probe.check_rank(ticket)
-        if ticket.pack and step != "local":
-            from dora_like.worker import pack
+        if step == "finish":
+            return finish.finish(ticket, int(number))
+        if step == "local":
+            forked_ranks.end_with_the_local_queue()
+        if ticket.assignment is jobs.Assignment.SHARED:
+            from dora_like.worker.pack import leader, slot
 
             if step == "slot":
-                return pack.run_slot(ticket, int(number))
-            return (
-                pack.run_pack(ticket) if step == "rank" else pack.finish_pack(ticket, int(number))
-            )
+                return slot.run_slot(ticket, int(number))
+            status = leader.run_pack(ticket)
+            return finish.finish(ticket, status) if step == "local" else status
         running = job.RunningJob(ticket)
         if step == "rank":
             return rank.run_rank(running)
-        if step == "local":
-            return local_job.run_local_job(running, world_size=int(number))
-        return finish.finish_job(running, status=int(number))
+        ended = forked_ranks.run_ranks(running, int(number), lambda: rank.run_rank(running))
+        return finish.finish(ticket, *ended)
     except XPError as error:
         console.say(" ".join(str(error).split("\n")), REFUSAL)
         return 1

@@ -1,56 +1,157 @@
-"""A job's last step, once every rank has ended: record the outcome, and requeue if it says so."""
+"""A job's last step, once every rank has ended: record the outcomes, then requeue or leave.
+
+A pack's leader has concluded most of its attempts by then, with the same `conclude`.
+"""
 
 import signal
 import time
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from dora_like import console, hooks
 from dora_like.attempt import claim, verdict
+from dora_like.backends import REFUSAL, get_backend
 from dora_like.backends.protocol import Change, Situation
 from dora_like.errors import XPError
-from dora_like.registry import disk
+from dora_like.registry import disk, jobs
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import Cause
 from dora_like.registry.files import DamagedFile
-from dora_like.registry.jobs import Intent
+from dora_like.registry.jobs import Assignment, Intent
+from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.worker.job import RunningJob, remedies
+from dora_like.worker.take import Members, members_of
 
 _REPORT_WAIT = 60  # Seconds that NFS may hide a file that another node wrote.
 _MOST_BLIND_RESTARTS = 20  # A job that never reaches its claim has no attempts to count.
+# The exit statuses of a pack's leader.
+WARNED, TERMINATED, OUT_OF_TIME = 128 + signal.SIGUSR2, 128 + signal.SIGTERM, 76
 
 
-def finish_job(job: RunningJob, status: int, signals: Container[int] = ()) -> int:
-    """`status` is that of the step that ran the ranks, and `signals` are those that it got."""
+@dataclass
+class _Departure:
+    """What is left to do with a job once its attempts have their outcomes."""
+
+    job: RunningJob
+    sigs: Sequence[str]  # The members that it may have been the last job of.
+    status: int
+    requeues: bool = False
+    change: Change | None = None
+    attempt: Attempt | None = None  # The one whose outcome says whether it `requeues`.
+    may_have_been_warned: bool = False  # Slurm may then requeue it, however it ends.
+    spare_jobs: list[jobs.Job] = field(default_factory=list)  # They are queued, with nothing to do.
+
+
+def finish(ticket: jobs.Ticket, status: int, signals: Container[int] = ()) -> int:
+    """Return the job's exit status.
+
+    `status` is that of the step that ran the ranks or the leader, and `signals` are those it got.
+    """
+    if ticket.assignment is Assignment.SHARED:
+        departure = _settle_shared(members_of(ticket), status)
+    else:
+        departure = _settle_by_index(RunningJob(ticket), status, signals)
+    job = departure.job
+    if departure.requeues and _requeue(departure):
+        return 1
+    if departure.may_have_been_warned:
+        job.inside.forbid_requeue()
+    if departure.spare_jobs:
+        with suppress(XPError):
+            backend = get_backend(ticket.backend, job.registry)
+            backend.cancel(departure.spare_jobs, only_pending=True)
+    tell_grids(job.registry, departure.sigs, job.job_id)
+    return departure.status
+
+
+def conclude(
+    job: RunningJob, attempt: Attempt, evidence: verdict.Evidence, now: Situation
+) -> tuple[Outcome, Change | None]:
+    """Judge an attempt whose ranks have ended, and release its claim."""
+    own = job.own_attempts() if attempt.number > 1 else []
+    earlier = [one for one in own if one.number != attempt.number]
+    outcome = verdict.judge(evidence, now, job.slurm, earlier)
+    change = remedies().remedy(job, outcome, earlier) if outcome.end == "failed" else None
+    claim.release(job.registry, attempt, outcome)
+    which = f"XP {job.sig}, attempt" if job.is_shared else "attempt"
+    then = " It goes back in the queue." if outcome.requeued and not job.is_shared else ""
+    console.say(f"xp: {which} {attempt.number}: {outcome.reason or outcome.end}.{then}")
+    return outcome, change
+
+
+def _settle_by_index(job: RunningJob, status: int, signals: Container[int]) -> _Departure:
+    """The job goes back in the queue if the outcome of its one member says so."""
     earlier = job.own_attempts()
     attempt = earlier.pop() if earlier and earlier[-1].start.launch == job.launch else None
     if attempt is None and status == 0:
-        return 0  # The ranks found the work done.
+        return _Departure(job, [job.sig], 0)  # The ranks found the work done.
     # srun passes on the signal that killed a rank before Python had installed its handlers.
-    warned = signal.SIGUSR2 in signals or status == 128 + signal.SIGUSR2
-    log = job.ticket.log(job.job_id, 0)
-    never_launched = attempt is None and job.inside.start_met_outage(log)
+    warned = signal.SIGUSR2 in signals or status == WARNED
+    never_launched = attempt is None and _met_outage(job)
     evidence = gather(job, attempt, status, warned)
     now = Situation() if evidence.is_clear else _ask_backend(job, evidence)
     now.running &= signal.SIGTERM not in signals
-    outcome = verdict.judge(evidence, now, job.slurm, earlier)
-    change = remedies().remedy(job, outcome, earlier) if attempt else None
-    if attempt is None:
+    if attempt:
+        outcome, change = conclude(job, attempt, evidence, now)
+        requeues = outcome.requeued
+    else:
+        outcome = verdict.judge(evidence, now, job.slurm, earlier)
         change = remedies().before_any_attempt(job) if outcome.end == "failed" else None
         deserves_another = never_launched or (outcome.requeued and outcome.end != "failed")
-        outcome.requeued = bool(deserves_another or change) and job.restart < _MOST_BLIND_RESTARTS
-    else:
-        claim.release(job.registry, attempt, outcome)
-        then = " It goes back in the queue." if outcome.requeued else ""
-        console.say(f"xp: attempt {attempt.number}: {outcome.reason or outcome.end}.{then}")
-    if outcome.requeued:
-        _requeue(job, attempt, outcome, change)
-    elif evidence.signals or any(one.outcome and one.outcome.end == "preempted" for one in earlier):
-        job.inside.forbid_requeue()
-    if not outcome.requeued:
-        tell_grids(job.registry, [job.sig], job.job_id)
-    return 0 if outcome.end == "completed" else 1
+        requeues = bool(deserves_another or change) and job.restart < _MOST_BLIND_RESTARTS
+    was_preempted = any(one.outcome and one.outcome.end == "preempted" for one in earlier)
+    return _Departure(
+        job, [job.sig], int(outcome.end != "completed"), requeues, change,
+        attempt, bool(evidence.signals) or was_preempted,
+    )  # fmt: skip
+
+
+def _settle_shared(members: Members, status: int) -> _Departure:
+    """The job goes back in the queue if it was cut short, and members are left."""
+    first, now = members.job(0), Situation()
+    # This is asked first: a job that is pending now has released its members before we look.
+    queued = _queued_siblings(members)
+    if status:
+        with suppress(XPError):
+            now = first.inside.situation()
+        now.running &= not (status == TERMINATED and first.ticket.backend == "local")
+    is_interrupted = status == WARNED or now.preempted or now.timed_out or now.being_requeued
+    ours, are_left = members.survey() if status or queued else ([], False)
+    for job, attempt in ours:
+        if is_interrupted or status == TERMINATED or not now.running:
+            evidence = gather(job, attempt, 1, status == WARNED)
+            are_left |= conclude(job, attempt, evidence, now)[0].requeued
+        else:  # The leader was killed, which is no fault of its members.
+            are_left |= members.close(job, attempt)
+    never_launched = status and not ours and _met_outage(first)
+    change = remedies().move_pack(first) if status and are_left else None
+    deserves_another = bool(is_interrupted or never_launched or change)
+    is_idle = not ours and first.restart >= _MOST_BLIND_RESTARTS
+    requeues = are_left and (status == OUT_OF_TIME or (deserves_another and not is_idle))
+    # Its other jobs, or the next `xp grid`, take the members if it cannot be requeued.
+    return _Departure(
+        first, [one["sig"] for one in members.ticket.members],
+        int(requeues or status not in (0, OUT_OF_TIME)), requeues, change,
+        may_have_been_warned=bool(first.restart or status), spare_jobs=[] if are_left else queued,
+    )  # fmt: skip
+
+
+def _met_outage(job: RunningJob) -> bool:
+    return job.inside.start_met_outage(job.ticket.log(job.job_id, 0))
+
+
+def _queued_siblings(members: Members) -> list[jobs.Job]:
+    ticket, array = members.ticket, jobs.job_of(members.ticket, 0).array()
+    with suppress(XPError):
+        rows = get_backend(ticket.backend, members.registry).queue(array) if array[1:] else [[]]
+        return [
+            replace(job, ids=[row[0].job_id])
+            for job, row in zip(array, rows, strict=True)
+            if row and row[0].state is State.PENDING and row[0].job_id != members.job(0).job_id
+        ]
+    return []
 
 
 def _ask_backend(job: RunningJob, evidence: verdict.Evidence) -> Situation:
@@ -65,17 +166,19 @@ def _ask_backend(job: RunningJob, evidence: verdict.Evidence) -> Situation:
     return now
 
 
-def _requeue(
-    job: RunningJob, attempt: Attempt | None, outcome: Outcome, change: Change | None
-) -> None:
+def _requeue(departure: _Departure) -> bool:
+    """Return False if the backend refuses. The outcome that counted on it is then corrected."""
     try:
-        job.inside.requeue(change)
+        departure.job.inside.requeue(departure.change)
     except XPError as error:
-        outcome.requeued, outcome.cause = False, Cause.NOT_REQUEUED
-        outcome.reason += f", and could not be requeued: {error}"
-        console.say(f"xp: {outcome.reason}")
-        if attempt:
-            attempt.end(outcome)
+        reason = f"it could not be requeued: {error}"
+        if (attempt := departure.attempt) and attempt.outcome:
+            reason = f"{attempt.outcome.reason}, and could not be requeued: {error}"
+            cause = Cause.NOT_REQUEUED
+            attempt.end(replace(attempt.outcome, requeued=False, reason=reason, cause=cause))
+        console.say(reason, "xp: " if attempt else REFUSAL)  # The table shows a refusal.
+        return False
+    return True
 
 
 def gather(

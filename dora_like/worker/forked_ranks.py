@@ -6,12 +6,20 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from dora_like import env
 from dora_like.process import children
 from dora_like.process.signals import wait_for_child
 from dora_like.runtime import stop
 from dora_like.worker.job import RunningJob
 
 _KILL_WAIT = 5  # Seconds for the other ranks to report, once one has failed.
+
+
+def end_with_the_local_queue() -> None:
+    """A local job whose queue has died could no longer be cancelled."""
+    runner = int(env.LOCAL_JOB.get().rpartition(",")[2] or 0)
+    if os.getppid() == runner:
+        children.die_with_parent(signal.SIGTERM)
 
 
 def run_ranks(

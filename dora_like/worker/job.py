@@ -1,6 +1,5 @@
 """The job that this process belongs to, and whether it may start."""
 
-import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -11,24 +10,21 @@ from dora_like.backends import get_inside
 from dora_like.backends.protocol import Change
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
-from dora_like.registry import disk, files, jobs, packages
+from dora_like.registry import packages
 from dora_like.registry.attempts import (
     Attempt,
     Outcome,
     Start,
-    deciding,
-    have_completed,
     read_attempts,
 )
 from dora_like.registry.by_tickets import read_or_recover_job
-from dora_like.registry.dora_jobs import read_dora_job
-from dora_like.registry.jobs import Intent, Job, Ticket, read_job
+from dora_like.registry.jobs import Assignment, Intent, Job, Ticket
+from dora_like.registry.progress import progress
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.versions import git
 
 LONGER = 5  # Times `hang_minutes`, for the start and for saving a checkpoint.
-_PARENTS_TRUSTED_FOR = 120  # Seconds, after a sibling found that they had all completed.
 
 
 class Remedies(Protocol):
@@ -58,14 +54,15 @@ class RunningJob:
     """One start of one member of a ticket."""
 
     def __init__(self, ticket: Ticket, position: int | None = None) -> None:
-        """`position` is for a pack."""
+        """With no `position`, the member is the one at the job's index in its array."""
         self.ticket, self.inside = ticket, get_inside(ticket.backend)
         self.job_id, self.restart = self.inside.job_id, self.inside.restart
         self.position = self.inside.index if position is None else position
         member = ticket.members[self.position]
         self.sig, self.argv, self.excluded = member["sig"], member["argv"], member["excluded"]
         self.launch = f"{ticket.token}:{self.job_id}:{self.restart}"
-        self.log_name = self.sig if ticket.pack else self.job_id
+        self.is_shared = ticket.assignment is Assignment.SHARED
+        self.log_name = self.sig if self.is_shared else self.job_id
 
     @cached_property
     def registry(self) -> Registry:
@@ -75,7 +72,7 @@ class RunningJob:
     def slurm(self) -> SlurmConfig:
         """The XP's own. In a pack, its GPUs are those of its slot."""
         slurm = self.ticket.slurm_config()
-        if self.ticket.pack:
+        if self.is_shared:
             slurm.gpus = -(-slurm.gpus // self.ticket.pack["slots"])
             slurm.one_task_per_node = bool(self.ticket.slurm.get("one_task_per_node"))
         return slurm
@@ -112,7 +109,7 @@ class RunningJob:
     def own_attempts(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts() if attempt.start.token == self.ticket.token]
 
-    def may_start(self, attempts: list[Attempt] | None = None) -> bool:
+    def may_start(self) -> bool:
         """False if the work is done already. Raises if this job must not run."""
         self.registry.refresh(self.sig)
         record = self.current_job()
@@ -120,18 +117,13 @@ class RunningJob:
             raise XPError(f"a newer job has taken its place for XP {self.sig}.")
         if record.intent is Intent.CANCEL:
             raise XPError(f"it was cancelled ({record.why_cancelled}).")
-        attempts = self.attempts() if attempts is None else attempts
-        since = [attempt for attempt in attempts if attempt.number > record.attempts_before]
-        if have_completed(since, self.excluded):
-            return False
-        for attempt in since:
-            end = attempt.outcome.end if attempt.outcome else None
-            if end == "stopped":
-                raise XPError("the XP was stopped early.")
-            # A follow-up job starts after an `scancel` too. A requeue by hand is meant to run.
-            if end == "cancelled" and attempt.start.token == record.token and self.slurm.dependents:
-                raise XPError("it was cancelled.")
-        return True
+        state = progress(record, self.attempts()).state
+        if state is State.STOPPED:
+            raise XPError("the XP was stopped early.")
+        # A follow-up job starts after an `scancel` too. A requeue by hand is meant to run.
+        if state is State.CANCELLED and self.slurm.dependents:
+            raise XPError("it was cancelled.")
+        return state is not State.COMPLETED
 
 
 def provenance(ticket: Ticket) -> dict[str, Any]:
@@ -139,33 +131,3 @@ def provenance(ticket: Ticket) -> dict[str, Any]:
     registry = ticket.dora["dir"]
     now = {} if ticket.code else git.describe(ticket.root, registry)
     return {**ticket.git, **now, "code": ticket.code, "packages": packages.record(registry)}
-
-
-def check_parents(job: RunningJob) -> None:
-    """Slurm cannot always wait for exactly the parents, and knows nothing of those run by hand."""
-    ticket = job.ticket
-    if not ticket.parents or job.own_attempts():
-        return
-    if time.time() - jobs.parents_completed_at(ticket) < _PARENTS_TRUSTED_FOR:
-        return
-    done = files.overlapped(lambda sig: has_completed(job.registry, sig), ticket.parents)
-    for parent, is_done in zip(ticket.parents, done, strict=True):
-        if not is_done:
-            raise XPError(f"its parent {parent} has not completed.")
-    jobs.note_parents_completed(ticket)
-
-
-def has_completed(registry: Registry, sig: str) -> bool:
-    disk.refresh(registry.folder(sig))  # The child will look for the parent's files.
-    record = read_job(registry, sig)
-    before = record.attempts_before if record else 0
-    since = [attempt for attempt in read_attempts(registry, sig) if attempt.number > before]
-    if any(one.start.token and not one.outcome and one.all_ranks_succeeded() for one in since):
-        return True
-    excluded = record.excluded if record else None
-    if last := deciding(since, excluded):
-        return last.completes(excluded)
-    if record is None:
-        return bool(read_dora_job(registry, sig))  # Dora ran it, and the plan saw it completed.
-    final = jobs.read_final(registry, sig)  # A purge may have spared it, and not the attempts.
-    return bool(final and final.token == record.token and final.state is State.COMPLETED)

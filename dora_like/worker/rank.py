@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import msgspec
 
 from dora_like import console, env, hooks, readers
-from dora_like.attempt import claim, verdict
 from dora_like.attempt.program import StoppedEarly, run_program, shut_down
 from dora_like.attempt.supervisor import Supervisor
 from dora_like.backends import signal_lead
@@ -24,18 +23,17 @@ from dora_like.process import children, devices, machine
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec
 from dora_like.process.tracebacks import show_error
-from dora_like.registry import disk, files
+from dora_like.registry import files, logs
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
 from dora_like.versions.enter import enter_code
-from dora_like.worker import early_stopping
-from dora_like.worker.job import RunningJob, check_parents, provenance, remedies
+from dora_like.worker import early_stopping, take
+from dora_like.worker.job import RunningJob
 
 _SAVING_SHARE = 2 / 3  # Of the warning's lead. The rest is for requeueing.
 _EXIT_WAIT = 5  # Seconds for a program that has raised to run its exit handlers.
 _CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report first.
 _EARLY_STOP_WAIT = 60  # Seconds for a stopped program to save.
-_START_SLACK = 120  # Seconds that rank 0 may start after the others.
 
 
 class Watcher(Protocol):
@@ -57,7 +55,7 @@ class Watcher(Protocol):
 def run_rank(job: RunningJob) -> int:
     """Returns the exit status. Any but 0 makes the backend end the other ranks."""
     spec = get_distrib_spec()
-    attempt = _claim(job, spec.world_size) if spec.rank == 0 else _join(job)
+    attempt = take.take_by_index(job, spec.world_size) if spec.rank == 0 else take.join(job)
     if attempt is None:
         console.say(f"xp: {job.sig} has completed already.")
         return 0
@@ -69,8 +67,8 @@ def supervised(
 ) -> "JobSupervisor":
     """Start this rank's program in a child. A pack that has entered the code gives `prepare`."""
     rank = get_distrib_spec().rank
-    _link_log(job, rank)
-    if attempt.number > 1 if job.ticket.pack else job.restart:
+    logs.link_log(job.registry, job.sig, job.ticket.log(job.log_name, rank))
+    if attempt.number > 1 if job.is_shared else job.restart:
         console.say(f"{attempt.number} on {machine.hostname()}.", RESTART)
     supervisor = JobSupervisor(job, attempt, rank)
     if supervisor.fork():
@@ -78,50 +76,6 @@ def supervised(
         # Leaves through the interpreter's own exit, so that the program's exit handlers run.
         raise SystemExit(_run_child(job, supervisor, prepare or partial(enter_code, job.ticket)))
     return supervisor
-
-
-def _claim(job: RunningJob, world_size: int) -> Attempt | None:
-    if not job.may_start():
-        return None
-    check_parents(job)
-    remedies().refuse_bad_nodes(job)
-    start = job.new_start(
-        job.inside.claim_holder(),
-        provenance(job.ticket),
-        world_size=world_size,
-        gpus=job.slurm.gpus,
-        asked=job.inside.share(1),
-    )
-    earlier = job.own_attempts()
-    for attempt in (attempt for attempt in earlier if attempt.outcome is None):
-        is_dead = attempt.start.job_id == job.job_id or attempt.all_ranks_succeeded()
-        if is_dead and job.close_dead(attempt).is_success:
-            return None
-    if verdict.over_budget(earlier, job.slurm):
-        raise XPError(f"it was interrupted, and max_failures={job.slurm.max_failures} is used up.")
-    return claim.take_when_free(job.registry, job.sig, start, job.may_start)
-
-
-def _join(job: RunningJob) -> Attempt | None:
-    deadline = time.monotonic() + env.CLAIM_WAIT.get() + _START_SLACK
-    while job.may_start():
-        try:
-            return claim.wait_for(job.registry, job.sig, job.launch, timeout=2)
-        except XPError:
-            if time.monotonic() > deadline:
-                raise
-    return None
-
-
-def _link_log(job: RunningJob, rank: int) -> None:
-    """Show the log in the XP's folder too, where Dora's users look for it."""
-    shep, folder = job.registry.dora.shep, job.registry.folder(job.sig)
-    log, logs = job.ticket.log(job.log_name, rank), f"{folder}/{shep.submitit_folder}"
-    with suppress(OSError):
-        disk.make_folders(logs)
-        os.symlink(os.path.relpath(log, logs), f"{logs}/{os.path.basename(log)}")
-    if rank == 0:
-        claim.link_latest(job.registry, job.sig)
 
 
 def _run_child(job: RunningJob, supervisor: Supervisor, prepare: Callable[[], None]) -> int:

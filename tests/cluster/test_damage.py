@@ -48,10 +48,9 @@ def test_any_one_file_cut_short_or_emptied_spoils_one_row_at_most(either_project
     saved, tickets = files_of(project.outputs), os.listdir(project.outputs / "tickets")
     damaged = [path for path in sorted(saved) if not path.is_symlink()]
     names = {path.name for path in damaged}
-    assert {"job.json", "record.json", "start.json", "receipt.json", "g.json"} <= names
+    assert {"job.json", "record.json", "receipt.json", "g.json"} <= names
+    assert {"start.json", "outcome.json"} <= names
     for number, path in enumerate(damaged):
-        if path.name != "final.json":  # Or that cache would hide the damage.
-            (project.outputs / "xps" / rows[0]["sig"] / ".xp/final.json").unlink()
         path.write_bytes(saved[path][: len(saved[path]) // 2 * (number % 2)])
         done = project.xp(*SUBMIT, "--retry", "--json")
         for before, now in zip(rows, json.loads(done.stdout), strict=True):
@@ -65,6 +64,18 @@ def test_any_one_file_cut_short_or_emptied_spoils_one_row_at_most(either_project
         restore(saved)
     project.open_gate()
     assert_each_ran_once(project, project.finish())
+
+
+def test_an_attempt_whose_outcome_is_damaged_runs_again_only_by_force(project):
+    project.train().grid("launcher()")
+    [row] = project.finish()
+    outcome = project.outputs / "xps" / row["sig"] / ".xp/attempts/1/outcome.json"
+    wait_until(lambda: not outcome.with_name("start.json").exists())
+    outcome.write_text("")
+    assert f"{outcome} is damaged" in project.wait_for(row["sig"], "UNKNOWN")["reason"]
+    assert states(project.submit("--retry")) == ["UNKNOWN"]
+    project.xp("cancel", "--force", row["sig"])
+    assert states(project.finish("--retry")) == ["COMPLETED"]
 
 
 def test_an_attempt_whose_start_is_damaged_is_given_up_only_by_force(slurm_project):
@@ -144,7 +155,6 @@ def test_a_record_from_a_newer_format_is_refused_and_not_overwritten(slurm_proje
 def test_a_read_only_registry_shows_its_table_and_submits_nothing(slurm_project):
     project = slurm_project.train()
     rows = submit_one_of_each(project)
-    (project.outputs / "xps" / rows[0]["sig"] / ".xp/final.json").unlink()
     with mounted(project, "--bind", "-o", "ro", project.outputs):
         assert states(project.submit()) == THREE_STATES
         assert project.info(rows[0]["sig"])["state"] == "COMPLETED"

@@ -35,7 +35,8 @@ class Remote:
 
     def start(self, token):
         self.attempt, self.state = self.attempt + 1, State.RUNNING
-        self.record("start.json", token=token)
+        self.started = {"token": token, "started": next(self.clock)}
+        self.record("start.json", **self.started)
 
     def train(self, epochs, run="a"):
         """It keeps one checkpoint, and writes its model again at every epoch."""
@@ -48,7 +49,10 @@ class Remote:
             self.write("model.txt", f"{run}{epoch}")
 
     def end(self, requeued=False):
-        self.record("outcome.json", requeued=requeued)
+        absorbed = {"start": self.started, "ended": next(self.clock)} if self.absorbs else {}
+        self.record("outcome.json", requeued=requeued, **absorbed)
+        if self.absorbs:
+            (self.folder / f".xp/attempts/{self.attempt}/start.json").unlink()
         self.state = State.PENDING if requeued else State.COMPLETED
 
     def run(self, token, epochs, run="a"):
@@ -86,9 +90,11 @@ class Remote:
         ]
 
 
-@pytest.fixture
-def remote(tmp_path):
-    return Remote(tmp_path)
+@pytest.fixture(params=[True, False], ids=["outcomes absorb starts", "starts stay"])
+def remote(tmp_path, request):
+    remote = Remote(tmp_path)
+    remote.absorbs = request.param
+    return remote
 
 
 @pytest.mark.parametrize("pulls_between", [True, False])

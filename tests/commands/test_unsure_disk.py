@@ -4,11 +4,13 @@ import errno
 import os
 
 import pytest
-from harness import states
+from harness import states, wait_until
 
 from dora_like import DoraConfig, XPError, env
 from dora_like.attempt import claim
 from dora_like.backends.slurm import commands
+from dora_like.registry import files
+from dora_like.registry.attempts import Attempt, Outcome, Report
 from dora_like.registry.store import Registry
 
 
@@ -28,10 +30,36 @@ def test_a_read_error_does_not_release_a_claim(tmp_path, monkeypatch, number, me
         claim.take(registry, "97d170e1", claim.new_start([], {}))
 
 
+@pytest.mark.parametrize("missed", ["start.json", "rank-0.json", "values.json"])
+def test_a_record_that_the_outcome_absorbs_as_it_is_read_is_found(tmp_path, monkeypatch, missed):
+    monkeypatch.setenv(env.ATTEMPT.name, "")
+    registry, real_open, due = Registry(DoraConfig(dir=tmp_path)), os.open, [missed]
+    ending = claim.take(registry, "97d170e1", claim.new_start(["lr=1"], {}))
+    ending.report(Report(0, "host", "ok"))
+    files.write_record(f"{ending.folder}/values.json", {"values": {"lr": 1}})
+
+    def ending_first(path, *args, **options):
+        if due and str(path).endswith(missed):
+            due.clear()
+            ending.end(Outcome("completed"))
+        return real_open(path, *args, **options)
+
+    monkeypatch.setattr(os, "open", ending_first)
+    seen = Attempt.read(ending.folder)
+    assert seen.start.argv == ["lr=1"] and seen.all_ranks_succeeded() and seen.values() == {"lr": 1}
+    assert os.listdir(ending.folder) == ["outcome.json"]
+
+
 def hide_outcome(project, sig):
-    ours = project.outputs / "xps" / sig / ".xp"
-    (ours / "final.json").unlink()
-    return (ours / "attempts/1/outcome.json").rename(ours / "attempts/1/hidden")
+    """Make an attempt's folder look as it did before the job's last step."""
+    job = f"dora_like.worker .*{project.outputs}"
+    wait_until(lambda: project.run("pgrep", "-f", job, code=None).returncode)
+    folder = project.outputs / "xps" / sig / ".xp/attempts/1"
+    outcome = files.read_record(folder / "outcome.json")
+    files.write_record(folder / "start.json", outcome["start"])
+    for report in outcome["reports"]:
+        files.write_record(folder / f"rank-{report['rank']}.json", report)
+    return (folder / "outcome.json").rename(folder / "hidden")
 
 
 @pytest.mark.slow

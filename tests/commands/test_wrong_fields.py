@@ -22,7 +22,7 @@ def test_any_one_wrong_field_spoils_its_own_row_at_most(project, monkeypatch, ca
     monkeypatch.setattr("sys.path", list(sys.path))
     own = project.outputs / "xps" / spoilt["sig"] / ".xp"
     before = {path: path.read_text() for path in own.rglob("*.json")}
-    assert {"final.json", "job.json", "start.json", "outcome.json"} < {p.name for p in before}
+    assert {"final.json", "job.json", "outcome.json"} < {p.name for p in before}
     for path, text in before.items():
         for key, value in sample((key, value) for key in json.loads(text) for value in WRONG):
             for other, original in before.items():

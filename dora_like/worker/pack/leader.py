@@ -22,11 +22,11 @@ from dora_like.registry import files, packs
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.jobs import Intent, Ticket
 from dora_like.runtime import stop
+from dora_like.worker.finish import OUT_OF_TIME, TERMINATED, WARNED, conclude, gather
 from dora_like.worker.job import LONGER, RunningJob, provenance, remedies
 from dora_like.worker.pack import slot
-from dora_like.worker.pack.finish import OUT_OF_TIME, TERMINATED, WARNED, conclude
-from dora_like.worker.pack.members import members_of
 from dora_like.worker.pack.preload import Preloaded
+from dora_like.worker.take import members_of
 
 _NEWS_EVERY = 2  # Seconds between two looks for cancelled members.
 _AT_ONCE = 60  # Seconds. An XP that has run for longer shows that the job can work.
@@ -44,7 +44,7 @@ class _Running:
 
 
 def run_pack(ticket: Ticket) -> int:
-    """Returns 0, or the status that tells `finish_pack` why it left."""
+    """Returns 0, or the status that tells the job's last step why it left."""
     return _Leader(ticket).lead()
 
 
@@ -220,8 +220,10 @@ class _Leader:
         status = 0 if one.status == slot.UNSURE else one.status
         if self._step and status and not self._first.inside.nodes_answer():
             self._signal = signal.SIGUSR2  # The job must move, as at its time limit.
-            return self._members.close(one.job, one.attempt)
-        outcome = conclude(one.job, one.attempt, status, Situation())
+            self._members.close(one.job, one.attempt)
+            return
+        evidence = gather(one.job, one.attempt, status, signalled=False)
+        outcome, _ = conclude(one.job, one.attempt, evidence, Situation())
         self._members.note_end(one.job, outcome)
         self._must_move |= outcome.end == "bad_node"
         if outcome.end == "failed":

@@ -1,4 +1,8 @@
-"""Which member a pack's job takes next: the first in the grid's order that it can claim."""
+"""Which member a job takes, and the claim on it.
+
+If the ticket assigns its members by index, a job has one, and fails if it cannot have it. If they
+are shared, a job takes the first in the grid's order that it can claim, and passes over the rest.
+"""
 
 import heapq
 import os
@@ -8,19 +12,102 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dora_like import console, hooks
+from dora_like import console, env, hooks
 from dora_like.attempt import claim, verdict
 from dora_like.backends import get_backend
 from dora_like.errors import XPError
-from dora_like.registry import files, jobs, packs
+from dora_like.registry import disk, files, jobs, packs
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.causes import Cause
+from dora_like.registry.progress import read_progress
 from dora_like.registry.states import LIVE, State
 from dora_like.registry.store import Registry
-from dora_like.worker.job import RunningJob, has_completed
+from dora_like.worker.job import RunningJob, provenance, remedies
 
 _FEW_PARENTS = 16
 _LOOK_AGAIN_AFTER = 30  # Seconds, at members that were passed over.
+_PARENTS_TRUSTED_FOR = 120  # Seconds, after a sibling found that they had all completed.
+_START_SLACK = 120  # Seconds that rank 0 may start after the others.
+
+
+class Parents:
+    """Checks that the parents of a ticket's members have completed.
+
+    Slurm cannot always wait for exactly the parents, and knows nothing of those run by hand. A
+    parent may be run again, so an answer is kept only for many parents, and only for a while.
+    """
+
+    def __init__(self, ticket: jobs.Ticket, registry: Registry) -> None:
+        self._ticket, self._registry = ticket, registry
+        self._awaited: dict[int | None, list[str]] = {}  # By family.
+        self._trusted_until: dict[int | None, float] = {}
+
+    def awaited_by(self, position: int) -> str | None:
+        """Return a parent of this member that has not completed, if it has one."""
+        ticket = self._ticket
+        family, parents = ticket.members[position].get("family"), ticket.parents_of(position)
+        if not parents or time.monotonic() < self._trusted_until.get(family, 0):
+            return None
+        if (
+            family is None
+            and time.time() - jobs.parents_completed_at(ticket) < _PARENTS_TRUSTED_FOR
+        ):
+            return None
+        awaited = self._awaited[family] = self._awaited.get(family) or list(parents)
+        size = 1  # The last parent tends to end last, so most looks need to read only that one.
+        while awaited:
+            done = files.overlapped(self._has_completed, some := awaited[-size:])
+            awaited[-size:] = [sig for sig, is_done in zip(some, done, strict=True) if not is_done]
+            if not all(done):
+                return awaited[-1]
+            size *= 8
+        if len(parents) > _FEW_PARENTS:
+            self._trusted_until[family] = time.monotonic() + _LOOK_AGAIN_AFTER
+        if family is None:
+            jobs.note_parents_completed(ticket)
+        return None
+
+    def _has_completed(self, sig: str) -> bool:
+        disk.refresh(self._registry.folder(sig))  # The child will look for the parent's files.
+        standing = read_progress(self._registry, sig)
+        # Only the accounts may know how a job of Dora's ended, and the plan saw it completed.
+        is_doras = standing.job and standing.job.sent_by is jobs.SentBy.DORA and not standing.run
+        return standing.state is State.COMPLETED or bool(is_doras)
+
+
+def take_by_index(job: RunningJob, world_size: int) -> Attempt | None:
+    """Claim the job's own member, on rank 0. Return None if its work is done already."""
+    is_due, earlier = job.may_start(), job.own_attempts()
+    for attempt in (attempt for attempt in earlier if attempt.outcome is None):
+        if attempt.start.job_id == job.job_id or attempt.ranks_succeeded:
+            is_due &= not job.close_dead(attempt).is_success
+    if not is_due:
+        return None
+    if not earlier and (parent := Parents(job.ticket, job.registry).awaited_by(job.position)):
+        raise XPError(f"its parent {parent} has not completed.")
+    remedies().refuse_bad_nodes(job)
+    if verdict.over_budget(earlier, job.slurm):
+        raise XPError(f"it was interrupted, and max_failures={job.slurm.max_failures} is used up.")
+    start = job.new_start(
+        job.inside.claim_holder(),
+        provenance(job.ticket),
+        world_size=world_size,
+        gpus=job.slurm.gpus,
+        asked=job.inside.share(1),
+    )
+    return claim.take_when_free(job.registry, job.sig, start, job.may_start)
+
+
+def join(job: RunningJob) -> Attempt | None:
+    """Wait for the attempt that rank 0 takes. Return None if the work is done already."""
+    deadline = time.monotonic() + env.CLAIM_WAIT.get() + _START_SLACK
+    while job.may_start():
+        try:
+            return claim.wait_for(job.registry, job.sig, job.launch, timeout=2)
+        except XPError:
+            if time.monotonic() > deadline:
+                raise
+    return None
 
 
 def members_of(ticket: jobs.Ticket) -> "Members":
@@ -32,7 +119,7 @@ def members_of(ticket: jobs.Ticket) -> "Members":
 
 
 class Members:
-    """Each is looked at once, in turn. One that cannot be taken yet is kept for `later`."""
+    """The shared members of a ticket. One that cannot be taken yet is kept for later."""
 
     def __init__(self, ticket: jobs.Ticket) -> None:
         self.ticket, self.registry = ticket, Registry(ticket.dora_config())
@@ -42,8 +129,7 @@ class Members:
         self._next, self._later = list(range(len(ticket.members))), set[int]()
         self._looked_again = time.monotonic()
         self._running_jobs: set[str] | None = None
-        self._awaited: dict[int, list[str]] = {}  # By family.
-        self._free_until: dict[int, float] = {}
+        self._parents = Parents(ticket, self.registry)
         self._waiting_for: dict[str, set[int]] = {}
 
     def slots(self) -> int:
@@ -118,35 +204,26 @@ class Members:
         self._running_jobs.add(attempt.start.job_id)
         return False
 
-    def close(self, job: RunningJob, attempt: Attempt) -> None:
-        """For an attempt whose job is gone, or has started again."""
-        if attempt.outcome is None:
+    def close(self, job: RunningJob, attempt: Attempt) -> bool:
+        """End an attempt whose job is gone or has started again. Return True if it is to go on."""
+        outcome = attempt.outcome
+        if outcome is None:
             outcome = job.close_dead(attempt)
             if verdict.over_budget(job.own_attempts(), job.slurm):
                 reason = f"{outcome.reason}, and max_failures={job.slurm.max_failures} is used up"
-                cause = Cause.FAILURES_USED_UP
-                attempt.end(replace(outcome, requeued=False, reason=reason, cause=cause))
+                outcome = replace(outcome, requeued=False, reason=reason)
+                attempt.end(replace(outcome, cause=Cause.FAILURES_USED_UP))
+        return outcome.requeued
 
     def _awaits_a_parent(self, job: RunningJob) -> bool:
-        """A parent may be run again, so an answer is kept only for many, and only for a while."""
-        family, began = self.ticket.members[job.position].get("family"), time.monotonic()
-        if family is None or began < self._free_until.get(family, 0):
-            return False
-        if not self._awaited.get(family):
-            self._awaited[family] = list(self.ticket.families[family])
-        awaited = self._awaited[family]
-        while awaited and has_completed(self.registry, awaited[-1]):
-            awaited.pop()
-        if not awaited and len(self.ticket.families[family]) > _FEW_PARENTS:
-            self._free_until[family] = time.monotonic() + _LOOK_AGAIN_AFTER
-        if awaited:
-            self._waiting_for.setdefault(awaited[-1], set()).add(job.position)
-        return bool(awaited)
+        if parent := self._parents.awaited_by(job.position):
+            self._waiting_for.setdefault(parent, set()).add(job.position)
+        return bool(parent)
 
     def survey(self) -> tuple[list[tuple[RunningJob, Attempt]], bool]:
         """The attempts of this job that have no outcome, and whether any member is left to run."""
 
-        def look(member: jobs.Member) -> tuple[packs.Standing, Attempt | None]:
+        def look(member: jobs.Member) -> tuple[packs.Turn, Attempt | None]:
             with suppress(files.DamagedFile):
                 return packs.standing(self.registry, self.ticket.token, member["sig"])
             return "over", None
@@ -166,6 +243,5 @@ class Members:
 
 def _is_due(job: RunningJob, attempts: list[Attempt]) -> bool:
     """Another job may have taken it, and even ended it, since it was looked at."""
-    own = [one for one in attempts if one.start.token == job.ticket.token]
-    is_left_to_run = not own or bool(own[-1].outcome and own[-1].outcome.requeued)
-    return is_left_to_run and job.may_start(attempts)
+    job.registry.refresh(job.sig)
+    return packs.awaits(job.current_job(), attempts, job.ticket.token)
