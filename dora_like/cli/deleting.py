@@ -10,6 +10,7 @@ from dora_like.console import plural
 from dora_like.errors import XPError
 from dora_like.identity.names import name_of
 from dora_like.registry import files, garbage
+from dora_like.registry.runs import name_of_folder
 from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.rows import print_json
@@ -75,6 +76,8 @@ def _describe(survey: Survey, plan: Plan, sizes: dict[Item, int], in_full: bool)
 
 def _label(survey: Survey, item: Item) -> str:
     registry: Registry = survey.registry
+    if item.kind == "earlier" and (name := name_of_folder(item.path)):
+        return name
     if item.kind != "xp":
         return os.path.relpath(item.path, registry.dir)
     sig = os.path.basename(item.path)

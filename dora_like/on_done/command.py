@@ -15,6 +15,7 @@ from dora_like.registry import disk, files, grids
 from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.withheld import Withheld
@@ -131,7 +132,8 @@ def _summary(registry: Registry, grid: str, flock: Sequence[Sheep]) -> str:
     """It is made to be mailed or posted, so a reason shows no secret or excluded argument."""
     counts = Counter(sheep.status.lower() for sheep in flock)
     states = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
-    hours = sum(sheep.gpu_hours for sheep in flock)
+    earlier = EarlierCosts(registry).of_xps(sheep.xp.sig for sheep in flock)
+    hours = sum(sheep.gpu_hours for sheep in flock) + earlier.gpu_hours
     lines = [
         f"The grid {grid} has ended. {plural(len(flock), 'XP')}: {states}. {hours:,.1f} GPU-hours."
     ]

@@ -53,6 +53,12 @@ def number_of(name: str) -> int | None:
     return int(run[2]) if (run := EARLIER_RUN.fullmatch(name)) else None
 
 
+def name_of_folder(path: str) -> str:
+    """Return the SIG@N that an earlier run's folder stands for, or nothing."""
+    found = _FOLDER.fullmatch(os.path.basename(path))
+    return f"{found[1]}@{found[2]}" if found else ""
+
+
 class EarlierRuns:
     """The earlier runs of a registry. The ledger is read once."""
 
@@ -99,8 +105,8 @@ class EarlierRuns:
     def listed(self) -> list[str]:
         """Return the runs that lie among the XPs' folders, also of XPs that are gone."""
         with suppress(OSError):
-            found = filter(None, map(_FOLDER.fullmatch, disk.listing(self._registry.xps)))
-            return sorted(f"{run[1]}@{run[2]}" for run in found)
+            hidden = (name for name in disk.listing(self._registry.xps) if name[0] == ".")
+            return sorted(filter(None, map(name_of_folder, hidden)))
         return []
 
     def all_folders(self, sigs: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from dora_like.readers import copier
 from dora_like.registry import pushes
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.history import History
-from dora_like.registry.runs import EarlierRuns, number_of
+from dora_like.registry.runs import EarlierRuns, number_of, sig_of
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.report import entries
@@ -156,7 +156,7 @@ def describe_code(info: dict[str, Any]) -> list[str]:
     lines, before = [], None
     for span in info["made_by"]:
         if (code := (commit(span), span["code"])) != before:
-            whose = "" if span["sig"] == info["sig"] else f" of XP {span['sig']}"
+            whose = "" if sig_of(span["sig"]) == sig_of(info["sig"]) else f" of XP {span['sig']}"
             where = f"from row {span['first_step']}, attempt {span['attempt']}{whose}"
             lines.append(f"{where}: {commit(span) or 'no commit'}")
         before = code

@@ -56,13 +56,14 @@ class _BeforeRerun(Registry):
 def observe_run(registry: Registry, run: XP) -> Sheep:
     """Return the state in which an earlier run was left. Its `sig` is SIG@N."""
     xp = XP(run.dora, sig_of(run.sig), run.argv, run.delta)
-    [sheep] = Observer(_BeforeRerun(registry, run.sig)).observe([xp])
+    # What has become of its parents since then says nothing about it.
+    [sheep] = Observer(_BeforeRerun(registry, run.sig), heeds_parents=False).observe([xp])
     log, own = sheep.log_pattern, f"{registry.dora.xps}/{xp.sig}/"
     if log.startswith(own):
         folder = os.path.relpath(registry.folder(run.sig), os.path.realpath(registry.dir))
         log = f"{folder}/{log.removeprefix(own)}"
     # It will never go on, and nobody needs to be told to run it again.
-    sheep = replace(sheep, xp=run, log_pattern=log, hint="", out_of_date=False)
+    sheep = replace(sheep, xp=run, log_pattern=log, hint="")
     if sheep.status in (State.WAITING, State.NEW) and sheep.job:
         return replace(sheep, status=State.CANCELLED, reason="it was set aside by --rerun")
     return sheep

@@ -45,8 +45,9 @@ class Observer:
         for_grid: bool = False,
         caches_successes: bool = False,
         leaving: Collection[str] = (),
+        heeds_parents: bool = True,
     ) -> None:
-        self._leaving = leaving
+        self._leaving, self._heeds_parents = leaving, heeds_parents
         self.registry, self._for_grid, self._caches_successes = registry, for_grid, caches_successes
         self._backends: dict[str, Backend] = {}
         self._receipts: dict[str, jobs.Receipt | None] = {}  # An array's members share theirs.
@@ -83,7 +84,8 @@ class Observer:
         while xps:
             newest = files.overlapped(self._read_records, xps)
             everyone.update({facts.xp.sig: facts for facts in newest})
-            parents = all_parents(facts.job.parents for facts in newest if facts.job)
+            children = newest if self._heeds_parents else []
+            parents = all_parents(facts.job.parents for facts in children if facts.job)
             xps = [XP(self.registry.dora, sig, [], []) for sig in parents if sig not in everyone]
         for damage in sorted({facts.damage for facts in everyone.values()} - {"", *self._reported}):
             self._reported.add(damage)
@@ -295,7 +297,8 @@ class Observer:
 
     def _conclude(self, everyone: Mapping[str, Facts]) -> dict[str, Sheep]:
         """Parents first, since their states are among their children's facts."""
-        families = {sig: f.job.parents for sig, f in everyone.items() if f.job and f.job.parents}
+        children = everyone if self._heeds_parents else {}
+        families = {sig: f.job.parents for sig, f in children.items() if f.job and f.job.parents}
         flock = {
             sig: state_of(facts) if _has_a_past(facts) else Sheep(facts.xp)
             for sig, facts in everyone.items()

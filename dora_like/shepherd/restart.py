@@ -63,7 +63,8 @@ def clear(registry: Registry, observe: cancel.Observe, xps: Sequence[XP], verb: 
     """Cancel, wait until no process is left, then delete the XPs' work or set it aside."""
     _refuse_to_clear(registry, observe(xps).values())
     with registry.lock():  # If nothing can be written, nothing is cancelled either.
-        cancel.cancel(registry, xps, "cleared").check()
+        reason = "ended by --rerun" if verb is Verb.SET_ASIDE else "cleared"
+        cancel.cancel(registry, xps, reason).check()
     cancel.await_end(observe, xps)
     with registry.lock():
         flock = observe(xps).values()
