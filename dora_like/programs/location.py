@@ -91,12 +91,9 @@ def locate_commands(here: Path) -> Location | None:
     return Location(home, "", settings={"dir": "outputs", **settings}) if home else None
 
 
-def configured_remotes(here: Path) -> tuple[Path | None, Any]:
-    """The folder of the project's pyproject.toml, and its `[tool.xp.remotes]`."""
-    home, _ = _nearest_settings(_upwards(here))
-    if home is None:
-        return None, {}
-    return home, read_toml(home / "pyproject.toml")["tool"]["xp"].get("remotes", {})
+def settings_home(here: Path) -> Path | None:
+    """Return the folder of the nearest pyproject.toml that has our settings."""
+    return _nearest_settings(_upwards(here))[0]
 
 
 def _upwards(here: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError, did_you_mean
-from dora_like.programs.location import configured_remotes, read_toml
+from dora_like.programs.location import read_toml, settings_home
 from dora_like.remote.copies import LOCAL
 
 _KINDS = {
@@ -59,7 +59,8 @@ def find(name: str, here: Path) -> Remote:
 
 def _sources(here: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Each beats those before it."""
-    home, remotes = configured_remotes(here)
+    home = settings_home(here)
+    remotes = read_toml(home / "pyproject.toml")["tool"]["xp"].get("remotes", {}) if home else {}
     if home:
         yield home / "pyproject.toml", _table(remotes, "[tool.xp.remotes]")
     path = personal_file()
