@@ -6,25 +6,25 @@ from dora_like.directions import required_direction
 from dora_like.early_stop import rungs
 from dora_like.early_stop.rungs import Bracket, StopRule
 from dora_like.errors import did_you_mean
-from dora_like.grid.listing import Listing
+from dora_like.grid.listing import GridListing
 from dora_like.grid.roster import GridPart
 from dora_like.registry import grids
 from dora_like.registry.rows import Summary
 
 
 def checked_call(
-    listing: Listing, metric: str, mode: str | None, grace: int, factor: int, count: str
+    listing: GridListing, metric: str, mode: str | None, grace: int, factor: int, count: str
 ) -> StopRule:
     """Each call starts a new comparison, so it returns a new object even for an equal rule."""
     return StopRule(metric, required_direction(metric, mode), grace, factor, count)
 
 
-def part_of(listing: Listing) -> GridPart:
+def part_of(listing: GridListing) -> GridPart:
     return _GridRules(listing)
 
 
 class _GridRules(GridPart):
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: GridListing) -> None:
         self._registry, self._listing = listing.main.registry, listing
 
     def _brackets(self) -> list[Bracket]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dora_like import hooks
 from dora_like.errors import XPError
-from dora_like.grid.listing import Binding, Handle, Listing, Template, located
+from dora_like.grid.listing import Binding, GridListing, Handle, Template, located
 from dora_like.registry.packs import Pack
 from dora_like.runtime.xp import XP
 
@@ -44,7 +44,7 @@ class Launcher:
     Each method gives a new launcher. Its form that ends in `_` changes this one.
     """
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: GridListing) -> None:
         self._listing = listing
         self._template = Template(listing.programs.first, Binding(None, [], ""), listing.slurm)
 

@@ -21,7 +21,7 @@ from dora_like.programs.command.schema import main_for
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry.packs import Pack
 from dora_like.runtime.xp import COMMAND, XP
-from dora_like.shepherd.plan import Entry, Feed, StoppingRule, Wanted
+from dora_like.shepherd.plan import EntryPoint, Feed, StoppingRule, Wanted
 
 _READ_AHEAD = 250  # XPs. Their whole configs are in memory together.
 _OF_A_PROGRAM = ("metrics", "wandb", "devices", "shutdown_timeout", "silent_minutes")
@@ -82,21 +82,21 @@ class Binding:
 
 
 @dataclass(eq=False)
-class Program:
+class ListedProgram:
     """Its XPs' arguments start with `argv`. The project's own `main` needs no `entry`."""
 
     main: DecoratedMain
     lookup: Lookup
     argv: list[str] = field(default_factory=list)
-    entry: Entry | None = None
+    entry: EntryPoint | None = None
 
 
 class Programs:
     def __init__(self, main: DecoratedMain, lookup: Lookup, root: Path) -> None:
-        self.first, self._root = Program(main, lookup), root
-        self._known: dict[object, Program] = {main: self.first}
+        self.first, self._root = ListedProgram(main, lookup), root
+        self._known: dict[object, ListedProgram] = {main: self.first}
 
-    def get(self, program: Any, options: dict[str, Any]) -> Program:
+    def get(self, program: Any, options: dict[str, Any]) -> ListedProgram:
         if not isinstance(program, DecoratedMain):
             options = {**self.first.main.command_options, **options}
             return self._of_command(checked(program, **options))
@@ -111,7 +111,7 @@ class Programs:
             )
         return self._known.get(program) or self._add(program, program, [])
 
-    def of_xp(self, xp: XP) -> Program:
+    def of_xp(self, xp: XP) -> ListedProgram:
         """Return the program that an XP belongs to."""
         if COMMAND in dict(xp.delta):
             line = CommandLine.parse(xp.argv)
@@ -119,16 +119,16 @@ class Programs:
         known = (one for one in self._known.values() if one.lookup.program == xp.origin.program)
         return next(known, self.first)
 
-    def _of_command(self, line: CommandLine) -> Program:
+    def _of_command(self, line: CommandLine) -> ListedProgram:
         if known := self._known.get(key := tuple(line.argv())):
             return known
         return self._add(key, main_for(self.first.main.dora, self._root, line), line.argv())
 
-    def _add(self, key: object, main: DecoratedMain, argv: list[str]) -> Program:
+    def _add(self, key: object, main: DecoratedMain, argv: list[str]) -> ListedProgram:
         lookup = main.lookup_beside(self.first.lookup)
         settings = {name: getattr(main.dora, name) for name in _OF_A_PROGRAM}
-        entry = Entry(main.target, main.defaults_digest(), settings)
-        self._known[key] = Program(main, lookup, argv, entry)
+        entry = EntryPoint(main.target, main.defaults_digest(), settings)
+        self._known[key] = ListedProgram(main, lookup, argv, entry)
         return self._known[key]
 
 
@@ -136,7 +136,7 @@ class Programs:
 class Handle:
     """An XP that a grid has listed."""
 
-    _listing: "Listing" = field(repr=False)
+    _listing: "GridListing" = field(repr=False)
     _template: "Template" = field(repr=False)
     _xp: XP | None = None
 
@@ -162,7 +162,7 @@ class Handle:
 class Template(NamedTuple):
     """All that a launcher gives the XPs that it lists."""
 
-    program: Program
+    program: ListedProgram
     binding: Binding
     slurm: SlurmConfig
     parents: tuple[Handle | str, ...] = ()
@@ -176,7 +176,7 @@ class Template(NamedTuple):
         return self.binding.to_argv(self.program.main)
 
 
-class Listing:
+class GridListing:
     """All that one grid has listed, each XP once."""
 
     def __init__(

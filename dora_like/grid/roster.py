@@ -11,7 +11,7 @@ from dora_like.graphs import all_parents, once_each
 from dora_like.grid import patterns
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.launcher import Launcher
-from dora_like.grid.listing import Listing
+from dora_like.grid.listing import GridListing
 from dora_like.identity import messages
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, grids
@@ -95,7 +95,7 @@ class GridRoster(Roster):
         self.name, self._registry = name, main.registry
         self._before = grids.read_grid(main.registry, name)  # What its last run left.
         lookup = main.lookup(on_drift, self._before.found)
-        listing = self._listing = Listing(name, main, lookup, slurm.checked(), root)
+        listing = self._listing = GridListing(name, main, lookup, slurm.checked(), root)
         with console.Progress("Running the grid file"):
             explorer(Launcher(listing))
         listing.look_up()
@@ -208,7 +208,7 @@ def _checksums(wanted: Sequence[Wanted]) -> dict[str, int]:
     return asked | {sig: zlib.crc32(pack, asked[sig]) for sig, pack in packed}
 
 
-def _complete_parents(registry: Registry, listing: Listing) -> None:
+def _complete_parents(registry: Registry, listing: GridListing) -> None:
     """Give each parent its whole signature, and refuse a cycle."""
     shared: dict[tuple[str, ...], tuple[str, ...]] = {}
 
@@ -222,14 +222,14 @@ def _complete_parents(registry: Registry, listing: Listing) -> None:
     parents_first(list(listing.wanted.values()))
 
 
-def _parent(registry: Registry, listing: Listing, sig: str) -> str:
+def _parent(registry: Registry, listing: GridListing, sig: str) -> str:
     try:
         return sig if sig in listing.wanted else registry.find(sig)
     except NoSuchXP as error:
         raise XPError(f"after({sig!r}) names a parent that nothing will run: {error}") from None
 
 
-def _dropped(listing: Listing, before: grids.Grid) -> list[str]:
+def _dropped(listing: GridListing, before: grids.Grid) -> list[str]:
     needed = {*listing.wanted, *all_parents(one.parents for one in listing.wanted.values())}
     dropped = [sig for sig in dict.fromkeys([*before.sigs, *before.dropped]) if sig not in needed]
     if dropped and not before.found and (fresh := listing.wanted.keys() - before.sigs):

@@ -116,7 +116,7 @@ def _leaving(registry: Registry, grid: str, own_job: str) -> list[str]:
 
 
 def _run(request: EndCommand, summary: str) -> str:
-    """Returns what went wrong."""
+    """Return what went wrong."""
     try:
         done = subprocess.run(
             request.command, shell=True, input=summary, cwd=request.root, env=job_environment(),

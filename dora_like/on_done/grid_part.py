@@ -4,25 +4,25 @@ from collections.abc import Sequence
 
 from dora_like import console
 from dora_like.errors import XPError
-from dora_like.grid.listing import Listing
+from dora_like.grid.listing import GridListing
 from dora_like.grid.roster import GridPart
 from dora_like.on_done import command
 from dora_like.on_done.command import EndCommand
 from dora_like.shepherd.sheep import Sheep
 
 
-def checked_call(listing: Listing, text: object) -> EndCommand:
+def checked_call(listing: GridListing, text: object) -> EndCommand:
     if not isinstance(text, str) or not text.strip():
         raise XPError(f"on_done_() takes a shell command, such as 'mail -s done me': not {text!r}.")
     return EndCommand(text, str(listing.root))
 
 
-def part_of(listing: Listing) -> GridPart:
+def part_of(listing: GridListing) -> GridPart:
     return _GridEnd(listing)
 
 
 class _GridEnd(GridPart):
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: GridListing) -> None:
         self._registry, self._grid = listing.main.registry, listing.name
         calls = listing.calls.get("on_done")
         self._command: EndCommand | None = calls[-1] if calls else None

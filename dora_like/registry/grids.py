@@ -68,7 +68,7 @@ def read_grid(registry: Registry, name: str) -> Grid:
 
 
 def members(registry: Registry, name: str) -> list[str]:
-    """The signatures of a grid that has been run."""
+    """Return the signatures of a grid that has been run."""
     if check_name(name) not in (known := names(registry)):
         advice = did_you_mean(name, known) or f" `xp grid {name}` runs it."
         raise XPError(f"no grid named {name} has been run in {registry.dir}.{advice}")

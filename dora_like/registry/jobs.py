@@ -70,7 +70,7 @@ class _OfAPack(TypedDict, total=False):
     family: int  # Its parents, among the ticket's `families`.
 
 
-class Member(_OfAPack):
+class TicketMember(_OfAPack):
     sig: str
     argv: list[str]
     excluded: dict[str, Any]
@@ -90,7 +90,7 @@ class Ticket:
     typed_in: str
     dora: dict[str, Any]
     slurm: dict[str, Any]
-    members: list[Member]
+    members: list[TicketMember]
     name: str  # The job's. It ends with the token.
     parents: dict[str, str] = field(default_factory=dict)  # Signature to the token waited for.
     code: str = ""  # The snapshot, if there is one.
@@ -116,7 +116,7 @@ class Ticket:
         return self.pack_size if self.assignment is Assignment.SHARED else len(self.members)
 
     def slurm_config(self) -> SlurmConfig:
-        """Of the job. A pack's has one task on each node, which starts the slots' ranks."""
+        """Return the job's settings. In a pack, one task on each node starts the slots' ranks."""
         slurm = SlurmConfig(**known_settings(SlurmConfig(), self.slurm))
         slurm.one_task_per_node |= self.assignment is Assignment.SHARED
         if self.pack.get("slots", 1) > 1:
@@ -220,7 +220,7 @@ class Job:
         return [self, *(msgspec.convert(reference, Job) for reference in self.earlier)]
 
     def array(self) -> list["Job"]:
-        """The jobs that may run it, as a backend knows them."""
+        """Return the jobs that may run its XP, as a backend knows them."""
         if self.assignment is Assignment.BY_INDEX or self.array_size < 2:
             return [self]
         bases = [job_id.partition("_")[0] for job_id in self.ids[:1]]
@@ -307,7 +307,7 @@ def withdraw(ticket: Ticket) -> None:
 
 
 def note_parents_completed(ticket: Ticket) -> None:
-    """Spares the other members of a large ticket from each looking at every parent."""
+    """Leave a mark, so that the other members of a large ticket need not check every parent."""
     if len(ticket.parents) > _FEW_PARENTS:
         with suppress(files.CannotWrite):
             files.write_whole(f"{ticket.folder}/parents-completed", b"")

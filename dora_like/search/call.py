@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 from dora_like.directions import required_direction
 from dora_like.early_stop.rungs import StopRule
 from dora_like.errors import XPError
-from dora_like.grid.listing import Listing, Template
+from dora_like.grid.listing import GridListing, Template
 from dora_like.identity.names import name_of
 from dora_like.identity.signature import delta_text, digest
 from dora_like.registry.packs import Pack
@@ -31,7 +31,7 @@ class SearchCall(NamedTuple):
 
 
 def checked_call(
-    listing: Listing, template: Template, given_space: Any, **given: Any
+    listing: GridListing, template: Template, given_space: Any, **given: Any
 ) -> SearchCall:
     """Return the search with no trial yet. It is the same one for as long as its program, bound
     arguments, space, metric and mode are."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from dora_like import console
 from dora_like.conf import SubmitRules
 from dora_like.errors import XPError
-from dora_like.grid.listing import Binding, Listing, Template
+from dora_like.grid.listing import Binding, GridListing, Template
 from dora_like.grid.roster import GridPart
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE, State
@@ -26,12 +26,12 @@ from dora_like.shepherd.plan import SENDS, Verb, Wanted, decide
 from dora_like.shepherd.sheep import Sheep
 
 
-def part_of(listing: Listing) -> GridPart:
+def part_of(listing: GridListing) -> GridPart:
     return _GridSearches(listing)
 
 
 class _GridSearches(GridPart):
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: GridListing) -> None:
         """List the trials so far. Those of a search that was edited stay with its successor."""
         registry, grid = listing.main.registry, listing.name
         self._registry, self._listing = registry, listing

@@ -105,7 +105,7 @@ def write(registry: Registry, search: Search) -> None:
 
 
 def is_fed_by(registry: Registry, name: str, token: str) -> bool:
-    """Whether this ticket's jobs have trials to propose."""
+    """Return True if this ticket's jobs have trials to propose."""
     search = read(registry, name) if name else None
     return bool(search and search.token == token and search.planned)
 

@@ -39,7 +39,7 @@ class Cancellation:
     forced: bool = False
 
     def check(self) -> None:
-        """Raises if an XP may go on, with no way for us to end it."""
+        """Raise if an XP may go on, with no way for us to end it."""
         left = [s for s in self.others if s.status is State.UNKNOWN or owners_only(s)]
         if left:
             lines = [f"{sheep.xp.sig}: {self._why(sheep)}" for sheep in left[:_MOST_LISTED]]
@@ -99,7 +99,7 @@ def is_ours(job: jobs.Job) -> bool:
 
 
 def owners_only(sheep: Sheep) -> str:
-    """Why this user must leave the XP's live job alone, or an empty string."""
+    """Return why this user must leave the XP's live job alone, or an empty string."""
     if not (sheep.job and sheep.live_ids) or is_ours(sheep.job):
         return ""
     return f"job {sheep.current_job_id} is {sheep.job.user}'s, and only {sheep.job.user} can end it"
@@ -125,7 +125,7 @@ def cancel_jobs(registry: Registry, live: Sequence[jobs.Job], only_pending: bool
 
 
 def _left_over(registry: Registry, member: jobs.Job, only_pending: bool) -> list[jobs.Job]:
-    """A pack's jobs end a cancelled member themselves. Returns them if no other needs them."""
+    """A pack's jobs end a cancelled member themselves. Return them if no other needs them."""
 
     def needs_them(sig: str) -> bool:
         with suppress(files.DamagedFile):
@@ -198,7 +198,7 @@ def unmark(registry: Registry, spared: Sequence[Sheep]) -> None:
 
 
 def _end_foreground(registry: Registry, sig: str) -> bool:
-    """Send SIGTERM to each `xp run` of this XP on this host. Returns whether there was one."""
+    """Send SIGTERM to each `xp run` of this XP on this host. Return True if there was one."""
     found = False
     for attempt in claim.unfinished(read_attempts(registry, sig)):
         start = attempt.start

@@ -1,4 +1,4 @@
-"""What a plan could cost, and the guard on that. No I/O but the question."""
+"""What a plan could cost, and the guard on that. Its only I/O is a question to the user."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def shares_of(sent: Sequence[Wanted]) -> list[Share]:
 
 
 def most_gpu_hours(slurm: SlurmConfig, minutes: int | None) -> tuple[float, float]:
-    """For one run to the time limit, and with every timeout and retry that the config allows."""
+    """Return the cost of one run to the time limit, and that with every timeout and retry."""
     if not slurm.gpus:
         return 0.0, 0.0
     once = slurm.gpus * minutes / 60 if minutes else float("inf")
@@ -42,7 +42,7 @@ def most_gpu_hours(slurm: SlurmConfig, minutes: int | None) -> tuple[float, floa
 
 
 def guard(shares: Sequence[Share], shape_of: Callable[[Wanted], Shape], limit: float) -> None:
-    """Raises if they could use over `limit` GPU-hours, unless the user agrees."""
+    """Raise if they could use over `limit` GPU-hours, unless the user agrees."""
     most = sum(
         most_gpu_hours(one.slurm, shape_of(one).minutes)[1] * runs for one, _, runs in shares
     )

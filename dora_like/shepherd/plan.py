@@ -47,7 +47,7 @@ class StoppingRule(Protocol):
 
 
 @dataclass(eq=False)
-class Entry:
+class EntryPoint:
     """A program other than the project's `main`, and the settings in which it differs."""
 
     main: str
@@ -70,7 +70,7 @@ class Wanted:
     parents: tuple[str, ...] = ()
     stop_rule: StoppingRule | None = None
     from_a_grid: bool = True  # Otherwise it is not known whether a grid wants it stopped.
-    entry: Entry | None = None
+    entry: EntryPoint | None = None
     pack: Pack | None = None
     feed: Feed | None = None
 

@@ -19,7 +19,7 @@ from dora_like.registry.packs import Pack
 from dora_like.registry.states import RETRYABLE, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.shepherd.plan import SENDS, Entry, Goal, Wanted, parents_first
+from dora_like.shepherd.plan import SENDS, EntryPoint, Goal, Wanted, parents_first
 from dora_like.shepherd.send import Codebase, Sender
 from dora_like.shepherd.submit import Shepherd
 
@@ -81,10 +81,10 @@ class Retry:
 
 
 def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
-    """Reads files only."""
+    """Find what would be sent. This only reads files."""
     retry, read_ticket = Retry(registry), cache(partial(jobs.read_ticket, registry))
     positions: dict[str, dict[str, int]] = {}
-    entries: dict[str, Entry] = {}  # XPs share a job only if they share this object.
+    entries: dict[str, EntryPoint] = {}  # XPs share a job only if they share this object.
     for sig, xp in xps.items():
         try:
             job = read_or_recover_job(registry, sig)
@@ -104,7 +104,7 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
             SlurmConfig(**known_settings(SlurmConfig(), ticket.slurm)),
             tuple(ticket.parents_of(position)),
             from_a_grid=False,
-            entry=entries.setdefault(repr(settings), Entry(*settings)),
+            entry=entries.setdefault(repr(settings), EntryPoint(*settings)),
             pack=Pack(**ticket.pack) if ticket.pack else None,
         )
         retry.wanted.append(wanted)

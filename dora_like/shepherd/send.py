@@ -41,7 +41,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.cancel import cancel_jobs
 from dora_like.shepherd.plan import (
     Action,
-    Entry,
+    EntryPoint,
     Verb,
     Wanted,
     batches,
@@ -316,7 +316,7 @@ def _new_ticket(
 ) -> jobs.Ticket:  # fmt: skip
     slurm, entry, xps = members[0].slurm, members[0].entry, [one.xp for one in members]
     token = jobs.new_token()
-    entry = entry or Entry(codebase.main, codebase.defaults, {})
+    entry = entry or EntryPoint(codebase.main, codebase.defaults, {})
     package = re.sub(r"\W", "_", codebase.package, flags=re.ASCII)[:24]
     ticket = jobs.Ticket(
         token=token,

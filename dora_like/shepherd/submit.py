@@ -38,7 +38,7 @@ from dora_like.shepherd.plan import (
     DROPPED,
     SENDS,
     Action,
-    Entry,
+    EntryPoint,
     Goal,
     Verb,
     Wanted,
@@ -425,7 +425,7 @@ def _check_owners(actions: Sequence[Action]) -> None:
 
 
 def _commands_of(wanted: Sequence[Wanted]) -> list[tuple[CommandLine, list[Wanted]]]:
-    by_entry: dict[Entry | None, list[Wanted]] = {}
+    by_entry: dict[EntryPoint | None, list[Wanted]] = {}
     for one in wanted:
         if one.xp.delta and one.xp.delta[0][0] == COMMAND:
             by_entry.setdefault(one.entry, []).append(one)

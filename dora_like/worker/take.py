@@ -223,7 +223,7 @@ class Members:
     def survey(self) -> tuple[list[tuple[RunningJob, Attempt]], bool]:
         """The attempts of this job that have no outcome, and whether any member is left to run."""
 
-        def look(member: jobs.Member) -> tuple[packs.Turn, Attempt | None]:
+        def look(member: jobs.TicketMember) -> tuple[packs.Turn, Attempt | None]:
             with suppress(files.DamagedFile):
                 return packs.standing(self.registry, self.ticket.token, member["sig"])
             return "over", None
