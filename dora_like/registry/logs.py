@@ -21,13 +21,13 @@ def open_folder(registry: Registry, sig: str) -> str:
     entry = f"{xp_folder}/{shep.submitit_folder}"
     with suppress(OSError):  # Another rank was first, or the disk takes no links.
         fresh = f"{registry.dir}/{_TOP}/{sig}-{os.urandom(4).hex()}"
-        os.symlink(_path_from(entry, fresh), entry)
+        os.symlink(_path_from(entry, registry, fresh), entry)
     disk.refresh(xp_folder)
     folder = linked_from(registry, xp_folder)
     with suppress(OSError):
         disk.make_folders(folder or entry)
         if folder and not os.path.isdir(entry):  # The XP's folder has moved to another disk.
-            os.symlink(_path_from(entry, folder), link := files.temporary_name(entry))
+            os.symlink(_path_from(entry, registry, folder), link := files.temporary_name(entry))
             os.replace(link, entry)
     with suppress(OSError):  # Dora's `latest` may lead to the folder of an array.
         latest = f"{xp_folder}/{shep.latest_submitit}"
@@ -41,7 +41,7 @@ def link_log(registry: Registry, sig: str, log: str) -> None:
     """Show a job's log in the XP's log folder too, where Dora's users look for it."""
     link = f"{open_folder(registry, sig)}/{os.path.basename(log)}"
     with suppress(OSError):
-        os.symlink(_path_from(link, log), link)
+        os.symlink(_path_from(link, registry, log), link)
 
 
 def linked_from(registry: Registry, xp_folder: str) -> str | None:
@@ -61,7 +61,7 @@ def all_folders(registry: Registry) -> list[tuple[str, str]]:
     return [(name[1], f"{top}/{name[0]}") for name in names if name]
 
 
-def _path_from(link: str, target: str) -> str:
+def _path_from(link: str, registry: Registry, target: str) -> str:
     """The link is relative, so that it holds in a registry that was moved or copied."""
-    start, folder = (os.path.realpath(os.path.dirname(path)) for path in (link, target))
-    return os.path.relpath(f"{folder}/{os.path.basename(target)}", start)
+    real = os.path.join(os.path.realpath(registry.dir), os.path.relpath(target, registry.dir))
+    return os.path.relpath(real, os.path.realpath(os.path.dirname(link)))
