@@ -12,7 +12,7 @@ _HOMES = {
     "get_xp": "runtime.xp",
     "is_xp": "runtime.xp",
     "XP": "runtime.xp",
-    "Link": "runtime.link",
+    "Link": "history.link",
     "State": "registry.states",
     "on_preemption": "runtime.stop",
     "to_absolute_path": "runtime.xp",

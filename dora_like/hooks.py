@@ -23,6 +23,7 @@ _MODULES: dict[str, dict[str, str]] = {
     },
     #
     "early_stop": {
+        "after a row": "early_stop.in_a_job",
         "launcher": "early_stop.rules",
         "grid": "early_stop.rules",
         "lines": "early_stop.rules",
@@ -41,7 +42,11 @@ _MODULES: dict[str, dict[str, str]] = {
         "nodes": "recovery.nodes",
     },
     #
-    "readers": {},
+    "readers": {
+        "an attempt": "readers.following",
+        "after submitting": "readers.again",
+        "lines": "readers.state",
+    },
     #
     "remote": {
         "sent tree": "remote.sent",

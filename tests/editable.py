@@ -29,7 +29,7 @@ SOURCES = {
     "hydra": """
 from omegaconf import OmegaConf
 from dora_like import hydra_main
-from dora_like.registry.rows import flatten
+from dora_like.registry.records import flatten
 
 @hydra_main(config_name="{name}", config_path="conf", version_base="1.3")
 def main(cfg):

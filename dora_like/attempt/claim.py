@@ -7,17 +7,18 @@ of the same job asks, or when its holder is known to have ended.
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
 
-from dora_like import console, env, readers
+from dora_like import console, env, hooks
 from dora_like.attempt import effects
 from dora_like.backends import get_backend
 from dora_like.backends.protocol import NotInstalled
 from dora_like.errors import XPError
+from dora_like.history import provenance, writer
+from dora_like.history.reader import History
 from dora_like.identity import secret_digests
 from dora_like.process import machine
-from dora_like.registry import pushes
 from dora_like.registry.attempts import (
     UNKNOWN_TOKEN,
     Attempt,
@@ -30,7 +31,7 @@ from dora_like.registry.attempts import (
 from dora_like.registry.copies import original_of
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.files import CannotWrite, DamagedFile
-from dora_like.registry.history import History
+from dora_like.registry.history_files import writer_of
 from dora_like.registry.jobs import Job
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
@@ -44,6 +45,26 @@ class Busy(XPError):
     """Another attempt holds the XP."""
 
 
+class Readers(Protocol):
+    """What copies the metrics of a program that pushes none."""
+
+    def begin(self, registry: Registry, attempt: Attempt) -> None:
+        """Prepare for an attempt that has the claim, before its program runs."""
+
+    def following(
+        self, registry: Registry, attempt: Attempt, after_look: Callable[[], None] | None = None
+    ) -> AbstractContextManager[None]:
+        """Copy new rows meanwhile."""
+
+    def copy_the_rest(self, registry: Registry, attempt: Attempt, completed: bool) -> None:
+        """Copy what is left, once the attempt's program has ended."""
+
+
+def readers() -> Readers:
+    found: Readers = hooks.load("readers", "an attempt")
+    return found
+
+
 def new_start(argv: list[str], excluded: dict[str, Any], holder: int = 0, **fields: Any) -> Start:
     """The claim lasts while the process `holder` lives: by default, this one."""
     pid = holder or os.getpid()
@@ -51,9 +72,7 @@ def new_start(argv: list[str], excluded: dict[str, Any], holder: int = 0, **fiel
     fields.setdefault("machine", machine.fingerprint())
     fields.setdefault("secrets", secret_digests.of_the_environment())
     started = machine.process_started(pid)
-    return Start(
-        machine.hostname(), pid, started, list(argv), excluded, notes_pushes=True, **fields
-    )
+    return Start(machine.hostname(), pid, started, list(argv), excluded, **fields)
 
 
 def take(registry: Registry, sig: str, start: Start) -> Attempt:
@@ -109,7 +128,8 @@ def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) ->
     if attempt:
         env.ATTEMPT.set(attempt.folder)
         if attempts and attempts[-1].outcome is None:  # Before the program can rewrite its files.
-            readers.copy_the_rest(registry, attempts[-1], completed=False)
+            readers().copy_the_rest(registry, attempts[-1], completed=False)
+        readers().begin(registry, attempt)
         effects.note_work(registry, attempt, attempts)
     return attempt
 
@@ -195,13 +215,14 @@ def inherited(registry: Registry, sig: str) -> Attempt | None:
 
 
 def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
-    readers.copy_the_rest(registry, attempt, completed=outcome.end == "completed")
+    readers().copy_the_rest(registry, attempt, completed=outcome.end == "completed")
     effects.settle(registry, attempt, outcome)
+    history = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}")
     try:
-        History(f"{registry.folder(attempt.sig)}/{registry.dora.history}").export()
+        writer.finish(history, writer_of(attempt.folder))
     except (XPError, OSError) as error:
         console.warn(f"{registry.dora.history} was not written: {error}")
-    if outcome.end == "completed" and _reran_for_nothing(registry, attempt):
+    if outcome.end == "completed" and _reran_for_nothing(registry, attempt, history):
         outcome.reason = "its last run pushed no metrics, so they are those of an earlier one"
         advice = "`xp grid --rerun` or `xp launch --rerun` starts from nothing"
         console.say(f"XP {attempt.sig}: {outcome.reason}. {advice}.", "note: ")
@@ -216,16 +237,14 @@ def close_killed(registry: Registry, run: Attempt, why: str) -> None:
         run.end(run.outcome)
 
 
-def _reran_for_nothing(registry: Registry, attempt: Attempt) -> bool:
-    """Whether no attempt has pushed since one completed, though that one left metrics."""
-    if attempt.number == 1 or attempt.start.evaluates or not attempt.start.notes_pushes:
+def _reran_for_nothing(registry: Registry, attempt: Attempt, history: History) -> bool:
+    """Return True if no attempt has pushed since one completed, though that one left metrics."""
+    if attempt.number == 1 or attempt.start.evaluates:
         return False
     with suppress(DamagedFile):
-        attempts = read_attempts(registry, attempt.sig)
+        attempts, summary = read_attempts(registry, attempt.sig), history.summary()
         done = [one.number for one in attempts if one.completes(None)]
-        owners = [
-            s.attempt for s in pushes.spans(registry, attempt.sig, attempts) if s.sig == attempt.sig
-        ]
-        has_rows = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}").modified()
-        return bool(done and has_rows) and max(owners, default=0) <= done[-1]
+        spans = provenance.spans(registry, attempt.sig, attempts, summary)
+        owners = [span.attempt for span in spans if span.sig == attempt.sig]
+        return bool(done and summary.rows) and max(owners, default=0) <= done[-1]
     return False

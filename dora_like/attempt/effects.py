@@ -4,12 +4,12 @@ An evaluation's writes over the training's files are undone. A run with new excl
 trains nothing, such as one with `test_only=true`, does not complete an unfinished XP.
 """
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from dora_like import console
+from dora_like.attempt import training_signs
 from dora_like.registry import changes, files, jobs, records, spares
 from dora_like.registry.attempts import Attempt, Outcome, have_completed, read_attempts
 from dora_like.registry.store import Registry
@@ -29,8 +29,6 @@ def note_work(registry: Registry, attempt: Attempt, earlier: Sequence[Attempt]) 
         return
     now = changes.stamps(registry, sig)
     found = changes.Found(attempt.number, {} if start.evaluates else now)
-    if start.evaluates or may_only_look:
-        changes.note_metrics(registry, sig, earlier, found)
     # Beside a forced attempt the training may be going on, and its writes must stay.
     if (start.evaluates or may_only_look) and not start.forced:
         theirs = changes.of_the_training(registry, sig, attempt.folder, now)
@@ -38,17 +36,13 @@ def note_work(registry: Registry, attempt: Attempt, earlier: Sequence[Attempt]) 
         if start.evaluates:
             sizes = {name: size for name, (size, _) in theirs.items()}
             found.stamps, found.modes = theirs, spares.modes_to_restore(registry, sig, sizes)
-        else:
-            found.journal = os.path.basename(changes.journal_in_use(registry, sig))
-    if not (found.stamps or found.metrics):
+    if not (found.stamps or any(changes.is_history(registry, name) for name in now)):
         return
     changes.write_found(registry, sig, found)
     if start.evaluates:
         record = records.read_record(registry, sig)
         is_a_command = bool(record and COMMAND in dict(record.delta))
         spares.keep(registry, sig, found.trainings, found.modes, is_guarded=not is_a_command)
-    elif found.journal:
-        spares.keep(registry, sig, [found.journal], {}, is_guarded=True)
 
 
 def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
@@ -63,7 +57,6 @@ def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
             _settle_evaluation(registry, attempt, outcome, found)
         else:
             _settle_training(registry, attempt, outcome, found)
-            spares.discard(registry, attempt.sig)
         changes.forget_found(registry, attempt.sig)
 
 
@@ -84,7 +77,7 @@ def _settle_evaluation(
     if not attempt.start.forced:
         changes.note_made_by_evaluations(registry, attempt.sig, found)
     if not outcome.is_success:
-        changes.withdraw_rows(registry, attempt)
+        training_signs.withdraw_rows(registry, attempt)
 
 
 def _settle_training(
@@ -98,7 +91,7 @@ def _settle_training(
         outcome.changed = next(iter(changed), "")
     if not _has_new_arguments(attempt, earlier):
         return
-    if changes.has_trained(registry, attempt, found, changed):
+    if training_signs.has_trained(registry, attempt, found, changed):
         job = None if start.token or not is_done else jobs.read_job(registry, sig)
         if job and not have_completed(earlier, None):
             why = "its job had other excluded arguments, so the XP is not COMPLETED yet"
@@ -124,17 +117,11 @@ def _take_for_an_evaluation(
     registry: Registry, attempt: Attempt, found: changes.Found, is_done: bool
 ) -> None:
     """Give the rows and files of a run that trained nothing the standing of an evaluation's."""
-    from dora_like.readers.copier import note_rewritten
-
-    sig = attempt.sig
     if not attempt.start.forced:
-        changes.note_made_by_evaluations(registry, sig, found)
-    if found.journal:
-        spare = spares.path_of(registry, sig, found.journal)
-        if rows := changes.make_rows_an_evaluations(registry, attempt, found, spare):
-            note_rewritten(registry, sig, rows)
-        if not is_done:
-            changes.withdraw_rows(registry, attempt)
+        changes.note_made_by_evaluations(registry, attempt.sig, found)
+    training_signs.mark_as_an_evaluation(registry, attempt)
+    if not is_done:
+        training_signs.withdraw_rows(registry, attempt)
 
 
 def _has_new_arguments(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-from dora_like import env, readers
+from dora_like import env
 from dora_like.attempt import claim, verdict
 from dora_like.attempt.program import (
     CommandFailed,
@@ -72,7 +72,7 @@ def run(
             supervisor.tell(attempt=attempt.folder, rank=spec.rank, dora=registry.dora.to_json())
         try:
             reads_here = spec.rank == 0 and not supervisor
-            with readers.following(registry, attempt) if reads_here else nullcontext():
+            with claim.readers().following(registry, attempt) if reads_here else nullcontext():
                 return run_rank(registry, attempt, spec.rank, program, supervisor)
         finally:
             if os.getpid() == pid and not supervisor:

@@ -6,7 +6,8 @@ import signal
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
-from dora_like import console, readers
+from dora_like import console
+from dora_like.attempt import claim
 from dora_like.attempt.foreground import finish_rank, record_report
 from dora_like.attempt.supervisor import Supervisor
 from dora_like.conf import DoraConfig
@@ -35,7 +36,9 @@ class RunSupervisor(Supervisor):
             self.attempt, self.rank = Attempt.read(news["attempt"]), news["rank"]
             self._registry = Registry(DoraConfig().update(news["dora"]))
             if self.rank == 0:
-                self._following.enter_context(readers.following(self._registry, self.attempt))
+                self._following.enter_context(
+                    claim.readers().following(self._registry, self.attempt)
+                )
 
     def on_signal(self, number: int) -> None:
         has_it = self._witness.also_got(number) and self._shares_our_group()

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dora_like import console
 from dora_like.cli import options
 from dora_like.errors import UsageError
+from dora_like.history.reader import History
 from dora_like.programs.project import Project
-from dora_like.registry.history import History
 from dora_like.registry.runs import EarlierRuns, number_of, starts_in
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report.details import describe, details

@@ -15,10 +15,10 @@ from rich.text import Text
 from dora_like.console import printable
 from dora_like.dashboard.overview import RED, duration, state_text
 from dora_like.errors import XPError
+from dora_like.history.reader import History
 from dora_like.registry import disk
 from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.causes import Cause
-from dora_like.registry.history import History
 from dora_like.registry.states import State
 from dora_like.report import curves, formats, plot
 from dora_like.report.details import describe, details

@@ -13,8 +13,8 @@ from functools import partial
 from dora_like.backends.protocol import Backend, Unreachable
 from dora_like.dashboard.progress import Standing, standing_of
 from dora_like.errors import XPError
+from dora_like.history.reader import History
 from dora_like.registry import grids, records
-from dora_like.registry.history import History
 from dora_like.registry.states import LIVE, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.report import entries

@@ -8,15 +8,16 @@ from dora_like.early_stop.rungs import Bracket, StopRule
 from dora_like.errors import did_you_mean
 from dora_like.grid.listing import GridListing
 from dora_like.grid.roster import GridPart
+from dora_like.history.summary import Summary
 from dora_like.registry import grids
-from dora_like.registry.rows import Summary
 
 
 def checked_call(
     listing: GridListing, metric: str, mode: str | None, grace: int, factor: int, count: str
 ) -> StopRule:
     """Each call starts a new comparison, so it returns a new object even for an equal rule."""
-    return StopRule(metric, required_direction(metric, mode), grace, factor, count)
+    mode, is_auto = required_direction(metric, mode), count == "auto"
+    return StopRule(metric, mode, grace, factor, "rows" if is_auto else count, is_auto)
 
 
 def part_of(listing: GridListing) -> GridPart:

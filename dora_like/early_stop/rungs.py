@@ -17,13 +17,17 @@ class BadRule(XPError, ValueError):
 
 @dataclass(frozen=True)
 class StopRule:
-    """Rungs are at `grace`, `grace * factor`, `grace * factor ** 2`... rows, or steps."""
+    """Rungs are at `grace`, `grace * factor`, `grace * factor ** 2`... of the metric.
+
+    They count its values, unless the metric has steps and `count` or `prefers_steps` asks for those.
+    """
 
     metric: str
     mode: str = "min"
     grace: int = 1
     factor: int = 3
     count: str = "rows"
+    prefers_steps: bool = False  # It is not a value of `count`, since older jobs would refuse that.
 
     def __post_init__(self) -> None:
         for key, wanted, fine in (
@@ -31,7 +35,7 @@ class StopRule:
             ("mode", "'min' or 'max'", self.mode in ("min", "max")),
             ("grace", "a whole number, at least 1", type(self.grace) is int and self.grace >= 1),
             ("factor", "a whole number, at least 2", type(self.factor) is int and self.factor >= 2),
-            ("count", "'rows' or 'steps'", self.count in ("rows", "steps")),
+            ("count", "'auto', 'rows' or 'steps'", self.count in ("rows", "steps")),
         ):
             if not fine:
                 raise BadRule(f"early_stop_: {key}={getattr(self, key)!r} must be {wanted}.")
@@ -40,10 +44,10 @@ class StopRule:
         unit = " steps" if self.count == "steps" else ""
         return f"({self.mode} {self.metric}, grace {self.grace}{unit}, factor {self.factor})"
 
-    def rungs(self, rows: int, step: float | None = None) -> list[int]:
-        """Those that an XP has reached with this many rows, and at this step if it has one."""
+    def rungs(self, point: float) -> list[int]:
+        """Return those that an XP has reached at this step, or with this many values."""
         found, rung = [], self.grace
-        while rung <= (step if self.count == "steps" and step is not None else rows):
+        while rung <= point:
             found.append(rung)
             rung *= self.factor
         return found
@@ -99,22 +103,10 @@ def brackets_of(registry: Registry, sig: str) -> tuple[list[Bracket], bool]:
 
 
 def read_rungs(registry: Registry, sig: str) -> dict[str, dict[str, Any]]:
-    """By rule and rung: `value` and its `row`, and once decided, `verdict` and `token`."""
+    """By rule and rung: `value`, the point `at` which it was taken, `verdict` and `token`."""
     rungs = files.read_if_sound(_Rungs, registry.own_file(sig, "rungs.json"))
     return rungs.rules if rungs else {}
 
 
 def write_rungs(registry: Registry, sig: str, rules: Mapping[str, Any]) -> None:
     files.write_record(registry.own_file(sig, "rungs.json"), {"rules": rules})
-
-
-def forget_after(xp_folder: files.PathLike, rows: int) -> None:
-    """For a history that goes on from this many rows, and so replaces those after."""
-    path = f"{xp_folder}/.xp/rungs.json"
-    if stored := files.read_if_sound(_Rungs, path):
-        rules = {
-            rule: {rung: one for rung, one in by_rung.items() if one.get("row", int(rung)) <= rows}
-            for rule, by_rung in stored.rules.items()
-        }
-        if rules != stored.rules:
-            files.write_record(path, {"rules": rules})

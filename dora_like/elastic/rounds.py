@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from dora_like import readers
 from dora_like.attempt import claim, foreground, verdict
 from dora_like.attempt.program import report_of_status
 from dora_like.elastic.run_spec import RunSpec
@@ -57,7 +56,7 @@ class Rounds:
         if not self._outcome:
             self.attempt.amend(start)
             return self.attempt
-        readers.copy_the_rest(self._registry, self.attempt, completed=False)
+        claim.readers().copy_the_rest(self._registry, self.attempt, completed=False)
         start.started, start.log = time.time(), foreground.new_log(self._registry, self._run.sig)
         number = attempt_numbers(self._registry, self._run.sig)[-1] + 1
         following = create_attempt(self._registry, self._run.sig, number, start)
@@ -69,7 +68,11 @@ class Rounds:
         return following
 
     def reading_metrics(self) -> AbstractContextManager[None]:
-        return readers.following(self._registry, self.attempt) if self.attempt else nullcontext()
+        return (
+            claim.readers().following(self._registry, self.attempt)
+            if self.attempt
+            else nullcontext()
+        )
 
     def decide(
         self,

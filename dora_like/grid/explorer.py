@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dora_like.errors import XPError, did_you_mean
+from dora_like.history.summary import Summary
 from dora_like.programs.project import Project
 from dora_like.registry.grids import check_name
-from dora_like.registry.rows import Summary
 from dora_like.report import table
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Explorer:
         return []
 
     def process_history(self, history: list[dict[str, Any]]) -> dict[str, Any]:
-        return {"epoch": len(history), **Summary().plus(history).merged}
+        return {"epoch": len(history), **Summary.of(history).merged}
 
     def process_sheep(self, sheep: "Sheep", history: list[dict[str, Any]]) -> dict[str, Any]:
         return self.process_history(history)

@@ -125,7 +125,7 @@ class Launcher:
         mode: str | None = None,
         grace: int = 1,
         factor: int = 3,
-        count: str = "rows",
+        count: str = "auto",
     ) -> "Launcher":
         return self._copy().early_stop_(metric, mode, grace, factor, count)
 
@@ -135,7 +135,7 @@ class Launcher:
         mode: str | None = None,
         grace: int = 1,
         factor: int = 3,
-        count: str = "rows",
+        count: str = "auto",
     ) -> "Launcher":
         """Compare the XPs listed from here on, and stop the worse ones. None ends that."""
         if metric is None:

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from dora_like import console, env
+from dora_like import console, env, hooks
 from dora_like.conf import DoraConfig, SlurmConfig, SubmitRules
 from dora_like.errors import UsageError, XPError
 from dora_like.grid import patterns
@@ -140,6 +140,8 @@ def run(
             running = [sig for sig in seen.dropped if seen.observed[sig].is_under_way]
             _show(replace(seen, dropped=running), view(), args)
         raise
+    if not args.cancel:
+        _read_metrics_again(main, roster, seen.flock)
     if args.monitor and not args.cancel:
         seen = _follow(Monitor(shepherd, roster, seen), name, view(), args)
     else:
@@ -171,6 +173,19 @@ def _read(
     for part in () if opens_a_row(args) else roster.parts:
         part.warn()
     return roster
+
+
+def _read_metrics_again(main: DecoratedMain, roster: GridRoster, flock: list[Sheep]) -> None:
+    """Let a corrected setting `metrics` reach the XPs that have ended."""
+    ended = {sheep.xp.sig for sheep in flock if sheep.attempts and not sheep.is_under_way}
+    settings = {
+        one.xp.sig: setting
+        for one in roster.wanted
+        if one.xp.sig in ended
+        and (setting := one.entry.settings["metrics"] if one.entry else main.dora.metrics)
+    }
+    if settings:
+        hooks.load("readers", "after submitting").update_ended(main.registry, settings)
 
 
 def _check_typed(roster: GridRoster, typed: dict[str, Any]) -> None:

@@ -13,12 +13,14 @@ from dora_like import console, hooks
 from dora_like.errors import XPError, did_you_mean
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.patterns import checked_index
+from dora_like.history.reader import History
+from dora_like.history.rows import Row
+from dora_like.history.summary import Summary
 from dora_like.identity.lookup import Lookup
 from dora_like.identity.names import names_of
 from dora_like.process.tracebacks import one_line, show_error
 from dora_like.registry import files
-from dora_like.registry.history import History
-from dora_like.registry.rows import Row, Summary, flatten
+from dora_like.registry.records import flatten
 from dora_like.registry.runs import Spent
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -142,7 +144,7 @@ class View:
             self._cut = [rows[:count] for rows in histories]
             kept = [[at for at in self._reader(s).steps[:count] if at is not None] for s in flock]
         return [
-            replace(Summary().plus(rows), step=max(places, default=None))
+            replace(Summary.of(rows), step=max(places, default=None))
             for rows, places in zip(self._cut, kept, strict=True)
         ]
 

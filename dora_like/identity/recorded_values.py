@@ -9,6 +9,7 @@ from typing import Any
 from dora_like import console, env, hooks
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.history import link
 from dora_like.identity import comparison, messages
 from dora_like.identity.comparison import Difference, Request, Setting
 from dora_like.identity.schema import Description, Schema
@@ -21,11 +22,9 @@ from dora_like.identity.unrecorded import read_group_choices, read_hydra_config
 from dora_like.process.ranks import rank
 from dora_like.registry import files, records
 from dora_like.registry.attempts import own_attempt, read_attempts
-from dora_like.registry.records import Declarations
-from dora_like.registry.rows import flatten
+from dora_like.registry.records import Declarations, flatten
 from dora_like.registry.store import Registry
 from dora_like.registry.work import has_work
-from dora_like.runtime import link
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP, Origin, read_xp
 
 

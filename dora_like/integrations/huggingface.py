@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from dora_like.history.roles import refuse_if_evaluating
 from dora_like.integrations import _check_world_size, _claim
 from dora_like.registry import files
-from dora_like.runtime.evaluation import refuse_if_evaluating
 from dora_like.runtime.xp import get_xp, is_xp
 
 __all__ = ["XPCallback"]

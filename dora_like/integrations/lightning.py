@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from dora_like import distrib
+from dora_like.history.roles import refuse_if_evaluating
+from dora_like.history.rows import nested
 from dora_like.integrations import _check_world_size, _claim
 from dora_like.registry import disk, files
-from dora_like.registry.steps import nested
-from dora_like.runtime.evaluation import refuse_if_evaluating
 from dora_like.runtime.xp import get_xp, is_xp
 
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:

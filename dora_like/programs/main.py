@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from dora_like import console, env
+from dora_like.attempt import inheritance
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.identity.lookup import Drift, Lookup
@@ -22,10 +23,10 @@ from dora_like.identity.sources import Sources
 from dora_like.process.ranks import rank
 from dora_like.programs import wandb_run
 from dora_like.programs.location import configured_dir
-from dora_like.registry import disk, files, records, work
+from dora_like.registry import disk, files, records
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.runtime import evaluation, stop
-from dora_like.runtime.xp import COMMAND, EXTENDS, XP
+from dora_like.runtime.xp import COMMAND, EXTENDS, XP, watch_for_a_resume
 
 
 class DecoratedMain:
@@ -246,6 +247,7 @@ class DecoratedMain:
             try:
                 with self._recorded.starting(xp) if xp.has_program_cfg else nullcontext():
                     self._inherit(xp)
+                    watch_for_a_resume(xp)
                     with wandb_run.joined(xp), evaluation.guarding(self.registry, xp.sig):
                         return self.schema.call(self.main, xp, xp.values)
             finally:
@@ -258,9 +260,9 @@ class DecoratedMain:
     def _inherit(self, xp: XP) -> None:
         parent = dict(xp.delta).get(EXTENDS)
         if parent and rank() == 0:
-            work.inherit(self.registry, xp.sig, parent)
+            inheritance.inherit(self.registry, xp.sig, parent)
         elif parent:
-            work.await_inheritance(self.registry, xp.sig)
+            inheritance.await_inheritance(self.registry, xp.sig)
 
     def store_declarations(self) -> None:
         """Let queries that import nothing know the settings `added` and `renamed`."""

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from dora_like import console
+from dora_like.history import link
+from dora_like.history.rows import Row
 from dora_like.identity.names import name_of
 from dora_like.identity.secrets import Secrets, long_texts_in, named_words
 from dora_like.identity.signature import digest
 from dora_like.registry import records
 from dora_like.registry.attempts import read_attempts
-from dora_like.registry.rows import Row, flatten
+from dora_like.registry.records import flatten
 from dora_like.registry.store import Registry
-from dora_like.runtime import link
 from dora_like.runtime.xp import COMMAND, XP
 
 
@@ -38,7 +39,7 @@ def joined(xp: XP) -> Iterator[None]:
     before = {key: os.environ[key] for key in variables if key in os.environ}
     ours: list[Any] = []
 
-    def log(_rows: int, row: Row, step: float | None) -> None:
+    def log(row: Row, step: float | None, _others_changed: bool) -> None:
         try:
             import wandb
 

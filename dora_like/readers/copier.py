@@ -1,8 +1,4 @@
-"""Copying the points of a program's files to its history, each of them once.
-
-How far each file was read is stored after the rows are. So a kill leaves at most some rows too
-many, which the next copier cuts off and reads again.
-"""
+"""Copying the points of a program's files to a log of its attempt, each of them once."""
 
 import json
 import os
@@ -10,85 +6,47 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import count, islice
 
 from dora_like import console
+from dora_like.errors import XPError
+from dora_like.history import log
+from dora_like.history.fold import EVALUATION
+from dora_like.history.reader import History
+from dora_like.history.rows import encode_line, nested
+from dora_like.history.writer import Line, LogWriter
 from dora_like.process.tracebacks import one_line
-from dora_like.readers import sources
+from dora_like.readers import sources, state
 from dora_like.readers.formats import Point, Reading
 from dora_like.readers.naming import Metric, metric_for
 from dora_like.readers.sources import Source
-from dora_like.registry import disk, files, journal, pushes, steps
+from dora_like.readers.state import Cursor, ReadSoFar
+from dora_like.registry import disk
 from dora_like.registry.attempts import Attempt
-from dora_like.registry.changes import EVALUATION
-from dora_like.registry.history import History, spare_name
-from dora_like.registry.rows import encode_line
+from dora_like.registry.history_files import writer_of
 from dora_like.registry.store import Registry
-from dora_like.runtime.evaluation import trainings_metrics
 
 _BATCH = 2000  # Points that are held in memory.
 _CHECKED_BYTES = 256
 _SEARCH_SHARE = 0.005  # Of the time, that may go to searching a large folder.
 
 
-@dataclass
-class Cursor:
-    """A stream is what one attempt wrote to one version of a file. A newer one has a higher
-    number, and its first value of a metric replaces the older ones from that step on."""
-
-    stream: int = 0
-    attempt: str = ""
-    offset: int = 0
-    check: int = 0  # Of the bytes at the file's start, and of those before `offset`.
-    header: list[str] = field(default_factory=list)
-    # What was copied, to be known again in a file that is written anew.
-    points: int = 0
-    first: int = 0
-    last: int = 0
-    digest: int = 0
-    replaces_all: bool = False  # It began again from its first point.
-
-
-@dataclass
-class Progress:
-    size: int = 0  # Of the journal.
-    rows: int = 0
-    streams: int = 0
-    cursors: dict[str, Cursor] = field(default_factory=dict)
-    metrics: dict[str, list[Metric]] = field(default_factory=dict)  # By tag.
-    problems: list[str] = field(default_factory=list)
-
-
-def _progress_path(registry: Registry, sig: str) -> str:
-    """Beside the files that it describes, so that an XP that extends this one gets it too."""
-    return f"{registry.folder(sig)}/.read.json"
-
-
-def problems(registry: Registry, sig: str) -> list[str]:
-    return (files.read_if_sound(Progress, _progress_path(registry, sig)) or Progress()).problems
-
-
-def note_rewritten(registry: Registry, sig: str, rows: int) -> None:
-    """Record that other code has written the copied rows anew, so that none is cut off."""
-    path, copied = _progress_path(registry, sig), _copied_path(registry, sig)
-    if (stored := files.read_if_sound(Progress, path)) and disk.exists(copied):
-        stored.size, stored.rows = disk.status(copied).st_size, rows
-        files.write_record(path, asdict(stored))
-
-
-def _copied_path(registry: Registry, sig: str) -> str:
-    return History(f"{registry.folder(sig)}/{registry.dora.history}").copied
-
-
 class Copier:
-    def __init__(self, registry: Registry, attempt: Attempt) -> None:
-        self._registry, self._attempt = registry, attempt
-        self._id, self._folder = f"{attempt.sig}/{attempt.number}", registry.folder(attempt.sig)
-        self._journal = _copied_path(registry, attempt.sig)
-        self._path = _progress_path(registry, attempt.sig)
-        self._progress, self._is_loaded = Progress(), False
-        self._sources: list[Source] = []
+    """It finds the attempt's files itself, unless it is given some to read `again`."""
+
+    def __init__(
+        self, registry: Registry, attempt: Attempt, again: list[Source] | None = None
+    ) -> None:
+        self._registry, self._attempt, self._is_again = registry, attempt, again is not None
+        self._id = f"{attempt.sig}/{attempt.number}"
+        self._history = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}")
+        self._log: LogWriter | None = None
+        self._state, self._is_loaded = ReadSoFar(), False
+        self._owed: list[Line] = []  # Lines that go before the next that are written.
+        self._changed_tags: set[str] = set()
+        self._sources = again or []
+        self._newest: dict[tuple[str, str], Source] = {}  # In each folder, of each kind.
         self._next_search = 0.0
         self._stamps: dict[str, tuple[object, int]] = {}  # With how many looks have seen that one.
         self._found_short: set[str] = set()
@@ -96,60 +54,55 @@ class Copier:
 
     def look(self, ended: bool = False, completed: bool = False) -> None:
         """Copy what is new. It raises nothing, since metrics must not fail a job."""
-        for source in self._guarded_search():
+        self._search()
+        for source in self._sources:
             try:
-                self._load()
+                if not self._is_loaded:
+                    (self._state, drops), self._is_loaded = state.load(self._history), True
+                    self._owed = [*drops]
                 self._copy(source, ended, completed)
             except FileNotFoundError:
-                self._is_loaded = False
+                self._is_loaded, self._log = False, None
             except Exception as error:
                 self._is_loaded = False
                 self._stamps.pop(source.key, None)
                 self._complain(source.key, one_line(error).rstrip("."))
-        if completed and self._registry.dora.metrics and not self._guarded_rows():
-            self._complain(f"metrics={self._registry.dora.metrics!r}", "it gave no number")
+        setting = None if self._is_again else self._registry.dora.metrics
+        if completed and setting and not self._history.summary().rows:
+            self._complain(f"metrics={setting!r}", "it gave no number")
 
-    def _guarded_search(self) -> list[Source]:
-        if (began := time.monotonic()) >= self._next_search:
+    def _search(self) -> None:
+        if not self._is_again and (began := time.monotonic()) >= self._next_search:
             with suppress(Exception):
                 self._sources = sources.find(self._registry, self._attempt)
             self._next_search = began + min((time.monotonic() - began) / _SEARCH_SHARE, 60)
-        return self._sources
-
-    def _guarded_rows(self) -> int:
-        with suppress(Exception):
-            self._load()
-        return self._progress.rows
-
-    def _load(self) -> None:
-        if self._is_loaded:
-            return
-        stored = files.read_if_sound(Progress, self._path)
-        self._progress = stored or Progress()
-        if disk.exists(self._journal) and self._size() > self._progress.size:
-            if stored:
-                os.truncate(self._journal, stored.size)
-            else:  # Everything is read again. Some of it may no longer be in any other file.
-                os.rename(self._journal, spare_name(self._journal, "dropped"))
-        elif not disk.exists(self._journal):
-            self._progress = Progress(problems=self._progress.problems)
-        self._is_loaded = True
-
-    def _size(self) -> int:
-        return disk.status(self._journal).st_size
+        self._newest = {(one.folder, one.kind): one for one in self._sources}
 
     def _complain(self, what: str, problem: str) -> None:
-        text, known = f"{what}: {problem}.", self._progress.problems
-        if text not in known and text not in self._said:
-            self._said.add(text)
+        text = f"{what}: {problem}."
+        if text not in self._said and text not in (known := state.problems(self._history)):
             console.say(f"xp: metrics from {text}")
-            known.append(text)
-            with suppress(files.CannotWrite):  # The rest of the progress may be ahead of the rows.
-                stored = files.read_if_sound(Progress, self._path) or Progress()
-                files.write_record(self._path, {**asdict(stored), "problems": known})
+            with suppress(XPError, OSError):
+                self._append([log.Note({"problems": [*known, text]}, lasts=True)])
+        self._said.add(text)
+
+    def _append(self, lines: list[Line]) -> None:
+        writer = writer_of(self._attempt.folder)
+        self._log = self._log or (
+            None if self._is_again else LogWriter.of(self._history, writer, True)
+        )
+        if not self._log:
+            self._log = LogWriter.begin(self._history, writer, is_read=True)
+            setting = {} if self._is_again else {"setting": self._registry.dora.metrics}
+            self._owed[:0] = [log.Note(setting, lasts=True)]
+            self._owed[:0] = [] if self._attempt.has_trained else [log.Role(evaluates=True)]
+        lines, self._owed = [*self._owed, *lines], []
+        changes_rows = any(not isinstance(line, str | log.Note) for line in lines)
+        is_resumed = self._log.log.name.number > 1 and bool(self._changed_tags)
+        self._log.append(lines, may_hide=changes_rows or is_resumed)
 
     def _copy(self, source: Source, ended: bool, completed: bool) -> None:
-        metrics = (one for known in self._progress.metrics.values() for one in known)
+        metrics = (one for known in self._state.metrics.values() for one in known)
         if source.kind == sources.TRAINER and any(one.kind == sources.EVENTS for one in metrics):
             return  # They hold the same values, under other names.
         with open(disk.open_fresh(source.path), "rb") as file:
@@ -159,12 +112,14 @@ class Copier:
             self._stamps[source.key] = now, (looks := looks + 1 if stamp == now else 1)
             if looks > 2 and not ended:
                 return
-            cursor = self._progress.cursors.setdefault(source.key, Cursor())
+            cursor = self._state.cursors.setdefault(source.key, Cursor())
 
             def complain(problem: str) -> None:
                 self._complain(source.key, problem)
 
-            reading = Reading(file, list(cursor.header), complain, looks > 1, ended, completed)
+            # A file that a newer one has followed must be copied whole before that one is.
+            is_quiet = looks > 1 or source != self._newest[source.folder, source.kind]
+            reading = Reading(file, list(cursor.header), complain, is_quiet, ended, completed)
             if cursor.offset and _check(reading, cursor.offset) == cursor.check:
                 file.seek(cursor.offset)
                 points: Iterator[Point] | None = source.format(reading)
@@ -197,25 +152,36 @@ class Copier:
         return source.format(reading)
 
     def _commit(self, source: Source, cursor: Cursor, reading: Reading, batch: list[Point]) -> None:
-        progress, start = self._progress, 0
+        """The rows and the note that covers them go out in one write."""
+        so_far, start, lines = self._state, 0, list[Line]()
         for stop in [n for n, point in enumerate(batch) if n and point.restarts] + [len(batch)]:
             some, start = batch[start:stop], stop
             if some[0].restarts or (cursor.attempt != self._id and any(p.values for p in some)):
-                progress.streams += 1
+                so_far.streams += 1
                 cursor.replaces_all &= not cursor.stream
-                cursor.stream, cursor.attempt = progress.streams, self._id
-            self._append(self._rows_of(source, cursor, some))
-        if batch[-1].end != cursor.offset or any(point.values for point in batch):
-            cursor.offset, cursor.header = batch[-1].end, list(reading.header)
-            cursor.check = _check(reading, cursor.offset)
-            if progress.rows:
-                files.write_record(self._path, asdict(progress))
+                cursor.stream, cursor.attempt = so_far.streams, self._id
+            lines += self._lines_of(source, cursor, some)
+        # The next attempt must not join its first line to a torn one that this has passed over.
+        passes_its_end = reading.has_ended and so_far.streams and cursor.offset != batch[-1].end
+        cursor.offset, cursor.header = batch[-1].end, list(reading.header)
+        cursor.check = _check(reading, cursor.offset)
+        if lines or passes_its_end or any(point.values for point in batch):
+            metrics = {tag: so_far.metrics[tag] for tag in self._changed_tags}
+            note = state.as_note(ReadSoFar(so_far.streams, {source.key: cursor}, metrics))
+            self._append([*lines, note])
+            self._changed_tags.clear()
 
-    def _rows_of(self, source: Source, cursor: Cursor, points: list[Point]) -> list[str]:
-        """It also makes way for them in the journal."""
-        cutoffs: dict[str, float] = {}
+    def _lines_of(self, source: Source, cursor: Cursor, points: list[Point]) -> list[Line]:
+        """Return the rows of one stream, after the lines that make way for them."""
+        way = _Way()
+        if points[0].restarts and points[0].step is not None:
+            metrics = (one for known in self._state.metrics.values() for one in known)
+            ours = (
+                one for one in metrics if (one.folder, one.kind) == (source.folder, source.kind)
+            )
+            way.hides = {one.key: points[0].step for one in ours}
         chosen: dict[str, Metric | None] = {}
-        lines = []
+        rows: list[Line] = []
         for point in (point for point in points if point.values):
             last = cursor.last
             _count(cursor, point)
@@ -224,72 +190,65 @@ class Copier:
             row = {}
             for tag, value in point.values.items():
                 if tag not in chosen:
-                    chosen[tag] = self._take_over(source, cursor, tag, point.step, cutoffs)
+                    chosen[tag] = self._take_over(source, cursor, tag, point.step, way)
                 if metric := chosen[tag]:
-                    row[metric.name] = value
-                    metric.note(point.step)
-            lines += [encode_line(steps.nested(row), point.step)] if row else []
-        if cutoffs and self._progress.rows:
-            self._progress.rows -= steps.set_aside(self._folder, self._journal, cutoffs)
-            self._note_rewrite()
-        return lines
+                    row[metric.key] = value
+            cursor.reached = point.step
+            rows += [encode_line(nested(row), point.step)] if row else []
+        controls: list[Line] = [log.Names(way.names)] if way.names else []
+        controls += [log.Begin("loaded", hides=way.hides)] if way.hides or way.begins else []
+        return [*controls, *rows]
 
     def _take_over(
-        self,
-        source: Source,
-        cursor: Cursor,
-        tag: str,
-        step: float | None,
-        cutoffs: dict[str, float],
+        self, source: Source, cursor: Cursor, tag: str, step: float | None, way: "_Way"
     ) -> Metric | None:
-        """The metric of this tag, unless a newer stream or another kind of file reports it."""
-        new = Metric(self._name(tag), source.folder, source.kind, self._id)
-        known = self._progress.metrics.setdefault(new.tag, [])
+        """Return the metric of this tag, unless a newer stream or another kind of file reports it."""
+        new = Metric(self._name(tag), source.folder, source.kind, self._id, source.key)
+        known = self._state.metrics.setdefault(new.tag, [])
         before = [one.name for one in known]
         metric = metric_for(new, known)
-        names = {old: one.name for old, one in zip(before, known, strict=False) if old != one.name}
-        if names and self._progress.rows:
-            steps.rename(self._journal, names)
-            self._note_rewrite(renamed=True)
-        if metric is None or metric.stream > cursor.stream:
+        if metric is new:
+            keys = {one.key for one in known}
+            new.key = next(k for n in count() if (k := new.name + "#" * n) not in keys)
+            new.is_trainings = self._attempt.has_trained
+            names = zip([*before, new.key], known, strict=True)
+            way.names |= {one.key: one.name for old, one in names if old != one.name}
+        if metric is None or metric.stream == cursor.stream:
+            return metric
+        is_rival = metric.attempt == self._id and metric.source != source.key
+        if metric.stream > cursor.stream:
+            if is_rival:
+                self._complain(
+                    source.key, f"its values are passed over, as {metric.source} has them too"
+                )
             return None
-        if metric.stream and metric.stream < cursor.stream and not self._attempt.start.evaluates:
-            if cursor.replaces_all:
-                cutoffs[metric.name], metric.reached = steps.EVERY_STEP, None
-            elif step is not None and metric.has_passed(step):
-                cutoffs[metric.name], metric.reached = step, step
-        metric.stream, metric.folder, metric.attempt = cursor.stream, source.folder, self._id
+        if metric.stream and cursor.replaces_all:
+            way.hides[metric.key] = None
+        elif metric.stream and metric.attempt == self._id:
+            way.begins = True
+            reached = self._state.cursors.get(metric.source, Cursor()).reached
+            is_over = step is not None and reached is not None and step < reached
+            if is_rival and is_over and not way.hides:
+                self._complain(source.key, f"its values replace those of {metric.source}")
+        metric.stream, metric.attempt = cursor.stream, self._id
+        metric.folder, metric.source = source.folder, source.key
+        self._changed_tags.add(new.tag)
         return metric
 
     def _name(self, tag: str) -> str:
-        """An evaluation's value never takes the place of the training's."""
+        """An evaluation's value must not change the name of the training's metric."""
         name = tag.strip("/").replace("/", ".")
-        if not self._attempt.start.evaluates:
-            return name
-        taken = trainings_metrics(self._attempt.folder, self._folder)
-        names = {name, *(one.name for one in self._progress.metrics.get(name, ()))}
-        return name if taken.isdisjoint(names) else f"{EVALUATION}.{name}"
+        is_taken = any(one.is_trainings for one in self._state.metrics.get(name, ()))
+        return f"{EVALUATION}.{name}" if is_taken and not self._attempt.has_trained else name
 
-    def _note_rewrite(self, renamed: bool = False) -> None:
-        """The stored cursors stay as they are, since the batch's rows are still to be written."""
-        stored, now = files.read_if_sound(Progress, self._path) or Progress(), self._progress
-        stored.size, stored.rows = self._size(), now.rows
-        now.size = stored.size
-        for tag, known in stored.metrics.items() if renamed else ():
-            for one, current in zip(known, now.metrics[tag], strict=False):
-                one.label = current.label
-        files.write_record(self._path, asdict(stored))
 
-    def _append(self, lines: list[str]) -> None:
-        if not lines:
-            return
-        pushes.note(self._attempt.folder, self._progress.rows)
-        if self._progress.rows:
-            journal.append(self._journal, lines)
-        else:
-            journal.replace(self._journal, lines)
-        self._progress.rows += len(lines)
-        self._progress.size = self._size()
+@dataclass
+class _Way:
+    """What must be said in the log before some rows."""
+
+    begins: bool = False  # They follow older values of their metric in the same log.
+    hides: dict[str, float | None] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
 
 
 def _count(cursor: Cursor, point: Point) -> None:

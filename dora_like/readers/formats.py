@@ -10,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
-from dora_like.registry.rows import flatten
+from dora_like.backends.protocol import RESTART
+from dora_like.registry.records import flatten
 
 _STEP_NAMES = ("step", "global_step", "iteration", "iter")
 _LONGEST_LINE = 1 << 20
@@ -26,7 +27,7 @@ class Point(NamedTuple):
     end: int  # Where the next begins in the file.
     step: float | None
     values: dict[str, float]
-    restarts: bool = False  # The program says that it begins again.
+    restarts: bool = False  # The program begins again here. With a step, it does so from there.
 
 
 @dataclass
@@ -161,7 +162,7 @@ def output(reading: Reading, pattern: re.Pattern[str]) -> Iterator[Point]:
         numbers = {name: _number(text.rstrip(",;")) for name, text in texts.items()}
         for name in (name for name, number in numbers.items() if number is None):
             reading.complain(f"the group {name} matches text that is not a number")
-        yield _point(end, numbers)
+        yield _point(end, numbers)._replace(restarts=line.startswith(RESTART))
 
 
 def _lines(reading: Reading) -> Iterator[tuple[int, str]]:

@@ -1,6 +1,6 @@
 """A metric's name: its tag, and its folder too where two folders have the same tag.
 
-A new attempt often logs in a new folder, such as version_1 or one named for the time. That one
+A new attempt often logs in a new folder, such as version_1, PPO_2 or one named for the time. That one
 goes on from the old one. Two folders that one attempt writes are different things.
 """
 
@@ -9,26 +9,26 @@ from dataclasses import dataclass, field
 
 _OF_ONE_START = re.compile(r"^version_\d+$|(\d\D*){5}")  # Five digits are a time or a job's id.
 _OF_HPARAMS = re.compile(r"\d{10}\.\d+$")  # The folder that `add_hparams` makes.
+_NUMBERED = re.compile(r"(.*?[^\W\d_])[-_]?(\d*)")
+# Folders with these names are numbered by what they hold, and not by the start that wrote them.
+_KINDS_OF_WORK = re.compile(
+    r"(fold|cv|seed|split|task|rank|worker|stage|phase|round|trial|member|model|client|agent|layer"
+    r"|level|part|shard|dataset|env|rep|repeat|replica|gpu|node)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass
 class Metric:
     tag: str
-    folder: str
+    folder: str  # If a pattern matches several tables, the file's name counts as a folder too.
     kind: str
     attempt: str  # The last that reported it.
+    source: str = ""  # The file that did.
+    key: str = ""  # Its name in the logs, which stays the same when `name` changes.
     label: list[str] = field(default_factory=list)  # The parts of `folder` that are in its name.
     stream: int = 0  # The newest that reported it: see `Cursor`.
-    reached: float | None = None  # Its last step.
-    goes_back: bool = False  # Its step counts within an epoch, say, so cannot tell what is old.
-
-    def note(self, step: float | None) -> None:
-        if step is not None:
-            self.goes_back |= self.reached is not None and step < self.reached
-            self.reached = step
-
-    def has_passed(self, step: float) -> bool:
-        return self.reached is not None and self.reached >= step and not self.goes_back
+    is_trainings: bool = True
 
     @property
     def name(self) -> str:
@@ -36,17 +36,17 @@ class Metric:
 
 
 def metric_for(new: Metric, known: list[Metric]) -> Metric | None:
-    """One of `known`, the metrics with this tag, which it may add to and relabel. None if another
-    kind of file has the tag already, as when a program has two loggers."""
+    """Return one of `known`, the metrics with this tag, which it may add to and relabel.
+
+    Return None if another kind of file has the tag already, as when a program has two loggers.
+    """
     if any(one.kind != new.kind for one in known):
         return None
     parts = new.folder.split("/")
-    same = [one for one in known if one.folder == new.folder] or [
+    same = [one for one in known if one.folder == new.folder or one.source == new.source] or [
         one
         for one in known
-        if one.attempt != new.attempt
-        and _lasting(one) == _lasting(new)
-        and {*one.label} <= {*parts}
+        if one.attempt != new.attempt and {*one.label} <= {*parts} and _goes_on(one, new)
     ]
     if same:
         return same[0]
@@ -64,3 +64,19 @@ def metric_for(new: Metric, known: list[Metric]) -> Metric | None:
 
 def _lasting(metric: Metric) -> list[str]:
     return [part for part in metric.folder.split("/") if not _OF_ONE_START.search(part)]
+
+
+def _goes_on(old: Metric, new: Metric) -> bool:
+    """Return True if the two folders differ only in what a new start changes."""
+    before, now = _lasting(old), _lasting(new)
+    if not old.source and old.folder == new.source.rpartition("/")[0]:
+        return True  # Its file is not on record.
+    return len(before) == len(now) and all(map(_is_same_or_next, before, now))
+
+
+def _is_same_or_next(old: str, new: str) -> bool:
+    """Stable-Baselines3 starts again in PPO_2 after PPO_1, and YOLO in exp2 after exp."""
+    before, now = _NUMBERED.fullmatch(old), _NUMBERED.fullmatch(new)
+    if old == new or not (before and now) or before[1] != now[1] or _KINDS_OF_WORK.search(now[1]):
+        return old == new
+    return int(now[2] or 0) > int(before[2] or 0)

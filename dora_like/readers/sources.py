@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import partial
-from glob import glob
+from glob import glob, has_magic
 from typing import NamedTuple
 
 from dora_like.conf import check_metrics
@@ -41,7 +41,10 @@ def find(registry: Registry, attempt: Attempt) -> list[Source]:
         setting = setting.removeprefix("{folder}/")
         table = partial(formats.table, delimiter="\t" if setting.endswith(".tsv") else ",")
         names = glob(setting, root_dir=top, recursive=True)
-        return sources(names, NAMED, table if setting.endswith("sv") else formats.json_lines)
+        found = sources(names, NAMED, table if setting.endswith("sv") else formats.json_lines)
+        if not has_magic(os.path.basename(setting)):
+            return found
+        return [one._replace(folder=os.path.splitext(one.key)[0]) for one in found]
     names = list(_walk(top))
     newest = {}  # Each checkpoint holds the whole log so far.
     for one in sources(

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from dora_like.attempt.supervisor import Supervisor
 from dora_like.errors import XPError
+from dora_like.history.reader import History
 from dora_like.process import machine
 from dora_like.process.ranks import process_group
 from dora_like.process.signals import start_without_signals
@@ -24,7 +25,6 @@ from dora_like.recovery import stacks
 from dora_like.registry import disk, files
 from dora_like.registry.attempts import Attempt, Finding, Report
 from dora_like.registry.causes import Cause
-from dora_like.registry.history import History
 from dora_like.shepherd.diagnosis import after_nccl_timeout, read_log
 from dora_like.worker.job import LONGER, RunningJob
 

@@ -20,7 +20,7 @@ import msgspec
 from dora_like import env
 from dora_like.registry import disk, files
 from dora_like.registry.causes import ECHOES, Cause
-from dora_like.registry.history import History
+from dora_like.registry.history_files import HistoryFiles
 from dora_like.registry.store import Registry
 
 Delta = Sequence[tuple[str, Any]]
@@ -58,7 +58,6 @@ class Start:
     forced: bool = False
     machine: str = ""  # Outlasts a change of the host's name.
     registry: str = ""  # Where it writes. A copy of the registry keeps the original's path.
-    notes_pushes: bool = False  # The first release did not.
     slot: int | None = None  # Of a pack's job.
     asked: dict[str, float] = field(default_factory=dict)  # A rank's `memory_gb` and `cpus`.
     evaluates: bool = False  # Then it saves no checkpoint, and never completes the XP.
@@ -246,7 +245,7 @@ class Attempt:
         attempts = os.path.dirname(self.folder)
         if not disk.exists(f"{attempts}/{self.number + 1}"):
             xp_folder = os.path.dirname(os.path.dirname(attempts))
-            times.append(History(f"{xp_folder}/{registry.dora.history}").modified() or 0)
+            times.append(HistoryFiles(f"{xp_folder}/{registry.dora.history}").modified() or 0)
             times.append(disk.modified(f"{xp_folder}/checkpoints"))
         return max(times)
 

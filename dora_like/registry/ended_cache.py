@@ -10,7 +10,7 @@ from typing import Any
 
 from dora_like import __version__, console
 from dora_like.registry import disk, files, records
-from dora_like.registry.history import History
+from dora_like.registry.history_files import HistoryFiles
 from dora_like.registry.store import Registry
 
 NAME = "ended.json"
@@ -19,7 +19,7 @@ _CLOCK_TICK = 2  # Seconds. A file younger than this could change again and keep
 
 def stamps(registry: Registry, sigs: Sequence[str]) -> dict[str, int | None]:
     """Each changes whenever its XP's record, job, attempts or metrics do. None if unsure."""
-    history, settled = History(registry.dora.history), (time.time() - _CLOCK_TICK) * 1e9
+    history, settled = HistoryFiles(registry.dora.history), (time.time() - _CLOCK_TICK) * 1e9
 
     def stamp(sig: str) -> int | None:
         folder = registry.folder(sig)
@@ -28,8 +28,8 @@ def stamps(registry: Registry, sigs: Sequence[str]) -> dict[str, int | None]:
                 _status(f"{folder}/.xp/{records.RECORD}"),
                 _status(f"{folder}/.xp/job.json"),
                 _status(f"{folder}/.xp/attempts"),
-                _status(f"{folder}/{history.journal}")
-                or _status(f"{folder}/{history.copied}")
+                _status(f"{folder}/{history.pushed_view}")
+                or _status(f"{folder}/{history.read_view}")
                 or _status(f"{folder}/{history.path}"),
             )
         except OSError:

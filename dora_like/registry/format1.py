@@ -43,8 +43,17 @@ MOVED = {
     "identity.recorded:RunnableXP": "runtime.xp:XP",
     "distrib.stop": "runtime.stop",
     # Links and checkpoints.
-    "registry.link": "runtime.link",
-    "registry.checkpoints": "runtime.checkpoints",
+    "registry.link": "history.link",
+    "registry.checkpoints": "history.checkpoints",
+    "registry.checkpoint_files": "history.checkpoint_files",
+    "runtime.link": "history.link",
+    "runtime.checkpoints": "history.checkpoints",
+    # An old Link held these, and today's passes them over.
+    "registry.history:History": "registry.format1:Discarded",
+    "registry.history:Summary": "registry.format1:Discarded",
+    "registry.rows:Summary": "registry.format1:Discarded",
+    "registry.journal:Place": "registry.format1:Discarded",
+    "runtime.annotations:Annotator": "registry.format1:Discarded",
     # Sheep.
     "state": "shepherd",
     "state.rules": "shepherd.state",
@@ -190,6 +199,59 @@ def _turn_a_jobs_values_into_flags(job: Fields) -> None:
         job["cancelled"], job["resubmit"] = why or "cancelled", intent == "replace"
     if hold := job.pop("hold"):
         job.update(held=hold["reason"], held_for=hold["cause"], refusal=hold["refusal"])
+
+
+# Histories. history.jsonl was the history itself, and was rewritten. It is read as log 0.
+
+
+class Discarded:
+    """Takes the place of an object in an old pickle that nothing needs any more."""
+
+    def __new__(cls, *_arguments: Any) -> "Discarded":
+        return super().__new__(cls)
+
+
+def upgrade_checkpoints(state: Fields) -> None:
+    """Give the state of a pickled `Checkpoints` today's shape."""
+    if "_kept" in state:
+        state["kept"] = state["_kept"] and vars(state["_kept"])
+    else:
+        state["kept"] = {name: state[f"_{name}"] for name in ("last", "best", "metric", "mode")}
+
+
+def cached_summary(journal: str, version: tuple[int, int, int]) -> Fields | None:
+    """Return the summary that was stored for this inode, size and time of the file, if any."""
+    folder, name = os.path.split(journal)
+    with suppress(files.DamagedFile, LookupError, TypeError, ValueError):
+        record = files.read_record(f"{folder}/.{name}.summary") or {}
+        inode, modified, _, _, end, _ = record["place"]
+        if (inode, end) == version[:2] and abs(modified - version[2] / 1e9) < 1e-5:
+            known = "rows", "damaged", "merged", "min", "max", "step"
+            return {key: value for key, value in record["summary"].items() if key in known}
+    return None
+
+
+def first_row_pushed(attempt_folder: str) -> tuple[int | None, bool]:
+    """Return the first row of log 0 that an attempt pushed, and whether that is certain.
+
+    An attempt of the first release did not say, so it may have pushed any.
+    """
+    with suppress(files.DamagedFile, KeyError):
+        start = files.read_record(f"{attempt_folder}/start.json") or {}
+        if start and start.get("writer", 1) == 1 and not start.get("notes_pushes"):
+            return 0, False
+        return (files.read_record(f"{attempt_folder}/pushed.json") or {})["first_row"], True
+    return None, True
+
+
+def how_far_files_were_read(xp_folder: str) -> Fields:
+    """Return the readers' state for log 0, which has a `size` up to which it covers that log."""
+    with suppress(files.DamagedFile, LookupError, TypeError):
+        stored = files.read_record(f"{xp_folder}/.read.json") or {}
+        for metric in (one for known in stored["metrics"].values() for one in known):
+            metric["key"] = ".".join([*metric["label"], metric["tag"]])
+        return stored
+    return {}
 
 
 # Names

@@ -222,6 +222,17 @@ class Nested(dict[str, Any]):
         return self[name]
 
 
+def flatten(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"train": {"loss": 1}}` becomes `{"train.loss": 1}`."""
+    flat = {}
+    for key, value in row.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
 def nest(flat: dict[str, Any]) -> Nested:
     tree = Nested()
     for key, value in flat.items():

@@ -13,8 +13,8 @@ from glob import escape, glob
 from typing import Any
 
 from dora_like.errors import XPError
+from dora_like.history.reader import History
 from dora_like.registry import files
-from dora_like.registry.history import History
 from dora_like.remote.copies import Stamps
 from dora_like.remote.inventory import stamp
 
@@ -96,7 +96,7 @@ class Losses:
     def has_lost_records(self) -> bool:
         """Whether the remote lacks a file that it never deletes in the course of a run."""
         history = self._history
-        ends = history.journal, history.copied, history.path, "/outcome.json", "/record.json"
+        ends = history.pushed_view, history.read_view, history.path, "/outcome.json", "/record.json"
         gone = (name for name in self._named(Change.GONE) if not self._was_absorbed(name))
         lost = (*gone, *self.cut_short)
         return any(
@@ -153,7 +153,7 @@ class Losses:
 
     def _only_grows(self, name: str) -> bool:
         history = self._history
-        ends = history.journal, history.copied, history.path, "/start.json", _JOB_LOG
+        ends = history.pushed_view, history.read_view, history.path, "/start.json", _JOB_LOG
         return name.endswith(ends) and not self._is_export(name)
 
     def _is_work(self, name: str) -> bool:
@@ -163,12 +163,12 @@ class Losses:
 
     def _is_export(self, name: str) -> bool:
         """history.json only repeats the journal, except in a folder that Dora wrote."""
-        journals = {self._history.journal, self._history.copied}
+        journals = {self._history.pushed_view, self._history.read_view}
         return name == self._history.path and name not in journals and bool(journals & {*self._had})
 
     def _was_resumed(self, name: str) -> bool:
         """A resume keeps a history's beginning, and moves the rest to a file that is pulled too."""
-        if name not in (self._history.journal, self._history.copied):
+        if name not in (self._history.pushed_view, self._history.read_view):
             return False
         prefix = f"{name.removesuffix('.jsonl')}.dropped"
         dropped = [one for one in self._named(Change.NEW) if one.startswith(prefix)]

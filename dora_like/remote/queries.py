@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 
 from dora_like import console
+from dora_like.history.reader import History
 from dora_like.registry import files, grids, records
-from dora_like.registry.history import History
 from dora_like.registry.runs import NoSuchRun, number_of, sig_of
 from dora_like.registry.states import State
 from dora_like.registry.store import NoSuchXP, Registry

@@ -4,13 +4,13 @@ import shlex
 import time
 from typing import Any
 
+from dora_like import hooks
 from dora_like.console import plural, printable
 from dora_like.errors import XPError
+from dora_like.history import provenance
+from dora_like.history.reader import History
 from dora_like.programs.command.files import read_versions
-from dora_like.readers import copier
-from dora_like.registry import pushes
 from dora_like.registry.attempts import Attempt, read_attempts
-from dora_like.registry.history import History
 from dora_like.registry.runs import EarlierRuns, number_of, sig_of
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -27,7 +27,7 @@ def details(sheep: Sheep) -> dict[str, Any]:
     registry, summary = Registry(xp.dora), history.summary()
     try:
         attempts = read_attempts(registry, xp.sig)
-        spans = [s for s in pushes.spans(registry, xp.sig, attempts) if s.first_row < summary.rows]
+        spans = provenance.spans(registry, xp.sig, attempts, summary)
     except XPError:
         attempts, spans = [], []  # The state's reason names the file.
     if summary.rows:  # The code that made the numbers, whatever has run since.
@@ -37,7 +37,8 @@ def details(sheep: Sheep) -> dict[str, Any]:
     else:
         git = attempts[-1].start.git if attempts else {}
     problems = [history.problem, *(one.damage for one in attempts)]
-    problems += [f"metrics from {text}" for text in copier.problems(registry, xp.sig)]
+    unread = hooks.load("readers", "lines").problems(history)
+    problems += [f"metrics from {text}" for text in unread]
     earlier = EarlierRuns(registry).of(xp.sig) if number_of(xp.sig) is None else []
     catalog = Catalog(registry)
     problems.append(catalog.problem)
@@ -84,7 +85,7 @@ def _earlier_run(entry: entries.Entry) -> dict[str, Any]:
     return {
         **row_json(entry.sheep, entry.summary),
         "ended": entry.ended(),
-        "commit": pushes.commits(entry.spans()),
+        "commit": provenance.commits(entry.spans()),
         "folder": entry.registry.folder(entry.sig),
     }
 

@@ -12,6 +12,9 @@ from typing import Any
 
 from dora_like import console
 from dora_like.errors import XPError
+from dora_like.history import provenance
+from dora_like.history.reader import History
+from dora_like.history.summary import Summary
 from dora_like.identity.unrecorded import guess_delta, read_group_choices, read_hydra_config
 from dora_like.registry import (
     ended_cache,
@@ -20,14 +23,11 @@ from dora_like.registry import (
     grids,
     jobs,
     labels,
-    pushes,
     records,
 )
 from dora_like.registry.attempts import Attempt, read_attempts
-from dora_like.registry.history import History
 from dora_like.registry.jobs import SentBy
 from dora_like.registry.records import AllDeclarations, Config
-from dora_like.registry.rows import Summary
 from dora_like.registry.runs import EarlierRuns, NoSuchRun, Spent, number_of, sig_of
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
@@ -165,11 +165,10 @@ class Entry:
         attempts = [one for one in self._attempts() if one.has_trained]
         return attempts[-1].start.excluded if attempts else {}
 
-    def spans(self) -> list[pushes.Span]:
+    def spans(self) -> list[provenance.Span]:
         """Which attempts pushed its metrics."""
         with suppress(files.DamagedFile):
-            found = pushes.spans(self.registry, self.sig, self._attempts())
-            return [span for span in found if span.first_row < self.summary.rows]
+            return provenance.spans(self.registry, self.sig, self._attempts(), self.summary)
         return []
 
     def resource(self, kind: str, key: str) -> float | None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from dora_like import hooks
+from dora_like.history.summary import Summary
 from dora_like.registry import disk
-from dora_like.registry.rows import Summary
 from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.entries import Entry

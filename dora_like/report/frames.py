@@ -9,7 +9,7 @@ from dora_like import console
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.programs.project import Project
-from dora_like.registry.rows import flatten
+from dora_like.registry.records import flatten
 from dora_like.registry.store import Registry
 from dora_like.report import entries, features
 from dora_like.report.extras import require

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from dora_like import console
 from dora_like.errors import XPError, did_you_mean
+from dora_like.history import provenance
 from dora_like.identity.names import name_of
-from dora_like.registry import files, pushes
+from dora_like.registry import files
 from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.entries import Entry, differences
 from dora_like.report.marks import marked
@@ -20,7 +21,7 @@ FIELDS: dict[str, Callable[[Entry], Any]] = {
     "name": lambda entry: name_of(entry.sheep.xp.delta),
     "reason": lambda entry: entry.sheep.reason,
     "job_id": lambda entry: entry.sheep.current_job_id,
-    "commit": lambda entry: pushes.commits(entry.spans()),
+    "commit": lambda entry: provenance.commits(entry.spans()),
     "attempts": lambda entry: entry.sheep.attempts,
     "steps": lambda entry: entry.summary.rows,  # Scripts know `rows` by this name.
     "gpu_hours": lambda entry: entry.sheep.gpu_hours,

@@ -7,8 +7,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dora_like.directions import direction_in_name, words_in
-from dora_like.registry.changes import EVALUATION
-from dora_like.registry.rows import Row, Summary, flatten
+from dora_like.history.fold import EVALUATION
+from dora_like.history.rows import Row
+from dora_like.history.summary import Summary
+from dora_like.registry.records import flatten
 from dora_like.registry.states import State
 from dora_like.shepherd.sheep import Sheep
 

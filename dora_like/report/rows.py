@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dora_like import console
+from dora_like.history.summary import Summary
 from dora_like.identity.names import name_of
-from dora_like.registry.rows import Summary
 from dora_like.report.marks import has_diverged
 from dora_like.report.values import Moment, Size
 from dora_like.shepherd.sheep import Sheep

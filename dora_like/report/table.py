@@ -10,7 +10,7 @@ from typing import Any
 import treetable as tt
 
 from dora_like.console import cut, narrowed, plural, printable, widened
-from dora_like.registry.rows import flatten
+from dora_like.registry.records import flatten
 from dora_like.registry.runs import Spent
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.shepherd.sheep import Sheep

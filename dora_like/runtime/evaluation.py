@@ -9,51 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dora_like import env
-from dora_like.errors import XPError
+from dora_like.history.roles import is_evaluating, refuse_if_evaluating
 from dora_like.process.ranks import rank
-from dora_like.registry import changes, files, spares
-from dora_like.registry.attempts import Attempt
-from dora_like.registry.rows import Row
+from dora_like.registry import changes, spares
 from dora_like.registry.store import Registry
 
 _REMOVING = {"os.rename": 2, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1}  # Their paths.
 _guarded: list[tuple[str, set[str]]] = []  # An XP's folder, and the real paths to keep in it.
-
-
-def is_evaluating(xp_folder: files.PathLike) -> bool:
-    """Return True if this process is part of an evaluation of that XP."""
-    return _evaluates(env.ATTEMPT.get(), os.fspath(xp_folder))
-
-
-@functools.lru_cache(maxsize=16)
-def _evaluates(attempt: str, xp_folder: str) -> bool:
-    if not attempt or Path(xp_folder).resolve() not in Path(attempt).resolve().parents:
-        return False
-    with suppress(files.DamagedFile):
-        return Attempt.read(attempt).start.evaluates
-    return False
-
-
-def refuse_if_evaluating(xp_folder: files.PathLike, deed: str) -> None:
-    if is_evaluating(xp_folder):
-        raise XPError(
-            f"this is an evaluation of XP {os.path.basename(xp_folder)}, so it cannot {deed}.\n"
-            "It is another program, or has other excluded arguments than the XP's training had.\n"
-            "To train a completed XP on, use `xp run --replace_done`."
-        )
-
-
-def renamed(xp_folder: files.PathLike, row: Row) -> Row:
-    """Return the row as this evaluation stores it."""
-    taken = trainings_metrics(env.ATTEMPT.get(), os.fspath(xp_folder))
-    return changes.beside_the_training(row, taken)
-
-
-@functools.lru_cache(maxsize=16)
-def trainings_metrics(attempt: str, xp_folder: str) -> frozenset[str]:
-    """Return the names to which this evaluation must give no value. They hold while it runs."""
-    found = changes.read_found(xp_folder)
-    return frozenset(found.metrics if found else ())
 
 
 @contextmanager

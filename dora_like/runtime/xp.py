@@ -17,8 +17,8 @@ from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 
 if TYPE_CHECKING:
-    from dora_like.runtime.checkpoints import Checkpoints
-    from dora_like.runtime.link import Link
+    from dora_like.history.checkpoints import Checkpoints
+    from dora_like.history.link import Link
 
 _entered: list["XP"] = []
 _is_joining = False
@@ -70,6 +70,8 @@ class XP:
     def __getstate__(self) -> dict[str, Any]:
         """Users keep pickles for years, so our private classes go in as plain data."""
         state = {**vars(self), "cfg": self.cfg, "_make_cfg": None, "origin": tuple(self.origin)}
+        if checkpoints := state.pop("checkpoints", None):
+            state["checkpoints_kept"] = checkpoints.__getstate__()["kept"]
         if isinstance(self.cfg, records.Nested):
             state["flat_cfg"] = records.unnest(state.pop("cfg"))
         return state
@@ -77,6 +79,8 @@ class XP:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"excluded": {}, **state})  # Dora's pickles have none.
         self.origin = Origin(*self.origin)
+        if kept := vars(self).pop("checkpoints_kept", None):
+            self.checkpoints.keep(**{**kept, "mode": kept["mode"] or None})
         if "flat_cfg" in state:
             self.cfg = records.nest(vars(self).pop("flat_cfg"))
 
@@ -108,13 +112,13 @@ class XP:
 
     @cached_property
     def link(self) -> "Link":
-        from dora_like.runtime.link import Link
+        from dora_like.history.link import Link
 
         return Link(self.history, annotate=self.dora.annotate_metrics)
 
     @cached_property
     def checkpoints(self) -> "Checkpoints":
-        from dora_like.runtime.checkpoints import Checkpoints
+        from dora_like.history.checkpoints import Checkpoints
 
         return Checkpoints(self.folder / "checkpoints", self.link)
 
@@ -161,9 +165,20 @@ def _join_ancestors_xp() -> bool:
         _is_joining = True  # The program's import may ask too.
         try:
             _entered.extend(filter(None, [running_main().running_xp()]))
+            for xp in _entered:
+                watch_for_a_resume(xp)
         finally:
             _is_joining = False
     return bool(_entered)
+
+
+def watch_for_a_resume(xp: XP) -> None:
+    """Note from now on if this process reads what an earlier attempt of the XP has written."""
+    from dora_like.history import resuming
+
+    shep, stem = xp.dora.shep, os.path.splitext(xp.dora.history)[0]
+    ours = f"{stem}.", "code/", shep.submitit_folder, shep.latest_submitit, xp.dora.rendezvous_file
+    resuming.watch(xp.folder, ours)
 
 
 class NotInXP(XPError, RuntimeError):

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from dora_like.errors import did_you_mean
+from dora_like.history.reader import History
+from dora_like.history.summary import Summary
 from dora_like.registry import files
-from dora_like.registry.history import History
 from dora_like.registry.progress import read_progress
-from dora_like.registry.rows import Summary
 from dora_like.registry.states import ENDED, SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.search.records import Search

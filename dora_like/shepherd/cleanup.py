@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeVar
 
 from dora_like import console, hooks
 from dora_like.attempt import claim
+from dora_like.history import provenance
+from dora_like.history.reader import History
 from dora_like.registry import (
     changes,
     disk,
@@ -21,7 +23,6 @@ from dora_like.registry import (
     jobs,
     labels,
     logs,
-    pushes,
     records,
 )
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
@@ -126,7 +127,8 @@ class Survey:
     def codes(self, sig: str) -> list[str]:
         """The snapshots that made its metrics, which `xp diff` shows."""
         with suppress(files.DamagedFile):
-            found = pushes.spans(self.registry, sig, read_attempts(self.registry, sig))
+            summary = History(f"{self.registry.folder(sig)}/{self.registry.dora.history}").summary()
+            found = provenance.spans(self.registry, sig, read_attempts(self.registry, sig), summary)
             return [str(span.git.get("code") or "") for span in found]
         return []
 

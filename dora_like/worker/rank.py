@@ -13,12 +13,12 @@ from typing import Any, Protocol
 
 import msgspec
 
-from dora_like import console, env, hooks, readers
+from dora_like import console, env, hooks
+from dora_like.attempt import claim
 from dora_like.attempt.program import StoppedEarly, run_program, shut_down
 from dora_like.attempt.supervisor import Supervisor
 from dora_like.backends import signal_lead
 from dora_like.backends.protocol import RESTART
-from dora_like.errors import XPError
 from dora_like.process import children, devices, machine
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec
@@ -27,7 +27,7 @@ from dora_like.registry import files, logs
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
 from dora_like.versions.enter import enter_code
-from dora_like.worker import early_stopping, take
+from dora_like.worker import take
 from dora_like.worker.job import RunningJob
 
 _SAVING_SHARE = 2 / 3  # Of the warning's lead. The rest is for requeueing.
@@ -78,7 +78,7 @@ def supervised(
     return supervisor
 
 
-def _run_child(job: RunningJob, supervisor: Supervisor, prepare: Callable[[], None]) -> int:
+def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[], None]) -> int:
     """Import the user's `main` and run it. Returns the exit status."""
     dora, pid = job.registry.dora, os.getpid()
 
@@ -89,12 +89,13 @@ def _run_child(job: RunningJob, supervisor: Supervisor, prepare: Callable[[], No
         devices.restrict(dora.devices)
         if job.slurm.one_task_per_node:
             env.GPUS_OF_TASK.set(max(job.slurm.gpus // get_distrib_spec().world_size, 1))
-        early_stopping.watch(job, lambda report: supervisor.tell(stopped=report))
+        if supervisor.rank == 0:
+            supervisor.judge.before_the_import()
         module, _, name = job.ticket.main.partition(":")
         pose_as_program(job.argv)
         main = getattr(import_module(module), name)
         if supervisor.rank == 0:
-            supervisor.tell(pushes=early_stopping.may_push())
+            supervisor.judge.after_the_import()
         main.run_job(dora, job.sig, job.argv, job.ticket.defaults)
 
     def tell(report: Report, raised: BaseException | None) -> None:
@@ -117,6 +118,21 @@ def _run_child(job: RunningJob, supervisor: Supervisor, prepare: Callable[[], No
     return 0
 
 
+class RowJudge(Protocol):
+    """What decides, from an XP's rows, that it should stop early."""
+
+    def before_the_import(self) -> None:
+        """Begin to judge the rows that this process pushes. It may raise StoppedEarly."""
+
+    def after_the_import(self) -> None: ...
+
+    def hear(self, news: dict[str, Any]) -> None:
+        """Take in, in the supervisor, what the program has told it."""
+
+    def look(self) -> None:
+        """Judge, in the supervisor, the rows that the program has not judged."""
+
+
 class JobSupervisor(Supervisor):
     """A signal gives the program until shortly before the time limit to save."""
 
@@ -127,13 +143,13 @@ class JobSupervisor(Supervisor):
         lead = signal_lead(job.slurm, job.ticket.minutes or job.slurm.time)
         self._saving_time = lead * _SAVING_SHARE
         self._stopped: Report | None = None  # Set once early stopping has decided.
-        self._job, self._pushes = job, True
+        self._job = job
         self.silence: Watcher = hooks.load("recovery", "watch").Watch(job, attempt, self)
         self._hung: Report | None = None
-        self._referee: early_stopping.Referee | None = None
+        self.judge: RowJudge = hooks.load("early_stop", "after a row").Judge(job, self)
 
     def supervise(self) -> int:
-        reading = readers.following(self._job.registry, self.attempt, self._judge_read_rows)
+        reading = claim.readers().following(self._job.registry, self.attempt, self.judge.look)
         with reading if self.rank == 0 else nullcontext(), self.silence.running(self._end_hang):
             status = self.watch()
         report = self.silence.with_nccl_timeout(self.report(status))
@@ -158,7 +174,7 @@ class JobSupervisor(Supervisor):
 
     def hear(self, news: dict[str, Any]) -> None:
         super().hear(news)
-        self._pushes = news.get("pushes", self._pushes)
+        self.judge.hear(news)
         if "stopped" in news:
             self._stopped = self._stopped or msgspec.convert(news["stopped"], Report)
             self._leave_within(_EARLY_STOP_WAIT)
@@ -169,18 +185,6 @@ class JobSupervisor(Supervisor):
     def _end_hang(self, report: Report) -> None:
         self._hung = report
         self._leave_within(0)
-
-    def _judge_read_rows(self) -> None:
-        if not (self._pushes or self._stopped):
-            self._referee = self._referee or early_stopping.Referee(self._job, self._stop_early)
-            with suppress(XPError):
-                self._referee.consider_history()
-
-    def _stop_early(self, report: Report) -> None:
-        self.hear({"stopped": vars(report)})
-        stop.request_stop()
-        with suppress(ProcessLookupError):
-            self.send(signal.SIGTERM)
 
     def on_signal(self, number: int) -> None:
         is_first = not self.signal

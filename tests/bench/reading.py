@@ -6,7 +6,7 @@ import psutil
 from figures import Figure
 from harness import wait_until
 
-from dora_like.registry.history import History
+from dora_like.history.reader import History
 
 PROGRAM = """
     import itertools, os, time

@@ -15,11 +15,11 @@ import time
 from pathlib import Path
 
 from dora_like.conf import DoraConfig
+from dora_like.history.reader import History
 from dora_like.identity.comparison import basis_of
 from dora_like.identity.signature import digest, signature
 from dora_like.registry import grids, jobs, journal, records
 from dora_like.registry.attempts import Outcome, Start, create_attempt
-from dora_like.registry.history import History
 from dora_like.registry.store import Registry
 
 XP = str(Path(sys.executable).parent / "xp")

@@ -10,7 +10,7 @@ from figures import Figure
 from harness import states
 
 from dora_like.early_stop.rungs import StopRule
-from dora_like.worker.early_stopping import verdict
+from dora_like.early_stop.values import verdict
 
 EPOCHS, ORDERS = 54, 1000
 RULE = StopRule("valid.loss", grace=2, factor=3)

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from harness import TESTS, states, wait_until
 
-from dora_like.registry.history import History
-from dora_like.registry.rows import flatten
+from dora_like.history.reader import History
+from dora_like.registry.records import flatten
 
 TWO_NODES = "launcher.slurm_(gpus=2, gpus_per_node=1)"
 

@@ -126,7 +126,7 @@ def test_early_stopping_judges_what_a_child_pushes(project):
 def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(project):
     project.train(f"""{PROGRAM}
         from dora_like.registry import journal
-        from dora_like.runtime import link
+        from dora_like.history import link
         pushing, forked = threading.Event(), threading.Event()
         link.before_push.append(lambda: pushing.is_set() or (pushing.set(), forked.wait()))
         thread = threading.Thread(target=push, args=["thread", [1]])

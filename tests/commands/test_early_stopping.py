@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dora_like.early_stop.rungs import StopRule
-from dora_like.worker.early_stopping import verdict
+from dora_like.early_stop.values import verdict
 
 RULE = "launcher.early_stop_(metric='train.loss', mode='min', grace=2, factor=3)"
 ONE_AT_A_TIME = "launcher.slurm_(array_parallelism=1).bind_(steps=8)"

@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness import REPOSITORY, XP, states, wait_until
 
-from dora_like.registry.history import History
+from dora_like.history.reader import History
 
 
 def contents(folder):

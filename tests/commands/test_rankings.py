@@ -14,8 +14,8 @@ import dora_like
 from dora_like.early_stop import rungs
 from dora_like.errors import UsageError
 from dora_like.grid.view import View
+from dora_like.history.summary import Summary
 from dora_like.registry.attempts import Outcome
-from dora_like.registry.rows import Summary
 from dora_like.report import entries, formats, means
 from dora_like.report.latex import as_latex
 from dora_like.report.listing import list_means, list_xps

@@ -12,8 +12,8 @@ from harness import clean_environment
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.history.reader import History
 from dora_like.registry import checkpoint_files
-from dora_like.registry.history import History
 from dora_like.runtime.xp import XP
 
 

@@ -12,8 +12,10 @@ from harness import examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dora_like.registry.history import History, flatten
-from dora_like.runtime.link import Link
+from dora_like.history import writer
+from dora_like.history.link import Link
+from dora_like.history.reader import History
+from dora_like.registry.records import flatten
 
 
 @pytest.fixture
@@ -33,6 +35,14 @@ def bytes_read(monkeypatch):
     return sizes
 
 
+def export(path):
+    writer.finish(History(path), "outside")
+
+
+def log_of(path):
+    return max(path.parent.glob(".xp/history.*.jsonl"), key=lambda log: int(log.name.split(".")[1]))
+
+
 def losses(values):
     return [{"train": {"loss": value}} for value in values]
 
@@ -46,7 +56,7 @@ def pushed(path, rows):
 
 def test_a_missing_history_is_empty_and_exports_nothing(path):
     reader = History(path)
-    reader.export()
+    export(path)
     assert (reader.rows(), reader.summary().rows, reader.modified()) == ([], 0, None)
     assert reader.problem == "" and not os.listdir(path.parent)
 
@@ -69,49 +79,45 @@ def test_a_reader_reads_only_what_was_added(path, bytes_read):
     bytes_read.clear()
     assert reader.rows() == link.history
     assert reader.summary().min == {"train.loss": -1}
-    assert 0 < sum(bytes_read) < 500
+    assert 0 < sum(bytes_read) < 10_000 < log_of(path).stat().st_size / 5
 
 
 def test_a_new_reader_sums_up_a_long_history_from_its_tail(path, bytes_read):
-    pushed(path, losses(range(5000)))
+    pushed(path, losses(range(40_000)))
     bytes_read.clear()
     summary = History(path).summary()
-    assert (summary.rows, summary.min, summary.max) == (5000, {"train.loss": 0}, summary.last)
-    assert 0 < sum(bytes_read) < 9000
+    assert (summary.rows, summary.min, summary.max) == (40_000, {"train.loss": 0}, summary.last)
+    assert 0 < sum(bytes_read) < log_of(path).stat().st_size / 5
 
 
-@pytest.mark.parametrize("content", [None, "", '{"format": 1', '{"format": 1, "place": 3}'])
-def test_a_lost_summary_file_changes_no_answer_and_is_made_again(path, content, bytes_read):
-    Link(path).update_history(losses(range(12_000)))
+@pytest.mark.parametrize("damage", [(b'"summary"', b'"lost"   '), (b'"ends": [', b'"ends": {')])
+def test_a_damaged_snapshot_changes_no_answer(path, damage):
+    pushed(path, losses(range(3000)))
+    export(path)
     expected = History(path).summary()
-    cache = path.with_name(".history.jsonl.summary")
-    cache.unlink() if content is None else cache.write_text(content)
-    assert History(path).summary() == expected
-    bytes_read.clear()
-    assert History(path).summary() == expected and sum(bytes_read) < 500
+    assert damage[0] in (content := log_of(path).read_bytes())
+    log_of(path).write_bytes(content.replace(*damage))
+    assert History(path).summary() == expected and expected.rows == 3000
 
 
-def test_a_rewrite_is_noticed_even_with_the_same_inode_size_time_and_ends(path, tmp_path):
-    values = [5] * 200
-    Link(path).update_history(losses(values))
-    reader, journal = History(path), path.with_suffix(".jsonl")
+def test_a_new_log_is_noticed_even_with_the_same_name_inode_and_size(path, tmp_path):
+    pushed(path, losses([5] * 200))
+    pushed(other := tmp_path / "other/history.json", losses([5] * 100 + [1] + [5] * 99))
+    reader = History(path)
     assert reader.summary().min == {"train.loss": 5} and reader.rows()
-    values[100] = 1
-    Link(tmp_path / "other.json").update_history(losses(values))
-    before = journal.stat()
-    shutil.copyfile(tmp_path / "other.jsonl", journal)
-    os.utime(journal, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (journal.stat().st_ino, journal.stat().st_size) == (before.st_ino, before.st_size)
-    assert reader.rows() == losses(values)
-    assert reader.summary().min == History(path).summary().min == {"train.loss": 1}
+    shutil.copyfile(log_of(other), log_of(path))
+    assert reader.rows() == History(other).rows() and reader.summary().min == {"train.loss": 1}
 
 
-def test_an_edit_by_hand_is_noticed(path):
-    Link(path).update_history(losses(range(100, 300)))
-    journal = path.with_suffix(".jsonl")
-    journal.write_text(journal.read_text().replace("200", "999"))
-    os.utime(journal, (1, 1))
-    assert History(path).summary().max == {"train.loss": 999}
+def test_bytes_written_grow_linearly_with_the_number_of_names(tmp_path):
+    def written(names):
+        link = Link(tmp_path / f"{names}/history.json")
+        for step in range(4):
+            for n in range(names):
+                link.push_metrics({f"grad.layer{n}": 1 / (step + n + 1)}, step=step)
+        return log_of(link.history_file).stat().st_size
+
+    assert written(2000) < 15 * written(200)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +128,7 @@ def test_a_damaged_line_leaves_a_gap_and_later_rows_keep_their_step(path, line):
     reader = History(path)
     assert reader.rows() == [{"a": 1}, {}, {"a": 3}]
     assert (reader.summary().rows, reader.summary().damaged) == (3, 1)
-    assert reader.problem.endswith("history.jsonl has 1 damaged row.")
+    assert reader.problem.endswith(" has 1 damaged row.")
 
 
 def test_doras_history_is_read_in_place(path):
@@ -130,7 +136,7 @@ def test_doras_history_is_read_in_place(path):
     reader = History(path)
     assert reader.rows() == losses([2, 1]) and reader.summary().last == {"train.loss": 1}
     assert reader.modified() == path.stat().st_mtime
-    reader.export()
+    export(path)
     assert os.listdir(path.parent) == ["history.json"]
 
 
@@ -140,21 +146,21 @@ def test_doras_history_cut_short_is_reported_and_kept(path, capsys):
     assert reader.rows() == [] and reader.summary().rows == 0
     assert "history.json is damaged" in reader.problem
     pushed(path, losses([1]))
-    reader.export()
+    export(path)
     assert "history.json is damaged" in capsys.readouterr().err
-    assert path.with_suffix(".old1.json").read_text() == '[\n  {"a"'
+    assert (path.parent / ".xp/history.json.damaged").read_text() == '[\n  {"a"'
 
 
-@pytest.mark.parametrize(("ours", "copies"), [([2, 1, 0], 0), ([7], 1)])
-def test_export_sets_doras_file_aside_only_if_rows_would_be_lost(path, ours, copies):
-    path.write_text(theirs := json.dumps(losses([2, 1]), indent=2))
+def test_doras_rows_stay_in_a_log_when_its_file_is_replaced(path):
+    path.write_text(json.dumps(losses([2, 1]), indent=2))
     link = Link(path)
     link.load()
-    for values in (ours, [], [5]):
+    for values in ([2, 1, 0], [7], [], [5]):
         link.update_history(losses(values))
-        History(path).export()
+        export(path)
         assert json.loads(path.read_text()) == losses(values)
-    assert [old.read_text() for old in path.parent.glob("history.old*")] == [theirs] * copies
+    kept = (path.parent / ".xp/history.0.converted.jsonl").read_text().splitlines()
+    assert list(map(json.loads, kept[:2])) == losses([2, 1])
 
 
 VALUES = st.integers(0, 9)
@@ -185,7 +191,7 @@ def test_readers_old_and_new_always_see_what_the_program_wrote(actions):
                 values[middle : middle + 1 if action == "edit" else None] = [argument]
                 link.update_history(rows(values))
             elif action == "kill" and values:
-                with open(path.with_suffix(".jsonl"), "a") as file:
+                with open(log_of(path), "a") as file:
                     file.write('{"v": -1')
                 link = Link(path)
                 link.load()
@@ -193,7 +199,7 @@ def test_readers_old_and_new_always_see_what_the_program_wrote(actions):
                 shutil.rmtree(path.parent, ignore_errors=True)
                 link, values = Link(path), []
             elif action == "export":
-                History(path).export()
+                export(path)
             for reader in [History(path), follower] if action == "read" else [History(path)]:
                 summary = reader.summary()
                 assert reader.rows() == rows(values) and summary.rows == len(values)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -13,11 +14,12 @@ from harness import wait_until
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
+from dora_like.history import link as link_module
+from dora_like.history import writer
+from dora_like.history.link import Link
+from dora_like.history.reader import History
 from dora_like.registry.attempts import Outcome, Start, create_attempt
-from dora_like.registry.history import History
 from dora_like.registry.store import Registry
-from dora_like.runtime import link as link_module
-from dora_like.runtime.link import Link
 
 
 @pytest.fixture
@@ -51,34 +53,38 @@ def test_a_loaded_history_is_continued(path):
     assert link.history == stored(path) == steps(3)
 
 
+def logs(path):
+    return sorted(path.parent.glob(".xp/history.*.jsonl"))
+
+
 def test_a_push_adds_its_line_to_the_same_file(path):
     link = loaded(path, *steps(1))
     with open(path.with_suffix(".jsonl")) as follower:
         follower.read()
         link.push_metrics({"step": 1})
-        loaded(path, {"step": 2})
-        assert follower.read() == '{"step": 1}\n{"step": 2}\n'
+        assert follower.read() == '{"step": 1}\n'
 
 
-def test_a_push_without_load_starts_again_and_keeps_the_old_rows(path, capsys):
+def test_a_push_without_load_starts_again_and_changes_no_log(path, capsys):
     loaded(path, *steps(3))
+    [first] = logs(path)
+    before = first.read_bytes()
     Link(path).push_metrics({"run": 2})
     Link(path).push_metrics({"run": 3})
-    assert stored(path) == [{"run": 3}]
-    assert stored(path, ".old1.jsonl") == steps(3)
-    assert stored(path, ".old2.jsonl") == [{"run": 2}]
-    assert "its 3 rows moved to" in capsys.readouterr().err
+    assert stored(path) == History(path).rows() == [{"run": 3}]
+    assert first.read_bytes() == before and len(logs(path)) == 3
+    assert "no longer shows its 3 rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("torn", ['{"step": 9', '{"step": 9}'])
 def test_a_torn_last_line_is_neither_read_nor_glued_to_the_next(path, torn):
-    loaded(path, *steps(2))
-    with open(path.with_suffix(".jsonl"), "a") as file:
+    link = loaded(path, *steps(2))
+    with open(logs(path)[0], "a") as file:
         file.write(torn)
     reader = History(path)
     assert (reader.rows(), reader.problem) == (steps(2), "")
-    loaded(path, {"step": 2})
-    assert stored(path) == reader.rows() == steps(3)
+    link.push_metrics({"step": 2})
+    assert stored(path) == reader.rows() == steps(3) and reader.problem == ""
 
 
 def test_a_push_that_the_disk_cuts_short_says_so_and_the_next_repairs_it(path):
@@ -88,7 +94,7 @@ def test_a_push_that_the_disk_cuts_short_says_so_and_the_next_repairs_it(path):
         link = Link(sys.argv[1])
         link.push_metrics({"step": 0})
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
         try:
             link.push_metrics({"text": "x" * 200})
         except XPError as error:
@@ -171,11 +177,9 @@ def test_flashys_list_is_appended_while_it_grows_and_rewritten_when_it_changes(p
     link = Link(path)
     history = link.history
     history[:] = steps(2)  # From its checkpoint, with no `load`.
-    with open(path.with_suffix(".jsonl")) as follower:
-        follower.read()
-        history.append({"step": 2})
-        link.update_history(history)
-        assert follower.read() == '{"step": 2}\n'
+    history.append({"step": 2})
+    link.update_history(history)
+    assert stored(path) == steps(3) and logs(path)[-1].read_text().count('"step"') == 1
     history[0]["late"] = 1
     del history[-1]
     link.update_history(history)
@@ -193,11 +197,28 @@ def test_a_push_stores_a_history_that_was_cut_or_whose_last_row_was_edited(path)
     assert stored(path) == [{"step": 0}, {"step": 1, "test": 5}, {"step": 2}]
 
 
-def test_a_history_file_that_was_deleted_comes_back_whole(path):
+def test_a_view_that_was_deleted_or_edited_changes_no_row(path):
     link = loaded(path, *steps(2))
-    path.with_suffix(".jsonl").unlink()
+    path.with_suffix(".jsonl").write_text("{}\n")
     link.push_metrics({"step": 2})
+    assert History(path).rows() == steps(3)
+    writer.finish(History(path), "")
+    assert stored(path) == json.loads(path.read_text()) == steps(3)
+
+
+def test_a_purged_log_is_reported_and_the_views_keep_its_rows(path):
+    loaded(path, *steps(2)), loaded(path, {"step": 2})
+    logs(path)[0].unlink()
+    writer.finish(reader := History(path), "")
+    assert reader.rows() == [{"step": 2}] and "has lost 1 log" in reader.problem
     assert stored(path) == steps(3)
+
+
+def test_a_pickled_link_names_no_private_class_and_goes_on(path):
+    content = pickle.dumps(loaded(path, *steps(2)))
+    assert b"dora_like." not in content
+    (link := pickle.loads(content)).push_metrics({"step": 2})
+    assert link.history == stored(path) == steps(3)
 
 
 def test_other_ranks_keep_their_rows_in_memory_only(path, monkeypatch):
@@ -223,13 +244,11 @@ def test_doras_history_is_continued_and_left_as_it_is(path):
 def test_hooks_see_each_growth_of_the_history(path, monkeypatch):
     calls = []
     monkeypatch.setattr(link_module, "before_push", [lambda: calls.append("before")])
-    monkeypatch.setattr(
-        link_module, "after_push", [lambda *a: calls.append((*a[:2], stored(path)))]
-    )
+    monkeypatch.setattr(link_module, "after_push", [lambda *a: calls.append((a[0], stored(path)))])
     link = loaded(path, {"step": 0})
     link.update_history(steps(3))
     link.update_history(steps(2))
-    assert calls == ["before", (1, {"step": 0}, steps(1)), "before", (3, {"step": 2}, steps(3))]
+    assert calls == [one for n in range(3) for one in ("before", ({"step": n}, steps(n + 1)))]
 
 
 def test_annotations_count_the_time_of_earlier_attempts_and_not_the_wait(tmp_path, monkeypatch):

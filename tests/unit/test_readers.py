@@ -1,24 +1,23 @@
 """Other programs' metric files, as their real writers leave them and as kills do."""
 
 import json
+import os
 import tracemalloc
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary import Writer
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from dora_like import readers
 from dora_like.conf import DoraConfig
-from dora_like.readers import copier
-from dora_like.registry import files
+from dora_like.history.reader import History
+from dora_like.readers import copier, following, state
 from dora_like.registry.attempts import Attempt, Start
-from dora_like.registry.history import History
-from dora_like.registry.rows import flatten
+from dora_like.registry.records import flatten
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 
@@ -38,7 +37,7 @@ class Run:
         self.look = copier.Copier(self.registry, self.attempt).look
 
     def end(self, completed=True):
-        readers.copy_the_rest(self.registry, self.attempt, completed)
+        following.copy_the_rest(self.registry, self.attempt, completed)
         return self
 
     def requeue(self):
@@ -64,7 +63,7 @@ class Run:
         return found
 
     def problems(self):
-        return copier.problems(self.registry, SIG)
+        return state.problems(History(self.xp.history))
 
 
 @pytest.fixture
@@ -132,7 +131,7 @@ def test_lightnings_csv_is_rewritten_for_a_new_key_and_deleted_at_a_restart(run)
         run.look()
     run.write("version_0/metrics.csv", "acc,loss,step\n,1,0\n,2,1\n9,,1\n,3,2\n")
     run.look()
-    assert not list(run.xp.folder.glob("*dropped*"))
+    assert run.series() == {"loss": [(0, 1), (1, 2), (2, 3)], "acc": [(1, 9)]}
     run.requeue()
     run.write("version_0/metrics.csv", "loss,step\n4,2\n")
     assert run.end().series() == {"loss": [(0, 1), (1, 2), (2, 4)], "acc": [(1, 9)]}
@@ -236,26 +235,68 @@ def test_a_program_that_pushes_never_sees_rows_that_were_read(run, monkeypatch):
     assert run.end().series() == {"epoch": [(None, 1)]}
 
 
+@pytest.mark.parametrize("folders", [("PPO_1", "PPO_2"), ("runs/exp", "runs/exp2")])
+def test_a_later_attempts_numbered_folder_continues_the_curve(run, folders):
+    run.log(f"{folders[0]}/events.out.tfevents.1", (1, "reward", 1), (2, "reward", 1))
+    run.requeue()
+    run.log(f"{folders[1]}/events.out.tfevents.2", (2, "reward", 2), (3, "reward", 2))
+    assert run.end().series() == {"reward": [(1, 1), (2, 2), (3, 2)]}
+
+
+def test_two_tables_in_one_folder_are_two_metrics(tmp_path):
+    (run := Run(tmp_path, "*.csv")).write("train.csv", "step,loss\n1,1\n")
+    run.look()
+    run.write("valid.csv", "step,loss\n1,2\n")
+    assert run.end().series() == {"train.loss": [(1, 1)], "valid.loss": [(1, 2)]}
+
+
+def test_a_file_that_replaces_anothers_values_in_one_attempt_is_reported(run):
+    run.log("events.out.tfevents.1", *((n, "loss", 1) for n in (1, 2, 3)))
+    run.log("events.out.tfevents.2", (2, "loss", 2))
+    assert run.end().series() == {"loss": [(1, 1), (2, 2)]}
+    assert run.problems() == [
+        "events.out.tfevents.2: its values replace those of events.out.tfevents.1."
+    ]
+
+
+def test_a_validation_in_a_file_of_its_own_comes_before_the_training(run):
+    run.log("events.out.tfevents.1", (0, "val", 9))
+    run.log("events.out.tfevents.2", (1, "train", 1), (2, "train", 1))
+    run.look(), run.look()
+    run.log("events.out.tfevents.2", (5, "val", 1))
+    assert (run.end().series()["val"], run.problems()) == ([(0, 9), (5, 1)], [])
+
+
+def test_a_purge_step_hides_every_metric_of_its_folder(run):
+    run.log("events.out.tfevents.1", *((n, tag, 1) for n in (1, 2, 3) for tag in ("a", "b")))
+    start = Event(step=2, session_log=SessionLog(status=SessionLog.START))
+    with open(run.write("events.out.tfevents.2", b""), "ab") as file:
+        RecordWriter(file).write(start.SerializeToString())
+    run.log("events.out.tfevents.2", (2, "a", 2))
+    assert run.end().series() == {"a": [(1, 1), (2, 2)], "b": [(1, 1)]}
+
+
 class Killed(BaseException):
     pass
 
 
-@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 3)), max_size=12))
-def test_kills_of_the_copier_at_any_point_lose_and_double_nothing(tmp_path_factory, looks):
+@given(st.lists(st.tuples(st.integers(1, 60), st.integers(0, 400)), max_size=12))
+def test_kills_of_the_copier_at_any_byte_lose_and_double_nothing(tmp_path_factory, looks):
     run = Run(tmp_path_factory.mktemp("kills"), "log.jsonl")
     text = "".join(json.dumps({"step": n, "a": n}) + "\n" for n in range(20))
-    written, real = 0, files.write_record
-    for more, writes_left in looks:
+    written, real = 0, os.write
+    for more, bytes_left in looks:
         run.write("log.jsonl", text[written : (written := written + more)], "ab")
-        budget = iter(range(writes_left))
+        budget = [bytes_left]
 
-        def write(*args, budget=budget):
-            if next(budget, None) is None:
+        def write(descriptor, content, budget=budget):
+            budget[0] -= (count := real(descriptor, content[: budget[0]]))
+            if count < len(content):
                 raise Killed
-            real(*args)
+            return count
 
         with pytest.MonkeyPatch.context() as monkeypatch, suppress(Killed):
-            monkeypatch.setattr(files, "write_record", write)
+            monkeypatch.setattr(os, "write", write)
             copier.Copier(run.registry, run.attempt).look()
     run.write("log.jsonl", text[written:], "ab")
     assert run.end().series() == {"a": [(n, n) for n in range(20)]}

@@ -1,6 +1,9 @@
 """Rows with steps, long histories, and metrics of one element."""
 
 import json
+import os
+import tracemalloc
+from pathlib import Path
 
 import numpy
 import pytest
@@ -9,11 +12,12 @@ from hypothesis import strategies as st
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.registry import pushes
-from dora_like.registry.history import History
-from dora_like.registry.rows import Summary, flatten
-from dora_like.runtime import link as link_module
-from dora_like.runtime.xp import XP
+from dora_like.history import link as link_module
+from dora_like.history import writer
+from dora_like.history.reader import History
+from dora_like.history.summary import Summary
+from dora_like.registry.records import flatten
+from dora_like.runtime.xp import XP, watch_for_a_resume
 
 
 def attempt_of(folder, monkeypatch):
@@ -48,10 +52,8 @@ def test_each_metric_is_replaced_from_the_step_at_which_it_is_reported_again(sta
     assert series(xp, "train.loss") == [(10, 1), (20, 1), (30, 2)]
     assert series(xp, "valid.loss") == [(1, 1), (2, 2)]
     assert xp.link.history == History(xp.history).rows()
-    assert pushes.first_row(str(xp.folder / ".xp/attempts/2")) == 3
-    aside = "".join(path.read_text() for path in xp.folder.glob("history.dropped*"))
-    assert len(aside.splitlines()) == 3
-    History(xp.history).export()
+    assert History(xp.history).summary().writers == [("97d170e1-1", 0), ("97d170e1-2", 3)]
+    writer.finish(History(xp.history), "")
     assert json.loads(xp.history.read_text())[0] == {"train": {"loss": 1}}
 
 
@@ -60,15 +62,17 @@ def test_whatever_the_restarts_each_step_shows_once_with_its_newest_value(tmp_pa
     folder, expected = tmp_path_factory.mktemp("steps"), {"a": {}, "b": {}}
     with pytest.MonkeyPatch.context() as monkeypatch:
         for number, (first, count) in enumerate(runs):
-            xp, fresh = attempt_of(folder, monkeypatch), {"a", "b"}
+            xp, reports = attempt_of(folder, monkeypatch), {"a": [], "b": []}
             for step in range(first, first + count):
                 row = {"a": number} | ({"b": number} if step % 3 == 0 else {})
                 xp.link.push_metrics(row, step=step)
                 for name in row:
-                    if name in fresh:
-                        expected[name] = {at: v for at, v in expected[name].items() if at < step}
-                    expected[name][step] = number
-                fresh -= row.keys()
+                    reports[name].append(step)
+            for name, steps in reports.items():
+                is_baseline = steps and steps[0] <= min(expected[name], default=0)
+                cutoff = [*steps[bool(is_baseline) :], float("inf")][0]
+                kept = {at: v for at, v in expected[name].items() if at < cutoff}
+                expected[name] = dict(sorted((kept | dict.fromkeys(steps, number)).items()))
     assert {name: series(xp, name) for name in "ab"} == {
         name: list(values.items()) for name, values in expected.items()
     }
@@ -114,7 +118,7 @@ def test_an_array_of_one_element_is_a_number(start):
 
 def test_a_name_may_be_a_metric_and_a_group():
     for rows in ([{"loss": 1}, {"loss": {"aux": 2}}], [{"loss": {"aux": 2}}, {"loss": 1}]):
-        assert Summary().plus(rows).last == {"loss": 1, "loss.aux": 2}
+        assert Summary.of(rows).last == {"loss": 1, "loss.aux": 2}
 
 
 @pytest.mark.parametrize("every", [3, 7, 12])
@@ -145,3 +149,78 @@ def test_an_evaluation_of_a_completed_xp_adds_its_score_and_moves_no_row(start):
     xp.checkpoints.load_latest()
     xp.link.push_metrics({"test": 9})
     assert History(xp.history).rows() == [*({"n": n} for n in range(5)), {"test": 9}]
+
+
+def test_a_baseline_before_a_resume_replaces_one_value_and_is_not_the_last(start):
+    for values in ({100: 0.9, 200: 0.2}, {0: 5}, {0: 4, 300: 0.5}, {0: 3}):
+        xp = start()
+        for step, value in values.items():
+            xp.link.push_metrics({"loss": value}, step=step)
+    assert series(xp, "loss") == [(0, 3), (100, 0.9), (200, 0.2), (300, 0.5)]
+    assert History(xp.history).summary().last == {"loss": 0.5}
+
+
+@pytest.mark.parametrize(("first_value", "rows"), [(9, 12), (0, 3)])
+def test_a_step_within_the_epoch_replaces_nothing_unless_all_starts_again(start, first_value, rows):
+    for first, count in (0, 9), (first_value, 3):
+        xp = start()
+        for number in range(first, first + count):
+            xp.link.push_metrics({"loss": number}, step=number % 3)
+    assert [value for _, value in series(xp, "loss")] == list(range(rows))
+
+
+def test_steps_show_where_a_program_with_its_own_checkpoint_resumed(start):
+    for epochs in ([1, 2, 3], [3, 4]):
+        xp = start()
+        for epoch in epochs:
+            xp.link.push_metrics({"loss": 1}, step=epoch * 10)
+            xp.link.push_metrics({"epoch": epoch})
+    assert [value for _, value in series(xp, "epoch")] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("reads", "epochs"), [("model.txt", [1, 2]), ("train.log", [2])])
+def test_a_program_that_reads_its_earlier_work_continues_without_load(start, reads, epochs):
+    (xp := start()).link.push_metrics({"epoch": 1})
+    (xp.folder / reads).write_text("1")
+    xp = start()
+    Path(os.environ["XP_ATTEMPT"], "start.json").touch()
+    watch_for_a_resume(xp)
+    (xp.folder / reads).read_text()
+    xp.link.push_metrics({"epoch": 2})
+    assert [value for _, value in series(xp, "epoch")] == epochs
+    assert xp.link.history == [{"epoch": 2}]
+
+
+def test_a_program_that_starts_from_the_best_checkpoint_only_adds_until_it_saves(start):
+    (xp := start()).checkpoints.keep(best=1, metric="loss")
+    xp.link.push_metrics({"loss": 1}), xp.checkpoints.save(1, {"loss": 1})
+    (xp := start()).checkpoints.load_best()
+    xp.link.push_metrics({"loss": 2, "test": 3})
+    assert History(xp.history).rows() == [{"loss": 1}, {"evaluation": {"loss": 2}, "test": 3}]
+    xp.link.load(), xp.checkpoints.save(2)
+    assert History(xp.history).rows()[-1] == {"loss": 2, "test": 3}
+
+
+def test_a_notebook_that_pushes_to_an_xp_only_adds(start, monkeypatch):
+    (xp := start()).link.push_metrics({"loss": 1})
+    monkeypatch.delenv("XP_ATTEMPT")
+    XP(xp.dora, xp.sig, [], []).link.push_metrics({"test": 2})
+    assert History(xp.history).rows() == [{"loss": 1}, {"test": 2}]
+
+
+@pytest.mark.slow
+def test_a_resume_holds_no_row_that_the_program_does_not_ask_for(start):
+    peaks = []
+    for count in (10_000, 60_000):
+        (xp := start()).link.update_history([])
+        xp.checkpoints.save(0)
+        lines = [f'{{"loss": 0.5, "xp.step": {step}}}' for step in range(count)]
+        xp.link._recorder.write(lines)
+        tracemalloc.start()
+        (xp := start()).checkpoints.load_latest()
+        xp.link.push_metrics({"loss": 1}, step=count - 10)
+        writer.finish(History(xp.history), "")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert History(xp.history).summary().rows == count - 9
+    assert peaks[1] < 1.5 * peaks[0]

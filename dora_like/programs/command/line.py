@@ -19,7 +19,7 @@ from typing import Any
 from dora_like.conf import check_metrics, is_excluded
 from dora_like.errors import XPError, did_you_mean
 from dora_like.identity.signature import jsonable, refuse_if_unstable
-from dora_like.registry.rows import flatten
+from dora_like.registry.records import flatten
 
 STYLES = ("--key=value", "--key value", "--dashed-key=value", "--dashed-key value", "key=value")
 SET, RAW, LAST = "--xp_set=", "--xp_arg=", "--xp_last="

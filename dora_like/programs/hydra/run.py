@@ -32,13 +32,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from dora_like import env
+from dora_like.history.roles import is_evaluating
 from dora_like.identity.secrets import Secrets
 from dora_like.process.ranks import rank
 from dora_like.programs.hydra.compose import App
 from dora_like.programs.hydra.overrides import escape
 from dora_like.programs.hydra.tree import content
 from dora_like.registry.files import write_whole
-from dora_like.runtime.evaluation import is_evaluating
 
 _OWN_COMMANDS = {
     "-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-m", "--multirun", "-i", "--info",

@@ -12,11 +12,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
+from dora_like import hooks
 from dora_like.process.import_path import editable_modules
 from dora_like.registry.jobs import Ticket
 from dora_like.runtime import stop
 from dora_like.versions.enter import enter_code
-from dora_like.worker import early_stopping
 from dora_like.worker.pack.hazards import ImportWatch
 
 _IOBase = io.IOBase.__base__ or object  # Without the slow checks of an abstract class.
@@ -50,7 +50,7 @@ class Preloaded:
         if not self.hazard:
             with suppress(Exception):  # What each XP would otherwise pay for again.
                 main.warm_up(argv)
-            early_stopping.may_push()
+            hooks.load("early_stop", "after a row").may_push()
             self._files = _open_streams()
             gc.freeze()
 

@@ -1,3 +1,3 @@
-from dora_like.runtime.link import Link
+from dora_like.history.link import Link
 
 __all__ = ["Link"]

@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from dora_like.history.rows import Row
 from dora_like.registry import disk, files
-from dora_like.registry.rows import Row
 
 _RECORD = "checkpoint.json"
 _TORCH, _PICKLE, SHARDS = "state.pt", "state.pkl", "shards"
@@ -33,9 +33,12 @@ class Kept:
 
 @dataclass
 class Record:
-    rows: int  # How many rows the history had.
-    push_follows: bool  # Whether the program pushes a step's row after it saves that step.
     metrics: Row
+    mark: int | None = None  # The position in the logs at which it was saved.
+    log_writer: str = ""  # The attempt whose log that is.
+    rows: int = 0  # With no `mark`: how many rows of log 0 came before it.
+    push_follows: bool = False  # Whether the program pushes a step's row after it saves that step.
+    was_pushed: bool = False  # Whether the last row before it held its metrics.
     file: str = ""
     size: int = 0
     crc32: int = 0

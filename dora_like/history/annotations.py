@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from dora_like import env
+from dora_like.history.reader import History
+from dora_like.history.rows import Row
 from dora_like.process import machine
 from dora_like.registry import files
-from dora_like.registry.history import History
-from dora_like.registry.rows import Row, take_step
+from dora_like.registry.attempts import Attempt
 
 ANNOTATION = "xp"  # The key that holds its values.
 
@@ -26,7 +27,6 @@ class Annotator:
             if ANNOTATION in row:
                 continue
             stored = json.loads(stored_lines[index]) if index < len(stored_lines) else {}
-            take_step(stored)
             annotation = stored.pop(ANNOTATION, None)
             if not stored or json.dumps(stored) != json.dumps(row):
                 annotation = self.annotation()
@@ -45,8 +45,6 @@ def _whereabouts() -> Row:
 
 def _start_of_total_time(history_file: Path | None) -> float:
     """When the XP would have started, had its attempts run back to back."""
-    from dora_like.registry.attempts import Attempt
-
     folder, current = os.path.split(env.ATTEMPT.get())
     if not history_file or not current.isdecimal():
         return time.time()
@@ -57,8 +55,7 @@ def _start_of_total_time(history_file: Path | None) -> float:
     if not attempts:
         return time.time()
     # An attempt that was killed outright has no end, but its rows say how far the total had got.
-    notes = [row.get(ANNOTATION) for row in History(history_file).rows()]
-    recorded = [note.get("total_time", 0) for note in notes if isinstance(note, dict)]
+    recorded = History(history_file).summary().max.get(f"{ANNOTATION}.total_time", 0)
     ended = [max(0, a.outcome.ended - a.start.started) for a in attempts[:-1] if a.outcome]
-    total: float = max([sum(ended), *recorded])
+    total: float = max(sum(ended), recorded)
     return attempts[-1].start.started - total

@@ -13,18 +13,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dora_like import console, env
+from dora_like import console
 from dora_like.directions import direction_of, required_direction
 from dora_like.errors import XPError, did_you_mean
+from dora_like.history import checkpoint_files, checkpoint_rows, roles, shards, turns
+from dora_like.history.checkpoint_files import Kept, Record
+from dora_like.history.link import Link
+from dora_like.history.rows import Row, plain_row
 from dora_like.process.ranks import rank
-from dora_like.registry import checkpoint_files, disk, files
-from dora_like.registry.attempts import Outcome
-from dora_like.registry.checkpoint_files import Kept, Record
-from dora_like.registry.rows import Row, flatten, plain_row
-from dora_like.runtime import shards
-from dora_like.runtime.checkpoint_rows import ends_on_a_presumption, push_follows, rows_up_to
-from dora_like.runtime.evaluation import is_evaluating, refuse_if_evaluating
-from dora_like.runtime.link import Link
+from dora_like.registry import disk, files
+from dora_like.registry.records import flatten
 
 _DAMAGED = ".damaged"
 _READS = 20
@@ -41,13 +39,19 @@ class Checkpoints:
     def __init__(self, folder: Path, link: Link) -> None:
         self.folder, self._link = Path(folder), link
         self._kept: Kept | None = None
-        self._previous: Record | None = None
+        self._order = checkpoint_rows.Order()
         self._warned = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"folder": self.folder, "_link": self._link, "kept": self._kept and vars(self._kept)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_kept" not in state:  # An earlier release pickled it.
-            self._kept = Kept(*(state[f"_{name}"] for name in vars(Kept())))
+        if "kept" not in state:
+            from dora_like.registry.format1 import upgrade_checkpoints
+
+            upgrade_checkpoints(state)
+        vars(self).update(vars(Checkpoints(state["folder"], state["_link"])))
+        self._kept = state["kept"] and Kept(**state["kept"])
 
     def keep(self, last: int = 2, best: int = 0, metric: str = "", mode: str | None = None) -> None:
         """Keep the `last` newest checkpoints, and the `best` best by a dotted `metric`.
@@ -80,7 +84,7 @@ class Checkpoints:
                 checkpoint_files.write(folder, state, record)
             if rank() != 0:
                 return None
-            self._previous = checkpoint_files.read_record(folder)
+            self._order.saved(checkpoint_files.read_record(folder))
             self._prune(row)
             return folder
 
@@ -88,30 +92,24 @@ class Checkpoints:
         """The newest intact state, or None if none was saved. Every rank must call it.
         With `into`, it fills that state in place and returns it.
 
-        It also loads the history, up to that checkpoint. Later rows stay on disk until the
-        program pushes or saves, and are then kept aside.
+        It also loads the history, up to that checkpoint. The later rows stay in the XP's history
+        until the program pushes or saves.
         """
         attempt = self._own_attempt()
-        state, rows, is_presumed = None, [], False
         if attempt:
             loaded = _load(self._agree(attempt), into)
         else:
             loaded = self._load_despite_pruning(lambda: self._newest_intact(tidy=False), into)
         if loaded or attempt:
-            self._link.load()
-        if loaded:
-            record, state = loaded
-            self._previous = record
-            rows = rows_up_to(record, self._link.history)
-            is_presumed = ends_on_a_presumption(record, self._link.history, rows)
-        if attempt:
-            self._link._resume(rows, is_presumed, _was_completed(attempt))
-        elif not self._link._reached:
-            self._link.history[:] = rows
-        return state
+            recorder = self._link._recorder
+            self._link._resume(self._order.resume(recorder, loaded[0] if loaded else None))
+        return loaded and loaded[1]
 
     def load_best(self, into: Any = None) -> Any:
-        """The best intact state by the metric given to `keep`, or None. The history stays."""
+        """The best intact state by the metric given to `keep`, or None.
+
+        A program that calls this before it pushes, saves or resumes only adds to the history.
+        """
         kept = self._to_keep()
         if not kept.metric:
             raise XPError("there is no best checkpoint without a metric. Call `keep` with one.")
@@ -122,6 +120,8 @@ class Checkpoints:
         loaded = self._load_despite_pruning(
             lambda: self._first_intact(_ranked(self._records(), kept.metric, mode)), into
         )
+        if loaded:
+            self._link._recorder.load_best()
         return loaded and loaded[1]
 
     def _load_despite_pruning(
@@ -141,10 +141,8 @@ class Checkpoints:
         )
 
     def _begin(self, row: Row) -> tuple[Path, Record]:
-        refuse_if_evaluating(self.folder.parent, "save a checkpoint")
-        self._link._commit_to_resuming()
-        history = self._link.history
-        record = Record(len(history), push_follows(self._previous, history, row), row)
+        with turns.taken(""):
+            record = self._order.record(self._link._recorder, row)
         record.kept = self._to_keep()
         numbers = [name.removesuffix(_DAMAGED) for name in files.list_folder(self.folder)]
         number = max((int(name) for name in numbers if name.isdecimal()), default=0) + 1
@@ -154,9 +152,8 @@ class Checkpoints:
 
     def _own_attempt(self) -> str:
         """The folder of the attempt of this XP that this process is part of, if any."""
-        attempt = env.ATTEMPT.get()
-        ours = attempt and self.folder.parent.resolve() in Path(attempt).resolve().parents
-        return attempt if ours and not disk.exists(f"{attempt}/outcome.json") else ""
+        attempt = roles.own_attempt(self.folder.parent)
+        return attempt if attempt and not disk.exists(f"{attempt}/outcome.json") else ""
 
     def _agree(self, attempt: str) -> Path | None:
         """Rank 0 chooses, since it may save again before a slow rank has looked."""
@@ -164,7 +161,7 @@ class Checkpoints:
         path = f"{attempt}/resumed-{_loads[attempt]}.json"
         if rank() == 0:
             try:
-                folder = self._newest_intact(tidy=not is_evaluating(self.folder.parent))
+                folder = self._newest_intact(tidy=not roles.is_evaluating(self.folder.parent))
             except XPError as error:
                 files.write_record(path, {"error": str(error)})
                 raise
@@ -251,13 +248,6 @@ def _load(folder: Path | None, into: Any) -> tuple[Record, Any] | None:
     state = checkpoint_files.load(folder, record)
     shards.refuse_if_partial(folder, state)
     return record, state if into is None else shards.filled(into, state)
-
-
-def _was_completed(attempt: str) -> bool:
-    """By the attempt before this one."""
-    folder, number = attempt.rsplit("/", 1)
-    outcome = files.read_if_sound(Outcome, f"{folder}/{int(number) - 1}/outcome.json")
-    return bool(outcome and outcome.is_success)
 
 
 def _wait_for(path: str) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dora_like.errors import XPError
+from dora_like.history import checkpoint_files
+from dora_like.history.checkpoint_files import SHARDS, Record
 from dora_like.process.ranks import process_group, rank
-from dora_like.registry import checkpoint_files, disk, files
-from dora_like.registry.checkpoint_files import SHARDS, Record
+from dora_like.registry import disk, files
 
 _LEAVES = (int, float, str, type(None), type, ModuleType, FunctionType)
 _KINDS = {
