@@ -38,6 +38,7 @@ class Record:
     log_writer: str = ""  # The attempt whose log that is.
     rows: int = 0  # With no `mark`: how many rows of log 0 came before it.
     push_follows: bool = False  # Whether the program pushes a step's row after it saves that step.
+    push_may_follow: bool = False  # It is the first, and its metrics look like a row to come.
     was_pushed: bool = False  # Whether the last row before it held its metrics.
     file: str = ""
     size: int = 0

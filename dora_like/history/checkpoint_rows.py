@@ -45,8 +45,8 @@ class Order:
             # Its metrics may be those of a new row, from a program that does not save at every step.
             names = _names(metrics)
             fits = names in shapes or all(map(names.isdisjoint, shapes))
-            is_new_row = bool(metrics) and not is_known and fits
-            record.push_follows = not count or is_new_row
+            record.push_follows = not count
+            record.push_may_follow = bool(metrics) and not is_known and fits
         elif in_last_row and not _same_step(previous.metrics, metrics):
             record.push_follows = False
         elif (
@@ -74,7 +74,7 @@ class Order:
         logs = [one for one in logs if one.name.writer == record.log_writer and one.end > mark]
         later = _related(_runs(logs[0], mark) if logs else (), record.metrics)
         at, row = next(later, (0, None))
-        if row is None and record.push_follows and record.metrics:
+        if row is None and record.metrics and (record.push_follows or record.push_may_follow):
             return Resume(mark, restored=record.metrics)  # It was killed between the two calls.
         if row is None or not _owns(record, row):
             return Resume(mark)

@@ -13,10 +13,11 @@
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dora_like.history import restored
 from dora_like.history.log import log_number, position
 from dora_like.history.outline import Course, Outline, Part
 from dora_like.history.sieve import Range, Rule, Sieve
@@ -39,10 +40,10 @@ def fold(outlines: Sequence[Outline]) -> Sieve:
         folding.add(part)
     rules = folding.rules
     void, restart = _void(parts, folding.restarts, drops)
-    void = _joined([*void, *_never_pushed(parts)])
+    void = _joined([*void, *restored.never_pushed(parts)])
     _hide_unreported(rules, shown, parts, restart)
     _name(rules, shown)
-    _give_steps_to_restored(rules, parts, void)
+    restored.give_steps(rules, parts, void)
     starts = [part.start for one in shown for part in one.parts]
     rules = {start: rule for start, rule in rules.items() if rule != Rule()}
     ends = dict(zip(starts, [*starts[1:], math.inf], strict=True)) if starts else {}
@@ -243,13 +244,6 @@ def _void(
     return _joined(void), restart
 
 
-def _never_pushed(parts: list[Part]) -> Iterator[Range]:
-    """A checkpoint's metrics are a lost row only if the program does push such metrics."""
-    if restored := {at: names for part in parts for at, names in part.restored.items()}:
-        pushed = {name for part in parts for name in (*part.courses, *part.stepless)}
-        yield from ((at, at + 1) for at, names in restored.items() if not pushed.issuperset(names))
-
-
 def _hide_unreported(
     rules: dict[int, Rule], shown: list[Outline], trainings: list[Part], restart: int
 ) -> None:
@@ -275,38 +269,6 @@ def _name(rules: dict[int, Rule], shown: list[Outline]) -> None:
                 taken.update(name for name in names.values() if not name.startswith("xp."))
             renamed = {key: name for key, name in names.items() if key != name}
             rules.setdefault(part.start, Rule()).names = renamed
-
-
-def _give_steps_to_restored(rules: dict[int, Rule], parts: list[Part], void: list[Range]) -> None:
-    """A checkpoint does not know its row's step. It is the one that the steps around it skip."""
-    restored = [
-        (at, names[0], part)
-        for part in parts
-        for at, names in part.restored.items()
-        if names and not any(start <= at < end for start, end in void)
-    ]
-    given: dict[str, set[float]] = {}
-    for at, name, part in restored:
-        known: list[set[float]] = [set(given.get(name, ())), set()]
-        for one in parts:
-            if (course := one.courses.get(name)) and name not in rules[one.start].stepless:
-                steps = course.first, course.second, *course.latest
-                known[one.start > part.begin.mark] |= {step for step in steps if step is not None}
-        before = sorted(known[0])[-2:]
-        after = sorted(step for step in known[1] if not before or step > before[-1])[:2]
-        if (step := _step_between(before, after)) is not None:
-            rules[part.start].steps[at] = int(step) if step == int(step) else step
-            given.setdefault(name, set()).add(step)
-
-
-def _step_between(before: list[float], after: list[float]) -> float | None:
-    if len(before) == 2 and before[0] < before[1]:
-        step = 2 * before[1] - before[0]
-        if not after or step < after[0]:
-            return step
-    if before and after:
-        return (before[-1] + after[0]) / 2
-    return 2 * after[0] - after[1] if len(after) == 2 else None
 
 
 def _joined(ranges: Iterable[Range]) -> list[Range]:

@@ -12,7 +12,7 @@ from dora_like.history.roles import own_attempt
 from dora_like.registry import disk, files
 
 _SEEN = "read-earlier-work"  # In the attempt's folder, so that all its processes know.
-_NO_WORK = (".log", ".lock", ".py", ".pyc", "/checkpoint.json")
+_NO_WORK = (".log", "_log.out", ".lock", ".py", ".pyc", "/checkpoint.json")
 
 
 class _Watched:
@@ -24,15 +24,15 @@ class _Watched:
         self.began = max(disk.modified(f"{attempt}/start.json"), inherited)
         self.is_wanted = bool(inherited) or os.path.basename(attempt) != "1"
 
-    def is_earlier_work(self, path: str) -> bool:
+    def is_earlier_work(self, opened: str) -> bool:
         """Outside the XP's folder, only a path that holds its signature is taken for its own."""
-        path = os.path.abspath(path)
-        if path.endswith(_NO_WORK) or not (self.sig in path or path.startswith(self.top)):
+        path = os.path.abspath(opened).replace(self.top, f"/{self.sig}/", 1)
+        _, is_inside, inside = path.partition(f"/{self.sig}/")
+        if self.sig not in path or path.endswith(_NO_WORK):
             return False
-        inside = path.rpartition(self.sig)[2].removeprefix(self.top).lstrip("/")
-        if inside.startswith((".", *self.ours)):
+        if is_inside and inside.startswith((".", *self.ours)):
             return False
-        status = os.stat(path)
+        status = os.stat(opened)
         return stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_mtime <= self.began
 
 

@@ -34,7 +34,6 @@ PROGRAM = """
 
 def histories(project, rows):
     folders = [project.outputs / "xps" / row["sig"] for row in rows]
-    assert not [path for folder in folders for path in folder.glob("history.*[0-9].jsonl")]
     return [json.loads((folder / "history.json").read_text()) for folder in folders]
 
 
@@ -68,15 +67,16 @@ def test_a_checkpoint_covers_the_rows_that_a_child_pushed(project):
     assert histories(project, project.finish("--check")) == [expected] * 2
 
 
-def test_replacing_the_history_keeps_a_childs_rows_aside(project):
+def test_replacing_the_history_warns_of_a_childs_rows_and_keeps_them(project):
     project.train(f"""{PROGRAM}
         push("parent", [1])
         in_children(("child", [1]))
         xp.link.update_history([dict(parent=2)])
     """)
-    assert "the history starts again" in project.xp("run").stderr
-    [old] = project.outputs.glob("xps/*/history.old1.jsonl")
-    assert list(map(json.loads, old.read_text().splitlines())) == [{"parent": 1}, {"child": 1}]
+    assert "has replaced 2 rows" in project.xp("run").stderr
+    assert histories(project, project.json("ls")) == [[{"parent": 2}]]
+    [log] = project.outputs.glob("xps/*/.xp/history.*")
+    assert '{"parent": 1}\n{"child": 1}\n' in log.read_text()
 
 
 def test_a_child_that_pushes_first_goes_on_from_the_parents_checkpoint(project):
@@ -119,13 +119,28 @@ def test_early_stopping_judges_what_a_child_pushes(project):
     """)
     rows = project.finish()
     assert states(rows) == ["COMPLETED", "STOPPED", "STOPPED"]
-    assert [row["steps"] for row in rows] == [16, 2, 4]
+    assert [row["steps"] for row in rows] == [16, 4, 6]
     assert all("at rung 2" in row["reason"] for row in rows[1:])
+
+
+def test_early_stopping_judges_and_ends_a_program_whose_children_alone_push(project):
+    project.train(f"""{PROGRAM}
+        for epoch in range(600 if xp.cfg.first else 3):
+            in_children(("loss", [len(xp.cfg.first)]))
+            time.sleep(0.1)
+    """)
+    project.grid("""
+        launcher.early_stop_("loss", grace=2, factor=1000)
+        after_the_best = launcher.after(launcher())
+        after_the_best(first="worse"), after_the_best(first="worse", method="spawn")
+    """)
+    rows = project.finish()
+    assert states(rows) == ["COMPLETED", "STOPPED", "STOPPED"]
+    assert all(2 <= row["steps"] < 100 for row in rows)
 
 
 def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(project):
     project.train(f"""{PROGRAM}
-        from dora_like.registry import journal
         from dora_like.history import link
         pushing, forked = threading.Event(), threading.Event()
         link.before_push.append(lambda: pushing.is_set() or (pushing.set(), forked.wait()))
@@ -134,12 +149,12 @@ def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(proje
         child = multiprocessing.get_context("fork").Process(target=push, args=["child", [1]])
         child.start(), forked.set(), thread.join(), child.join(60), child.kill()
 
-        def save_once_locked(path, version=journal.version):
-            journal.version = version
+        def save_in_mid_push(*arguments, real=os.fstat):
+            os.fstat = real
             xp.checkpoints.save(1)  # As a handler may, between any two lines.
-            return version(path)
+            return real(*arguments)
 
-        journal.version = save_once_locked
+        os.fstat = save_in_mid_push
         push("parent", [1])
     """)
     project.xp("run", timeout=120)

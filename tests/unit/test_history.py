@@ -77,7 +77,7 @@ def test_a_reader_reads_only_what_was_added(path, bytes_read):
     reader.rows(), reader.summary()
     link.push_metrics({"train": {"loss": -1}})
     bytes_read.clear()
-    assert reader.rows() == link.history
+    assert reader.rows() == losses([*range(3000), -1])
     assert reader.summary().min == {"train.loss": -1}
     assert 0 < sum(bytes_read) < 10_000 < log_of(path).stat().st_size / 5
 
