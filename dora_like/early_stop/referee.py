@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from dora_like import console
@@ -98,24 +99,21 @@ class Referee:
         own = values.first_from(values.values_of(self.history, rule.metric, by_steps), rung)
         if own is None:
             return
-        entry = recorded[str(rule)][str(rung)] = {**own._asdict(), "by_steps": by_steps}
 
         def value_of(sig: str) -> float | None:
-            theirs = rungs.read_rungs(self._registry, sig).get(str(rule), {}).get(str(rung), {})
-            if (theirs.get("at"), theirs.get("by_steps")) == (own.at, by_steps):
-                return theirs.get("value")
-            # It may have been here before the rule was, or may report at other steps.
-            history = self._history_of(sig)
-            try:
-                found = values.values_of(history, rule.metric, by_steps)
-                return values.to_compare(found, rung, own.at)
-            except files.DamagedFile:
-                return None
+            """It is read from the history, which holds only the values that still count."""
+            summary = (history := self._history_of(sig)).summary()
+            reached = summary.step if by_steps else summary.rows
+            with suppress(files.DamagedFile):
+                if reached is not None and reached >= rung:
+                    found = values.values_of(history, rule.metric, by_steps)
+                    return values.to_compare(found, rung, own.at)
+            return None
 
         found = files.overlapped(value_of, [sig for sig in bracket.sigs if sig != self._sig])
-        others = [value for value in found if isinstance(value, int | float)]
+        others = [value for value in found if value is not None]
         why = "" if self._wanted_in_full else values.verdict(rule, rung, own.value, others)
-        entry.update(verdict=why, token=self._token)
+        recorded[str(rule)][str(rung)] = {**own._asdict(), "verdict": why, "token": self._token}
         rungs.write_rungs(self._registry, self._sig, recorded)
 
     def act(self, recorded: dict[str, dict[str, Any]] | None = None) -> None:

@@ -106,7 +106,7 @@ def measure(stage, options):
     yield disk("a refresh, all with metrics", project, with_metrics)
     read = sum(int(match[1]) for call in with_metrics if (match := BYTES_OF_METRICS.search(call)))
     assert read, "the refresh did not look at the metrics"
-    size = sum(path.stat().st_size for path in project.outputs.glob("xps/*/history.jsonl"))
+    size = sum(path.stat().st_size for path in project.outputs.glob("xps/*/.xp/history.*"))
     yield Figure(
         "metrics that a refresh reads when none were added",
         f"{read / SIZE:.0f} of {size / SIZE:,.0f} bytes an XP, to see that it is the same file",

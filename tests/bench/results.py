@@ -15,10 +15,11 @@ import time
 from pathlib import Path
 
 from dora_like.conf import DoraConfig
+from dora_like.history import writer
 from dora_like.history.reader import History
 from dora_like.identity.comparison import basis_of
 from dora_like.identity.signature import digest, signature
-from dora_like.registry import grids, jobs, journal, records
+from dora_like.registry import grids, jobs, records
 from dora_like.registry.attempts import Outcome, Start, create_attempt
 from dora_like.registry.store import Registry
 
@@ -49,8 +50,10 @@ def add_xp(registry, values, defaults=DEFAULTS):
 
 def add_history(registry, sig, lines):
     history = History(f"{registry.folder(sig)}/history.json")
-    journal.replace(history.journal, lines)
-    history.cache_summary()
+    log = writer.LogWriter.begin(history, f"{sig}-1")
+    log.append(list(lines))
+    history.summary()
+    log.write_snapshot()
 
 
 def add_job(registry, outcomes, gpus=1, hours=1.0):

@@ -132,8 +132,8 @@ def test_an_evaluation_deletes_no_row_and_a_resume_keeps_those_it_drops(project)
     project.xp("run", "--replace_done", "--", "--more=1")
     history = project.json("info", "-f", "97d170e1", "-m")["history"]
     assert [row.get("step") for row in history] == [0, 1, 2, None]
-    [dropped] = project.outputs.glob("xps/*/history.dropped*")
-    assert json.loads(dropped.read_text()) == {"test": 0.93}
+    first = project.outputs / "xps/97d170e1/.xp/history.1.97d170e1-1.jsonl"
+    assert '{"test": 0.93}' in first.read_text()
 
 
 def test_early_stopping_forgets_the_values_of_a_history_that_started_again(project):

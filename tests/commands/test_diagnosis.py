@@ -116,5 +116,5 @@ def test_a_running_xp_that_has_long_been_silent_is_marked(either_project):
     wait_until(lambda: "RUNNING (silent for 0 min)" in table(), what=table)
     assert "silent for" in project.info(flock.sigs["xp"])["reason"]
     soon = time.time() + 3600
-    os.utime(flock.folder("xp") / "history.jsonl", (soon, soon))
+    os.utime(max(flock.folder("xp").glob(".xp/history.*")), (soon, soon))
     assert "silent for" not in table()

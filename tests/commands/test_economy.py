@@ -8,7 +8,7 @@ import pytest
 from harness import TESTS, states
 
 from dora_like import Explorer, Link
-from dora_like.registry import journal
+from dora_like.history import log
 
 HEAVY = {"proj", "torch", "hydra", "omegaconf", "submitit", "git", "psutil", "treetable"}
 HYDRA_PROGRAM = """
@@ -103,16 +103,15 @@ def test_a_refreshed_table_parses_only_the_rows_that_were_added(tmp_path, monkey
         def process_history(self, history):
             return {"total": sum(row["step"] for row in history)}
 
-    def counting(*args):
-        added = read(*args)
-        lines.append(added.content.count(b"\n"))
-        return added
+    def counting(some):
+        lines.append(len(some))
+        return decode(some)
 
-    xp, read, lines = XP(DoraConfig(dir=tmp_path), "0" * 8, [], []), journal.read, []
+    xp, decode, lines = XP(DoraConfig(dir=tmp_path), "0" * 8, [], []), log.decode_lines, []
     link, views = Link(xp.history), [View(Explorer(print)), View(Whole(print))]
     link.update_history([{"step": 1}] * 500)
     assert all("500" in view.text([Sheep(xp)]) for view in views)
     link.push_metrics({"step": 1})
-    monkeypatch.setattr(journal, "read", counting)
+    monkeypatch.setattr(log, "decode_lines", counting)
     assert all("501" in view.text([Sheep(xp)]) for view in views)
     assert set(lines) == {1}

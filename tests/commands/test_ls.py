@@ -125,7 +125,8 @@ def test_damaged_and_dora_folders_leave_gaps(project, sweep):
     xps = project.outputs / "xps"
     (xps / sweep["overfit"] / ".xp/record.json").write_text("{")
     (xps / sweep["base"] / ".xp/config.json").write_text("")
-    (xps / sweep["base1"] / "history.jsonl").write_text('oops\n{"valid": {"loss": 0.6}}\n')
+    [log] = (xps / sweep["base1"]).glob(".xp/history.*")
+    log.write_text('oops\n{"valid": {"loss": 0.6}}\n')
     add_dora_folder(project.registry, "abcd1234", ["--lr", "0.3", "--seed=4"], [0.2])
     done = project.xp("ls", "--json", "--sort", "valid.loss")
     rows = {row["sig"]: row for row in json.loads(done.stdout)}
@@ -207,7 +208,8 @@ def test_results_finds_the_project_from_a_subfolder(project, sweep):
 def test_grid_sorts_on_the_best_value_too(project):
     project.train().grid("launcher(lr=1); launcher(lr=2)")
     first, second = (row["sig"] for row in project.finish())
-    (project.outputs / "xps" / second / "history.jsonl").write_text(
+    [log] = project.outputs.glob(f"xps/{second}/.xp/history.*")
+    log.write_text(
         '{"train": {"loss": 0}}\n{"train": {"loss": 9}}\n'
     )
     assert project.submit("--sort", "train.loss")[0]["sig"] == first

@@ -115,7 +115,7 @@ async def looking_around(top, markup, wide, nan, failed):
     await top.sees("Nothing to retry")
 
     await top.select(wide)
-    history = Path(f"outputs/xps/{wide}/history.jsonl")
+    [history] = Path(f"outputs/xps/{wide}").glob(".xp/history.*")
     history.write_text(history.read_text() + "garbage\n")
     Path("outputs/grid_records/g.json").write_text("{")
     await top.pilot.resize_terminal(200, 50)
