@@ -21,33 +21,28 @@ _MODULES: dict[str, dict[str, str]] = {
         "launcher": "search.call",
         "grid": "search.grid_part",
     },
-    #
     "early_stop": {
         "after a row": "early_stop.in_a_job",
         "launcher": "early_stop.rules",
         "grid": "early_stop.rules",
         "lines": "early_stop.rules",
     },
-    #
     "on_done": {
         "launcher": "on_done.grid_part",
         "grid": "on_done.grid_part",
         "after a job": "on_done.last_job",
     },
-    #
     "recovery": {
         "watch": "recovery.watch",
         "findings": "recovery.stacks",
         "remedies": "recovery.remedies",
         "nodes": "recovery.nodes",
     },
-    #
     "readers": {
         "an attempt": "readers.following",
         "after submitting": "readers.again",
         "lines": "readers.state",
     },
-    #
     "remote": {
         "sent tree": "remote.sent",
         "arguments": "remote.arguments",

@@ -1,7 +1,7 @@
 """Early stopping's part of a job: who judges the rows, and how the program is ended.
 
-The program and its forks judge each row as they push it. A program that uses `should_stop` then saves
-and leaves. Any other leaves at its next push, by when it has saved the step that it was judged on.
+The program and its forks judge each row as they push it. A program that uses `should_stop` then
+saves and leaves. Any other leaves at its next push, by when it has saved the step that was judged.
 The supervisor judges all other rows: those read from files, and those that other children push.
 It ends with a signal a program whose own process pushes nothing.
 """

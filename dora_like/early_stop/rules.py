@@ -1,5 +1,7 @@
 """The grid's side of early stopping: `launcher.early_stop_`, and the record of its rules."""
 
+from collections.abc import Container
+
 from dora_like import console
 from dora_like.console import plural
 from dora_like.directions import required_direction
@@ -10,6 +12,7 @@ from dora_like.grid.listing import GridListing
 from dora_like.grid.roster import GridPart
 from dora_like.history.summary import Summary
 from dora_like.registry import grids
+from dora_like.registry.store import Registry
 
 
 def checked_call(
@@ -67,3 +70,10 @@ def problem_with(rule: StopRule, summary: Summary) -> str:
         return ""
     advice = did_you_mean(rule.metric, summary.last)
     return f"early stopping has not seen {rule.metric}, so stops nothing.{advice}"
+
+
+def modes(registry: Registry, grid: str, sigs: Container[str]) -> list[tuple[str, str]]:
+    """Return the metric and the mode of the grid's rules that cover any of these XPs."""
+    brackets = rungs.read_brackets(registry, grid)
+    covering = (one.rule for one in brackets if any(sig in sigs for sig in one.sigs))
+    return [(rule.metric, rule.mode) for rule in covering]

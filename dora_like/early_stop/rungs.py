@@ -19,7 +19,7 @@ class BadRule(XPError, ValueError):
 class StopRule:
     """Rungs are at `grace`, `grace * factor`, `grace * factor ** 2`... of the metric.
 
-    They count its values, unless the metric has steps and `count` or `prefers_steps` asks for those.
+    They count its values, unless it has steps and `count` or `prefers_steps` asks for those.
     """
 
     metric: str

@@ -1,8 +1,8 @@
 """Which rows of the history a checkpoint covers.
 
 Most programs push a step's row and then save, and a checkpoint covers the rows before it. Others
-save first, and it covers the next row too. The order of calls and the metrics tell which. A row that
-has a step counts here only if it shares a metric with the checkpoint.
+save first, and it covers the next row too. The order of calls and the metrics tell which. A row
+that has a step counts here only if it shares a metric with the checkpoint.
 """
 
 import json
@@ -42,7 +42,7 @@ class Order:
             not count and previous and previous.was_pushed and _same_step(previous.metrics, metrics)
         )
         if previous is None:
-            # Its metrics may be those of a new row, from a program that does not save at every step.
+            # Its metrics may be those of a new row, if the program saves only at some steps.
             names = _names(metrics)
             fits = names in shapes or all(map(names.isdisjoint, shapes))
             record.push_follows = not count

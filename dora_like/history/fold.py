@@ -52,7 +52,7 @@ def fold(outlines: Sequence[Outline]) -> Sieve:
 
 
 def _shown(outlines: Sequence[Outline]) -> list[Outline]:
-    """Rows that were read count only where the program pushed none, and until they are read again."""
+    """Rows that were read count only if none was pushed, and until they are read again."""
     gone = {drop[1:] for one in outlines if one.log.is_read for drop in one.drops}
     outlines = [
         one
@@ -119,7 +119,7 @@ class _Folding:
         self._older.append(part)
 
     def _counts_again(self, part: Part, name: str) -> bool:
-        """Return True if it repeats steps that its checkpoint covers, as a count of batches does."""
+        """Return True if it repeats steps that its checkpoint covers, as a batch count does."""
         curve, course = self._curves.get(name), part.courses[name]
         if part.begin.how != "resumed" or not curve or course.second is None:
             return False
@@ -207,7 +207,7 @@ class _Folding:
 
 
 def _next_at(curve: _Curve, course: Course) -> int:
-    """Return the position of the metric's second step, once `course` joins a curve that has none."""
+    """Return where the metric's second step is, once `course` joins a curve that has none."""
     return course.first_at if curve.lowest and course.first > curve.lowest[0] else course.second_at
 
 

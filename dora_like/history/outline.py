@@ -1,4 +1,4 @@
-"""What the fold needs to know of one log. It grows with the metrics' names, and not with the rows."""
+"""What the fold needs to know of one log. It grows with the metrics' names, not with the rows."""
 
 from collections.abc import Sequence
 from operator import le

@@ -34,7 +34,7 @@ class _Inherited:
 def spans(
     registry: Registry, sig: str, attempts: Sequence[Attempt], summary: Summary
 ) -> list[Span]:
-    """Return the spans of the history that `summary` is of. Rows from outside any attempt have none."""
+    """Return the spans of the summed history. Rows from outside any attempt have none."""
     own = {str(one.number): one for one in attempts}
     signature, found, inherited = sig.partition("@")[0], list[Span](), None
     ends = [first for _, first in summary.writers[1:]] + [summary.rows]

@@ -4,8 +4,8 @@ A table needs only the summary. The writer keeps that at the end of its log, as 
 query reads the tail of one log and folds nothing. A snapshot is a cache: it is used only while the
 logs before it have not grown, and the fold has decided nothing new.
 
-A folder with no logs was written by Dora or by a release of format 1. Its views are all that it has,
-and they are read as one log.
+A folder with no logs was written by Dora or by a release of format 1. Its views are all that it
+has, and they are read as one log.
 """
 
 import json
@@ -147,7 +147,7 @@ class History(HistoryFiles):
         self._summary_place, self._summary = place, summary
 
     def snapshot(self) -> Snapshot:
-        """Return what the last call of `summary` or `sum_up` has found, for the end of the last log."""
+        """Return what `summary` or `sum_up` last found, for the end of the last log."""
         place, self.bytes_summed = self._summary_place, 0
         outline = msgspec.to_builtins(self._opened[-1].outlined())
         content = {"ends": place.ends, "sizes": place.sizes, "sieve": place.sieve}

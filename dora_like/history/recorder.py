@@ -127,7 +127,8 @@ class Recorder:
             assert self.history
             if self._has_earlier_rows() and (rows := self.history.summary().rows):
                 console.warn(
-                    f"the history starts again, and no longer shows its {console.plural(rows, 'row')}.\n"
+                    "the history starts again, and no longer shows its "
+                    f"{console.plural(rows, 'row')}.\n"
                     "A program continues its history by calling `xp.link.load()` first, or by "
                     "resuming from `xp.checkpoints`."
                 )
@@ -135,10 +136,10 @@ class Recorder:
     def save(self) -> int:
         """Return the position at which a checkpoint is saved now."""
         assert self.history
-        if self._loaded_best and self.attempt and roles.was_completed(self.attempt):
-            if not ((start := roles.start_of(self.attempt)) and start.is_training):
-                why = "It has begun by loading the best checkpoint of a completed XP."
-                raise roles.refusal(self.history.xp_folder, "save a checkpoint", why)
+        start = roles.start_of(self.attempt) if self._loaded_best else None
+        if start and not start.is_training and roles.was_completed(self.attempt):
+            why = "It has begun by loading the best checkpoint of a completed XP."
+            raise roles.refusal(self.history.xp_folder, "save a checkpoint", why)
         roles.refuse_if_evaluating(self.history.xp_folder, "save a checkpoint")
         self._saver = os.getpid()
         self._presumed_at = None
@@ -152,7 +153,7 @@ class Recorder:
         return self._log.end()
 
     def write(self, lines: list[Line], may_hide: bool = False) -> int:
-        """Append lines after those that say how the attempt began. Return the first one's position."""
+        """Append lines, after any that say how the attempt began. Return where they start."""
         opening: list[Line] = []
         if not self._has_begun:
             with turns.taken(self.history.path if self.history and self._on_disk else ""):

@@ -40,7 +40,7 @@ _watched: list[_Watched] = []
 
 
 def watch(xp_folder: files.PathLike, ours: Collection[str]) -> None:
-    """Begin to watch what this process opens. `ours` are the starts of names that are not its work."""
+    """Begin to watch what this process opens. A name that starts as one of `ours` is no work."""
     _watched.clear()
     if attempt := own_attempt(xp_folder):
         watched = _Watched(os.fspath(xp_folder), attempt, ours)

@@ -15,7 +15,7 @@ _STEP = re.compile(rb'(?:, )?"%s": [^,{}"]+\}\n' % re.escape(STEP.encode()))
 
 
 def write(history: History, with_list: bool) -> None:
-    """Write the lines anew and, `with_list`, history.json too. It also brings the summary up to date.
+    """Write the lines anew and, `with_list`, history.json too. The summary is made on the way.
 
     The views of a history that has lost a log may hold its only copy, so they are left alone.
     """

@@ -105,7 +105,7 @@ class LogWriter:
 
     def _write(self, content: bytes) -> int:
         try:
-            # It is opened each time, because closing is what makes NFS show the lines to other hosts.
+            # It is opened each time, because only closing makes NFS show the lines to other hosts.
             descriptor = os.open(self.log.path, os.O_RDWR | os.O_APPEND)
             try:
                 size = os.fstat(descriptor).st_size
@@ -172,7 +172,7 @@ def finish(history: History, writer: str) -> None:
 
 
 def _convert(history: History) -> None:
-    """Make log 0 of what the XP has from Dora or from format 1, before a view is written over it."""
+    """Make log 0 of what the XP has from Dora or format 1, before a view is written over it."""
     try:
         outlines = history.outlines()
     except files.Unreadable:

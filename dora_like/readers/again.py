@@ -10,7 +10,6 @@ from dora_like.history import log, writer
 from dora_like.history.reader import History
 from dora_like.readers import sources, state
 from dora_like.readers.copier import Copier
-from dora_like.readers.following import has_pushes, history_of
 from dora_like.readers.formats import Reading
 from dora_like.readers.sources import Source
 from dora_like.registry import disk, files, jobs
@@ -47,16 +46,15 @@ def update_ended(registry: Registry, settings: dict[str, str]) -> None:
 
 def update_before(registry: Registry, attempt: Attempt) -> None:
     """Do the same for the attempts before one that has just begun."""
-    if attempt.number > 1 and (setting := registry.dora.metrics) and not attempt.start.forced:
-        if _differs(registry, attempt.sig, setting, attempt.number):
-            _read_again(registry, read_attempts(registry, attempt.sig)[: attempt.number - 1])
+    if _differs(registry, attempt.sig, registry.dora.metrics or "", attempt.number):
+        _read_again(registry, read_attempts(registry, attempt.sig)[: attempt.number - 1])
 
 
 def _differs(registry: Registry, sig: str, setting: str, before: float = float("inf")) -> bool:
-    history = history_of(registry, sig)
+    history = state.history_of(registry, sig)
     if "setting" in (noted := state.noted(history)):
-        return bool(noted["setting"] != setting) and not has_pushes(history)
-    if has_pushes(history):
+        return bool(noted["setting"] != setting) and not state.has_pushes(history)
+    if state.has_pushes(history):
         return False
     return not history.summary().rows or _in_the_ticket(registry, sig, before, setting) != setting
 
@@ -72,7 +70,7 @@ def _in_the_ticket(registry: Registry, sig: str, before: float, default: str) ->
 
 def _read_again(registry: Registry, attempts: Sequence[Attempt]) -> bool:
     """Return False if the setting gives no number. The old values then stay."""
-    history, setting = history_of(registry, attempts[-1].sig), registry.dora.metrics
+    history, setting = state.history_of(registry, attempts[-1].sig), registry.dora.metrics
     shares = _shares(registry, attempts)
     has_numbers = any(_has_a_number(source) for _, some in shares for source in some)
     if has_numbers and not _only_adds_files(history, setting, shares):
@@ -87,7 +85,7 @@ def _read_again(registry: Registry, attempts: Sequence[Attempt]) -> bool:
     if not has_numbers:
         problems.append(f"metrics={setting!r}: it gave no number, so the earlier values stay.")
         console.warn(f"XP {attempts[-1].sig}: {problems[-1]}")
-    # The setting is noted last, so that a command that is killed before leaves the work to the next.
+    # The setting is noted last, so that the next command redoes the work of a killed one.
     own = [name for name in history.logs()[-1:] if name.is_read and name.number]
     ending = (
         writer.LogWriter(history, own[0]) if own else writer.LogWriter.begin(history, OUTSIDE, True)

@@ -13,7 +13,6 @@ from dora_like import console
 from dora_like.errors import XPError
 from dora_like.history import log
 from dora_like.history.fold import EVALUATION
-from dora_like.history.reader import History
 from dora_like.history.rows import encode_line, nested
 from dora_like.history.writer import Line, LogWriter
 from dora_like.process.tracebacks import one_line
@@ -40,7 +39,7 @@ class Copier:
     ) -> None:
         self._registry, self._attempt, self._is_again = registry, attempt, again is not None
         self._id = f"{attempt.sig}/{attempt.number}"
-        self._history = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}")
+        self._history = state.history_of(registry, attempt.sig)
         self._log: LogWriter | None = None
         self._state, self._is_loaded = ReadSoFar(), False
         self._owed: list[Line] = []  # Lines that go before the next that are written.
@@ -202,7 +201,7 @@ class Copier:
     def _take_over(
         self, source: Source, cursor: Cursor, tag: str, step: float | None, way: "_Way"
     ) -> Metric | None:
-        """Return the metric of this tag, unless a newer stream or another kind of file reports it."""
+        """Return the tag's metric, unless a newer stream or another kind of file reports it."""
         new = Metric(self._name(tag), source.folder, source.kind, self._id, source.key)
         known = self._state.metrics.setdefault(new.tag, [])
         before = [one.name for one in known]

@@ -1,4 +1,4 @@
-"""The readers' part of an attempt: they follow its files while it runs, and once more at its end."""
+"""The readers' part of an attempt: they follow its files as it runs, and once more at its end."""
 
 import threading
 import time
@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from dora_like.errors import XPError
-from dora_like.history.reader import History
 from dora_like.process.signals import start_without_signals
+from dora_like.readers import state
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.history_files import writer_of
 from dora_like.registry.store import Registry
@@ -20,21 +20,9 @@ _PAUSE = 2  # Seconds between two looks.
 _BUSY_SHARE = 0.015  # Of a core. Where looking costs more, the pauses grow.
 
 
-def history_of(registry: Registry, sig: str) -> History:
-    return History(f"{registry.folder(sig)}/{registry.dora.history}")
-
-
-def has_pushes(history: History, writer: str = "") -> bool:
-    """Return True if a training, or else the attempt `writer`, has recorded its metrics itself."""
-    if all(one.name.is_read for one in history.opened_logs()):
-        return False
-    pushers = (one for one in history.outlines() if one.has_rows and not one.log.is_read)
-    return any(not one.evaluates or one.log.writer == writer for one in pushers)
-
-
 def _has_pushes(registry: Registry, attempt: Attempt) -> bool:
     with suppress(XPError):
-        return has_pushes(history_of(registry, attempt.sig), writer_of(attempt.folder))
+        return state.has_pushes(state.history_of(registry, attempt.sig), writer_of(attempt.folder))
     return True
 
 
@@ -46,7 +34,7 @@ def _copier(registry: Registry, attempt: Attempt) -> "Copier":
 
 def begin(registry: Registry, attempt: Attempt) -> None:
     """Read the earlier attempts' files again if `metrics` has changed, before the program runs."""
-    if attempt.number > 1 and registry.dora.metrics:
+    if attempt.number > 1 and registry.dora.metrics and not attempt.start.forced:
         from dora_like.readers import again
 
         with suppress(XPError, OSError):

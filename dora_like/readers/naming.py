@@ -1,7 +1,7 @@
 """A metric's name: its tag, and its folder too where two folders have the same tag.
 
-A new attempt often logs in a new folder, such as version_1, PPO_2 or one named for the time. That one
-goes on from the old one. Two folders that one attempt writes are different things.
+A new attempt often logs in a new folder, such as version_1, PPO_2 or one named for the time. That
+one goes on from the old one. Two folders that one attempt writes are different things.
 """
 
 import re

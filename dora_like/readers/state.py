@@ -14,11 +14,12 @@ from dora_like.history.rows import decode
 from dora_like.readers.naming import Metric
 from dora_like.registry import files
 from dora_like.registry.history_files import CONVERTED
+from dora_like.registry.store import Registry
 
 
 @dataclass
 class Cursor:
-    """A stream is what one attempt wrote to one version of a file. A newer one has a higher number."""
+    """A stream is what one attempt wrote to one version of a file. They are numbered in order."""
 
     stream: int = 0
     attempt: str = ""
@@ -42,6 +43,18 @@ class ReadSoFar:
     cursors: dict[str, Cursor] = field(default_factory=dict)
     metrics: dict[str, list[Metric]] = field(default_factory=dict)  # By tag.
     is_anew: bool = False  # The notes before this one no longer count.
+
+
+def history_of(registry: Registry, sig: str) -> History:
+    return History(f"{registry.folder(sig)}/{registry.dora.history}")
+
+
+def has_pushes(history: History, writer: str = "") -> bool:
+    """Return True if a training, or else the attempt `writer`, has recorded its metrics itself."""
+    if all(one.name.is_read for one in history.opened_logs()):
+        return False
+    pushers = (one for one in history.outlines() if one.has_rows and not one.log.is_read)
+    return any(not one.evaluates or one.log.writer == writer for one in pushers)
 
 
 def load(history: History) -> tuple[ReadSoFar, list[log.Drop]]:

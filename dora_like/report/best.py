@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from dora_like.directions import direction_in_name
-from dora_like.early_stop import rungs
 from dora_like.errors import UsageError
 from dora_like.registry import grids
 from dora_like.registry.runs import sig_of
@@ -20,9 +19,6 @@ def declared_for(entries: Sequence[Entry]) -> Declared:
     for folder, registry in {entry.registry.dir: entry.registry for entry in entries}.items():
         sigs = {sig_of(entry.sheep.xp.sig) for entry in entries if entry.registry.dir == folder}
         for grid in grids.names(registry):
-            for bracket in rungs.read_brackets(registry, grid):
-                if not sigs.isdisjoint(bracket.sigs):
-                    declared.add((bracket.rule.metric, bracket.rule.mode))
             declared |= features.declared_modes(registry, grid, sigs)
     return declared
 

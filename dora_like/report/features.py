@@ -87,7 +87,7 @@ def searches_of(listed: Sequence[Entry]) -> list[SearchStanding]:
 
 
 def declared_modes(registry: Registry, grid: str, sigs: Container[str]) -> set[tuple[str, str]]:
-    """Return the metric and the mode of the grid's searches that cover any of these XPs."""
-    if not _has_searches(registry, grid):
-        return set()
-    return set(hooks.load("search", "lines").modes(registry, grid, sigs))
+    """Return the metric and the mode of the grid's searches and rules that cover these XPs."""
+    keys = ["search"] if _has_searches(registry, grid) else []
+    keys += ["early_stop"] if disk.refresh(f"{registry.dir}/stop_rules") else []
+    return {mode for key in keys for mode in hooks.load(key, "lines").modes(registry, grid, sigs)}

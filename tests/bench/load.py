@@ -22,7 +22,7 @@ SIZE, ON_NFS = 1000, 300
 STRACE = ["strace", "-f", "-y", "-qq", "-s", "0", "-e", "trace=%file,%desc"]
 BY_NAME = re.compile(r'^\d+ +\w+\([^)]*"/')
 SLURM_CALL = re.compile(r'execve\("[^"]*/(squeue|sacct|sinfo|scontrol|sbatch|scancel)".* = 0$')
-BYTES_OF_METRICS = re.compile(r"read(?:64)?\(\d+<[^>]*history\.jsonl>.* = (\d+)$")
+BYTES_OF_METRICS = re.compile(r"read(?:64)?\(\d+<[^>]*history\.[^>]*jsonl>.* = (\d+)$")
 
 
 def whole_calls(path):

@@ -209,9 +209,7 @@ def test_grid_sorts_on_the_best_value_too(project):
     project.train().grid("launcher(lr=1); launcher(lr=2)")
     first, second = (row["sig"] for row in project.finish())
     [log] = project.outputs.glob(f"xps/{second}/.xp/history.*")
-    log.write_text(
-        '{"train": {"loss": 0}}\n{"train": {"loss": 9}}\n'
-    )
+    log.write_text('{"train": {"loss": 0}}\n{"train": {"loss": 9}}\n')
     assert project.submit("--sort", "train.loss")[0]["sig"] == first
     assert project.submit("--sort", "train.loss", "--best")[0]["sig"] == second
 

@@ -95,7 +95,8 @@ def test_a_damaged_snapshot_changes_no_answer(path, damage):
     pushed(path, losses(range(3000)))
     export(path)
     expected = History(path).summary()
-    assert damage[0] in (content := log_of(path).read_bytes())
+    content = log_of(path).read_bytes()
+    assert damage[0] in content
     log_of(path).write_bytes(content.replace(*damage))
     assert History(path).summary() == expected and expected.rows == 3000
 
