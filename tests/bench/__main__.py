@@ -25,6 +25,7 @@ SECTIONS = {
     "growth": "Growth",
     "pipelines": "Pipelines",
     "load": "Load on the disk and on Slurm",
+    "histories": "Long histories",
     "reading": "Reading metrics",
     "start": "What is added to a program's start",
     "queries": "Queries and reports",

@@ -136,3 +136,19 @@ def test_a_stop_ends_ranks_that_wait_in_a_collective(project):
     row = project.finish("--check")[1]
     assert (row["state"], row["steps"], row["attempts"]) == ("STOPPED", 2, 1)
     assert len(project.events("joined")) == 2 and not project.events("end", row["sig"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["epoch", "None"])
+def test_xps_with_different_numbers_of_rows_are_compared_at_the_same_epoch(project, step):
+    loop = (
+        "for epoch in range(1, 4):\n"
+        f" for _ in range(8 // int(xp.cfg.lr)): xp.link.push_metrics(dict(batch=1), {step})\n"
+        f" xp.link.push_metrics(dict(loss=(10 + xp.cfg.lr) / epoch), {step})"
+    )
+    project.env["XP_LOCAL_CORES"] = "1"
+    project.train().grid(f"""
+        launcher.early_stop_("loss", grace=2).bind_(steps=0, before={loop!r})
+        launcher(lr=4), launcher(lr=1), launcher(lr=8)
+    """)
+    assert states(project.finish()) == ["COMPLETED", "COMPLETED", "STOPPED"]

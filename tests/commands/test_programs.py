@@ -259,3 +259,21 @@ def test_a_command_that_did_not_ask_gets_no_warning_and_one_rank_gets_no_rank(ba
     """)  # fmt: skip
     bare.grid(r"launcher.program('python own.py', metrics=r'variables (?P<count>\d)')()")
     assert bare.finish()[0]["metrics"] == {"count": 0}
+
+
+def test_a_corrected_pattern_reads_the_finished_log_again(project):
+    project.write("t.sh", 'test -e again && echo "step 2 train 0.25 val 0.5" && exit\ntouch again\n'
+        'for n in 1 2 3; do echo "step $n train 1 val 2"; done; exit 1')  # fmt: skip
+
+    def history(pattern):
+        program = f"launcher.slurm(max_failures=1).program('bash t.sh', metrics={pattern!r})"
+        project.grid(f"{program}(seed=0)")
+        [row] = project.finish("--check")
+        assert row["attempts"] == 2
+        return project.json("info", "--sig", row["sig"], "--metrics")["history"]
+
+    train = r"step (?P<step>\d+) train (?P<train>\S+)"
+    assert history(train) == [{"train": 1}, {"train": 0.25}]
+    both = [{"train": 1, "val": 2}, {"train": 0.25, "val": 0.5}]
+    assert history(train + r" val (?P<val>\S+)") == both
+    assert history(r"no such (?P<line>\d)") == both
