@@ -142,6 +142,7 @@ class Attempt:
     start: Start
     outcome: Outcome | None = None
     damage: str = ""
+    is_purged: bool = False
     ranks_succeeded: bool = False  # `read_attempts` sets it for a job's attempt with no outcome.
     absorbed: _Absorbed | None = field(default=None, repr=False, compare=False)
 
@@ -191,7 +192,7 @@ class Attempt:
         """A scratch purge deletes files and leaves folders. A claim is never an empty folder."""
         when = disk.modified(folder)
         outcome = Outcome("failed", "its files were deleted, as by a purge", ended=when)
-        return cls(folder, Start("an unknown host", 0, "", [], {}, when), outcome)
+        return cls(folder, Start("an unknown host", 0, "", [], {}, when), outcome, is_purged=True)
 
     @contextmanager
     def _noting_damage(self) -> Iterator[None]:

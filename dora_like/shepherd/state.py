@@ -176,7 +176,9 @@ def _ended(facts: Facts, job: Job, recorded: State) -> Status:
         reason = before + ": ".join(filter(None, ["its pack's jobs have ended", why]))
         hint = "Run the grid again to submit it."
         return Status(State.WAITING, reason, Cause.PACK_ENDED, hint, stuck=True)
-    if said and said.state is State.COMPLETED and job.sent_by is SentBy.XP:
+    # A job exits with 0 only after it has written its outcome, which a purge may then delete.
+    was_purged = any(one.is_purged and one.number > job.attempts_before for one in facts.attempts)
+    if said and said.state is State.COMPLETED and job.sent_by is SentBy.XP and not was_purged:
         return Status(State.LOST, before + "its job ended, and left no outcome")
     if said:
         failed = said.reason or "its job failed", said.cause or Cause.JOB_FAILED
