@@ -25,7 +25,8 @@ _OF_THE_REGISTRY = (
     "declarations.json", "labels.json", "packages/*.json", "stop_rules/*.json", "searches/*/*.json",
     LEDGER,
 )  # fmt: skip
-# Besides the metrics. All else in an XP's folder counts as its checkpoints.
+# `.xp/` has the logs of the metrics. Except for their views, all else in an XP's folder counts as
+# its checkpoints.
 _RECORDS_AND_LOGS = (".argv.json", ".xp/*", ".hydra/*", "*.log")
 
 

@@ -3,8 +3,12 @@
 A pulled file is replaced only by a longer version of itself, or by one that the same run wrote.
 Otherwise the copy is first set aside as a whole, so that its folder never holds two runs. A file
 that was emptied or cut short on the remote counts as gone, and replaces nothing.
+
+The rows of a history are in its logs, which only grow. Its views are rewritten, so they matter only
+where the copy has no log.
 """
 
+import os
 from contextlib import suppress
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -13,8 +17,8 @@ from glob import escape, glob
 from typing import Any
 
 from dora_like.errors import XPError
-from dora_like.history.reader import History
 from dora_like.registry import files
+from dora_like.registry.history_files import CONVERTED, HistoryFiles, LogName
 from dora_like.remote.copies import Stamps
 from dora_like.remote.inventory import stamp
 
@@ -22,7 +26,7 @@ EARLIER = "earlier-"
 _CHUNK = 1 << 20
 _JOB_LOG = "_log.out"
 # We rewrite these in an XP's folder as a matter of course, and they hold none of its work.
-_BOOKKEEPING = (".xp/*", ".hydra/*", ".argv.json", ".read.json", ".*.summary", "rendezvous*")
+_BOOKKEEPING = (".xp/*", ".hydra/*", ".argv.json", "rendezvous*")
 
 
 class Change(Enum):
@@ -67,7 +71,8 @@ class Losses:
         self, top: str, incoming: str, folder: str, history: str, had: Stamps, there: dict[str, str]
     ) -> None:
         self._top, self._incoming, self._folder = top, incoming, f"{folder}/"
-        self._history, self._had, self._there = History(f"{folder}/{history}"), had, there
+        self._history, self._had, self._there = HistoryFiles(f"{folder}/{history}"), had, there
+        self._views = self._history.pushed_view, self._history.read_view, self._history.path
         self._changes = {name: self._change(name) for name in {*had, *there}}
 
     def _change(self, name: str) -> Change:
@@ -90,17 +95,20 @@ class Losses:
 
     @cached_property
     def cut_short(self) -> set[str]:
-        return {name for name in self._named(Change.CUT_SHORT) if not self._was_resumed(name)}
+        """A view does get shorter, when a resume hides rows, but only a purge empties it."""
+        return {
+            name
+            for name in self._named(Change.CUT_SHORT)
+            if not (_size(self._there[name]) and self._only_repeats(name))
+        }
 
     @property
     def has_lost_records(self) -> bool:
         """Whether the remote lacks a file that it never deletes in the course of a run."""
-        history = self._history
-        ends = history.pushed_view, history.read_view, history.path, "/outcome.json", "/record.json"
+        ends = "/start.json", "/outcome.json", "/record.json"
         gone = (name for name in self._named(Change.GONE) if not self._was_absorbed(name))
-        lost = (*gone, *self.cut_short)
         return any(
-            name.endswith((*ends, "/start.json")) and not self._is_export(name) for name in lost
+            name.endswith(ends) or self._holds_rows(name) for name in (*gone, *self.cut_short)
         )
 
     def _was_absorbed(self, name: str) -> bool:
@@ -116,10 +124,11 @@ class Losses:
             for name in fresh
             if name.endswith(("/start.json", "/job.json", "/record.json"))
             or (name.endswith("/outcome.json") and self._is_a_new_attempt(name))
+            or (self._is_log(name) and name not in self._had)
         )
         if self.has_lost_records and any(_size(self._there[name]) for name in signs):
             return True
-        rewritten = [name for name in self._named(Change.REWRITTEN) if not self._was_resumed(name)]
+        rewritten = self._named(Change.REWRITTEN)
         if any(map(self._only_grows, rewritten)) or any(map(self._reuses_a_number, fresh)):
             return True
         # A log that is gone cannot be mistaken for a later run's work.
@@ -152,31 +161,36 @@ class Losses:
         return bool(is_known) and self._is_a_new_attempt(name)
 
     def _only_grows(self, name: str) -> bool:
-        history = self._history
-        ends = history.pushed_view, history.read_view, history.path, "/start.json", _JOB_LOG
-        return name.endswith(ends) and not self._is_export(name)
+        return name.endswith(("/start.json", _JOB_LOG)) or self._holds_rows(name)
 
     def _is_work(self, name: str) -> bool:
         own = name.removeprefix(self._folder)
         is_ours = name.endswith(_JOB_LOG) or any(fnmatchcase(own, one) for one in _BOOKKEEPING)
-        return own != name and not is_ours and not self._is_export(name)
+        return own != name and not is_ours and not self._only_repeats(name)
 
-    def _is_export(self, name: str) -> bool:
-        """history.json only repeats the journal, except in a folder that Dora wrote."""
-        journals = {self._history.pushed_view, self._history.read_view}
-        return name == self._history.path and name not in journals and bool(journals & {*self._had})
+    def _is_log(self, name: str) -> bool:
+        folder, file_name = os.path.split(name)
+        return folder == self._history.log_folder and bool(self._history.log_named(file_name))
 
-    def _was_resumed(self, name: str) -> bool:
-        """A resume keeps a history's beginning, and moves the rest to a file that is pulled too."""
-        if name not in (self._history.pushed_view, self._history.read_view):
+    def _holds_rows(self, name: str) -> bool:
+        """Return True for a file without which the copy's history would lack rows."""
+        return self._is_log(name) or (name in self._views and not self._only_repeats(name))
+
+    def _only_repeats(self, name: str) -> bool:
+        """Return True for a view whose rows are also in other files of the copy, or about to be."""
+        if name not in self._views:
             return False
-        prefix = f"{name.removesuffix('.jsonl')}.dropped"
-        dropped = [one for one in self._named(Change.NEW) if one.startswith(prefix)]
-        if not dropped or not all(stamp(f"{self._incoming}/{one}") for one in dropped):
+        lines = self._views[:2]
+        if any(map(self._is_log, self._had)):
+            return True
+        if name not in lines:  # history.json is all that a folder of Dora's has.
+            return any(one in self._had for one in lines)
+        # An XP that had no logs gets its lines as its first one, before they are rewritten.
+        first = self._history.log_path(LogName(0, CONVERTED, name == self._history.read_view))
+        if first not in self._there:
             return False
-        old, new = self._bytes(self._top, name), self._bytes(self._incoming, name)
-        size = len(new) + sum(_size(self._there[one]) for one in dropped)
-        return size > old.rfind(b"\n") and old.partition(b"\n")[0] == new.partition(b"\n")[0]
+        ours = self._bytes(self._top, name)
+        return self._bytes(self._incoming, first).startswith(ours[: ours.rfind(b"\n") + 1])
 
     def _is_kept(self, name: str) -> bool:
         """A file that a run has inherited is in an earlier folder already, and needs no second."""

@@ -215,8 +215,9 @@ class _Pull:
     def _update_checkpoints(self, sig: str, listed: Listed, before: Pulled) -> Stamps:
         folder, had = place_of(self._inventory.xps, sig), before.checkpoints
         attempts = f"{folder}/.xp/attempts"
-        history = os.path.splitext(f"{folder}/{self._inventory.history}")[0]
-        signs = [name for name in listed.files if name.startswith((history, attempts))]
+        stem = os.path.splitext(self._inventory.history)[0]
+        starts = attempts, f"{folder}/{stem}", f"{folder}/.xp/{stem}"
+        signs = [name for name in listed.files if name.startswith(starts)]
         has_gone_on = any(_differs(name, before.files, listed.files) for name in signs)
         if had and has_gone_on and not listed.checkpoints:
             self._with_old_checkpoints.append(sig)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from laptop import Laptop
 
+from dora_like.history.reader import History
 from dora_like.registry.states import State
 from dora_like.remote.copies import Seen
 from dora_like.remote.inventory import Inventory, Listed, stamp
@@ -19,6 +20,8 @@ SIG = "11304c31"
 
 class Remote:
     """One XP whose files are written here, and pulled with no cluster."""
+
+    has_logs = True  # A job of the last release writes only history.jsonl.
 
     def __init__(self, root):
         self.top, self.laptop = root / "there", root / "here"
@@ -43,7 +46,11 @@ class Remote:
         for epoch in epochs:
             history = self.folder / "history.jsonl"
             rows = history.read_text().splitlines(True)[: epoch - 1] if epoch > 1 else []
-            self.write("history.jsonl", "".join(rows) + f'{{"{run}": {epoch}}}\n')
+            row = f'{{"{run}": {epoch}, "xp.step": {epoch}}}\n'
+            self.write("history.jsonl", "".join(rows) + row)
+            if self.has_logs:
+                log = self.folder / f".xp/history.{self.attempt}.{SIG}-{self.attempt}.jsonl"
+                self.write(log, (log.read_text() if log.exists() else "") + row)
             shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)
             self.write(f"checkpoints/{epoch}", run)
             self.write("model.txt", f"{run}{epoch}")
@@ -103,7 +110,7 @@ def remote(tmp_path, request):
 def test_a_run_after_a_purge_neither_replaces_nor_joins_the_copy(remote, purge, run, pulls_between):
     remote.run("first", range(1, 10))
     remote.pull()
-    for name in ("history.jsonl", "model.txt", "checkpoints/9"):
+    for name in (f".xp/history.1.{SIG}-1.jsonl", "history.jsonl", "model.txt", "checkpoints/9"):
         purge(remote.folder / name)
     if pulls_between:
         remote.pull()
@@ -142,11 +149,39 @@ def test_pulls_of_a_running_xp_set_nothing_aside_even_across_a_requeue(remote):
         remote.pull()
     remote.end(requeued=True)
     remote.start("job")
-    remote.write("history.dropped1.jsonl", '{"a": 3}\n')
     remote.train([3, 4], "b")
     remote.end()
     remote.pull()
     assert remote.copies() == [("b4", 4, ["1", "2", "3", "4"])]
+
+
+def test_a_view_that_a_resume_has_shortened_is_replaced_and_the_logs_keep_its_rows(remote, capsys):
+    remote.start("job")
+    remote.train([1, 2, 3])
+    remote.pull()
+    remote.end(requeued=True)
+    remote.start("job")
+    remote.train([2])
+    remote.pull()
+    assert [rows for _, rows, _ in remote.copies()] == [2] and not capsys.readouterr().err
+    history = History(remote.copy / "history.json")
+    assert history.rows() == [{"a": 1}, {"a": 2}] and len(history.logs()) == 2
+
+
+@pytest.mark.parametrize("is_converted", [True, False])
+def test_rows_from_before_logs_are_replaced_only_once_a_log_has_them(remote, is_converted):
+    remote.has_logs = False
+    remote.start("job")
+    remote.train([1, 2, 3])
+    remote.pull()
+    remote.end(requeued=True)
+    remote.start("job")
+    remote.has_logs = is_converted
+    if is_converted:
+        remote.write(".xp/history.0.converted.jsonl", (remote.folder / "history.jsonl").read_text())
+    remote.train([2], "b")
+    remote.pull()
+    assert [rows for _, rows, _ in remote.copies()] == ([2] if is_converted else [2, 3])
 
 
 def test_a_pull_without_checkpoints_warns_if_those_of_the_copy_are_behind(remote, capsys):
@@ -172,7 +207,9 @@ def test_a_pull_keeps_what_a_purge_deleted_and_what_a_new_run_replaced(tmp_path,
     registry = laptop.there / "outputs"
     kept = registry / f"xps/{part}/.xp"
     for path in list(registry.rglob("*")):
-        if (path.is_symlink() or path.is_file()) and kept not in path.parents:
+        if (path.is_symlink() or path.is_file()) and (
+            kept not in path.parents or path.suffix == ".jsonl"
+        ):
             path.unlink()
     assert "The work of 2 XPs" in laptop.xp("pull", "big").stderr
     assert laptop.json("ls", "g") == before
