@@ -53,6 +53,7 @@ class Pulled:
     # The remote forgets these when the XP is deleted there, and the copy must not.
     tags: list[str] = field(default_factory=list)
     note: str = ""
+    begun_by: str = ""  # As in `Listed`.
 
 
 class Copy(Registry):

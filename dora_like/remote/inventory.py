@@ -10,6 +10,7 @@ from glob import escape, glob
 
 from dora_like import console
 from dora_like.errors import XPError
+from dora_like.history.reader import History
 from dora_like.registry import disk, files, grids
 from dora_like.registry.runs import LEDGER, EarlierRuns, number_of, sig_of
 from dora_like.registry.spares import SPARES
@@ -39,6 +40,7 @@ class Listed:
     checkpoints: dict[str, str]
     tags: list[str] = field(default_factory=list)
     note: str = ""
+    begun_by: str = ""  # The writer of its history's first row.
 
 
 @dataclass
@@ -115,6 +117,8 @@ def _of_xp(registry: Registry, top: str, sheep: Sheep, checkpoints: bool) -> Lis
     logs, stem = dora.shep.submitit_folder, os.path.splitext(dora.history)[0]
     patterns = (*_RECORDS_AND_LOGS, f"{logs}/*", dora.history, f"{stem}*.jsonl")
     listed = Listed(Seen(*(getattr(sheep, one.name) for one in fields(Seen))), {}, {})
+    writers = History(f"{top}/{folder}/{dora.history}").summary().writers
+    listed.begun_by = writers[0][0] if writers else ""
     for name in _walk(f"{top}/{folder}", None if checkpoints else (".xp", ".hydra", logs)):
         is_light = any(fnmatchcase(name, pattern) for pattern in patterns)
         if not (is_light or checkpoints):

@@ -187,7 +187,10 @@ class _Pull:
         had = before.files | (before.checkpoints if was_asked else {})
         there = listed.files | listed.checkpoints
         losses = Losses(self._top, self._incoming, folder, self._inventory.history, had, there)
-        if losses.ends_the_run():
+        # The logs keep the old rows, but the copy's checkpoints would pass for the new rows'.
+        beginners = {before.begun_by, listed.begun_by} - {""}
+        has_begun_again = len(beginners) > 1 and not losses.has_lost_records
+        if losses.ends_the_run() or (has_begun_again and before.checkpoints):
             write(replace(before, seen=_UNDER_WAY))
             before = self._set_aside(folder, there, before)
         else:
@@ -210,7 +213,8 @@ class _Pull:
             seen = replace(seen, log_pattern="")
         has_labels = "labels.json" in self._inventory.files
         tags, note = (listed.tags, listed.note) if has_labels else (before.tags, before.note)
-        write(Pulled(self._time, seen, before.files | placed, checkpoints, tags, note))
+        begun_by = listed.begun_by or before.begun_by
+        write(Pulled(self._time, seen, before.files | placed, checkpoints, tags, note, begun_by))
 
     def _update_checkpoints(self, sig: str, listed: Listed, before: Pulled) -> Stamps:
         folder, had = place_of(self._inventory.xps, sig), before.checkpoints
