@@ -108,8 +108,9 @@ class GridRoster(Roster):
         if checks_drift:
             lookup.check()
         _complete_parents(main.registry, listing)
-        super().__init__(lookup, list(listing.wanted.values()))
-        self.dropped = _dropped(listing, self._before)
+        super().__init__(
+            lookup, list(listing.wanted.values()), name, _dropped(listing, self._before)
+        )
         self._asked = _checksums(self.wanted)
 
     def _add_parts(self) -> None:

@@ -55,19 +55,18 @@ from dora_like.versions import git
 def submit(shepherd: "Shepherd", roster: "Roster", goal: Goal) -> "Observation":
     """Carry out the goal, and return the XPs as they then are."""
     registry = shepherd.registry
-    seen, actions = shepherd.survey(roster, goal)
 
     if goal.clearing and roster.wanted:
+        seen, actions = shepherd.survey(roster, goal)
         if not goal.cancels:  # No work is deleted for jobs that would then be refused.
             shepherd.check(roster, goal, seen, actions)
         _clear(shepherd, roster, goal, actions)
-        if not goal.cancels:
-            goal = replace(goal, clearing=None, not_cleared={}, max_gpu_hours=None)
-            seen, actions = shepherd.survey(roster, goal)
 
     if goal.cancels:
         roster.halt()
-        xps = [one.xp for one in roster.wanted] + [a.sheep.xp for a in actions if not a.wanted]
+        # `cancel` observes the wanted XPs under the lock, so only the dropped ones are seen here.
+        _, actions = shepherd.survey(Roster(roster.lookup, [], roster.name, roster.dropped), goal)
+        xps = [one.xp for one in roster.wanted] + [action.sheep.xp for action in actions]
         result = cancel.cancel(registry, xps)
         result.check()
         if result.ended:
@@ -76,6 +75,9 @@ def submit(shepherd: "Shepherd", roster: "Roster", goal: Goal) -> "Observation":
             console.say("No job was live.")
         return shepherd.look(roster, _going_on(actions))
 
+    if goal.clearing:  # It is done, and the cost has been agreed to.
+        goal = replace(goal, clearing=None, not_cleared={}, max_gpu_hours=None)
+    seen, actions = shepherd.survey(roster, goal)
     if any(a.verb is not Verb.HOLD or not a.sheep.stuck for a in coming(actions)):
         shepherd.check(roster, goal, seen, actions)
         shepherd.sender_for(actions)  # A snapshot may be slow, so it is made before the lock.
@@ -112,12 +114,12 @@ class Roster:
     A grid's roster also has a record and dropped XPs, and it grows as searches propose trials.
     """
 
-    name = ""
-
-    def __init__(self, lookup: Lookup, listed: Sequence[Wanted]) -> None:
-        self.lookup, self.listed = lookup, listed
+    def __init__(
+        self, lookup: Lookup, listed: Sequence[Wanted], name: str = "", dropped: Sequence[str] = ()
+    ) -> None:
+        self.lookup, self.listed, self.name = lookup, listed, name
         self.wanted = listed  # What the patterns have left of `listed`.
-        self.dropped: Sequence[str] = ()  # These end, if they are live and in no other grid.
+        self.dropped = dropped  # These end, if they are live and in no other grid.
 
     def catch_up(self) -> None:
         """Take in the XPs that jobs have added since the last call."""
