@@ -72,7 +72,7 @@ class Order:
         if not (record.push_follows or (record.metrics and not record.was_pushed)):
             return Resume(mark)
         logs = [one for one in logs if one.name.writer == record.log_writer and one.end > mark]
-        later = _related(_runs(logs[0], mark) if logs else (), record.metrics)
+        later = _related(logs[0].runs(mark) if logs else (), record.metrics)
         at, row = next(later, (0, None))
         if row is None and record.metrics and (record.push_follows or record.push_may_follow):
             return Resume(mark, restored=record.metrics)  # It was killed between the two calls.
@@ -101,7 +101,7 @@ def _owns(record: Record, row: Row) -> bool:
 def _with_a_mark(record: Record, logs: list[Log]) -> Record:
     """Find the position of a checkpoint that has counted the rows before it."""
     mark, left, before = 0, record.rows, Row()
-    for run in _runs(logs[0], 0) if logs and logs[0].name.writer == CONVERTED else ():
+    for run in logs[0].runs() if logs and logs[0].name.writer == CONVERTED else ():
         if taken := min(left, len(run.rows)):
             mark, left, before = run.bounds[taken], left - taken, run.rows[taken - 1]
     was_pushed = _same_step(before, record.metrics)
@@ -109,11 +109,6 @@ def _with_a_mark(record: Record, logs: list[Log]) -> Record:
     return replace(
         record, mark=mark, log_writer=CONVERTED, was_pushed=was_pushed, push_follows=push_follows
     )
-
-
-def _runs(source: Log, start: int) -> Iterator[Run]:
-    entries = source.entries(max(start - source.start, 0))
-    return (entry for _, entry in entries if isinstance(entry, Run))
 
 
 def _related(runs: Iterable[Run], metrics: Row) -> Iterator[tuple[int, Row]]:

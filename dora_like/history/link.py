@@ -55,7 +55,7 @@ class Link:
         self._annotator = Annotator(self.history_file) if annotate else None
         self._recording: tuple[str, Recorder] | None = None  # With the attempt that it serves.
         self._is_whole = False  # Whether `history` has the rows of earlier attempts too.
-        self._has_pushed = False
+        self._has_pushed = self._has_missed = False
         self._rows: list[Row] | None = None
         self._stored = _Stored()
         self._is_behind = False  # The logs show other rows than `_rows` by now.
@@ -161,7 +161,7 @@ class Link:
         at = recorder.push(row, step)
         missed = recorder.missed()
         others_changed |= recorder.may_hide or missed[0] != missed[1]
-        self._has_pushed = True
+        self._has_pushed, self._has_missed = True, self._has_missed or missed[0] != missed[1]
         self._is_whole |= step is not None or recorder.evaluates
         if self._rows is not None:
             if missed[0] != missed[1]:
@@ -231,16 +231,13 @@ class Link:
         Return how many of the rows are stored now.
         """
         rows, recorder = list(map(plain_row, history)), self._recorder
-        seen = self._stored.positions[-1:]
         # A list that has only this attempt's rows says nothing of the earlier ones.
         is_own_list = history is self._rows and self._has_pushed
         was_whole, self._is_whole = self._is_whole, self._is_whole or not is_own_list
         if not (was_whole or self._has_pushed):
             recorder.load()
-        has_news = bool(seen) and any(
-            run.bounds[-2] > seen[0] for run in recorder.own_runs(seen[0])
-        )
-        if has_news or self._is_behind or self._is_whole != was_whole or not seen:
+        has_news = recorder.has_news() or (self._has_missed and self._rows is None)
+        if has_news or self._is_behind or self._is_whole != was_whole or not self._stored.positions:
             self._read(keeps_the_list=True)
         stored = self._stored
         if self._annotator:

@@ -25,6 +25,7 @@ _OFFSET_BITS = 40
 _CHUNK = 1 << 18
 _FIRST_TAIL = 1 << 16
 _NOT_A_ROW = re.compile(rb'\n(?=\["|[ \t\r]*\n)')  # A control line or a blank one follows.
+_CONTROL_LINE = re.compile(rb"\n(?!\{)[^\n]*(?=\n)")
 
 How = Literal["unloaded", "loaded", "resumed", "anew"]
 
@@ -118,6 +119,10 @@ class Run:
     text: bytes | None = None  # The lines as they are stored, if they are sound and unchanged.
     damaged: int = 0
 
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.bounds[0], self.bounds[-1]
+
     @cached_property
     def blocks(self) -> list[Block]:
         return blocks_of(self.rows, self.steps)
@@ -153,6 +158,16 @@ class Log:
         """Yield what lies between two offsets, each with the offset that follows it."""
         for offset, chunk in self._chunks(start, end):
             yield from self._entries_in(chunk, offset) if chunk else ()
+
+    def runs(self, start: int = 0, end: int | None = None) -> Iterator[Run]:
+        """Yield the rows between two positions."""
+        entries = self.entries(max(start - self.start, 0), end and end - self.start)
+        return (entry for _, entry in entries if isinstance(entry, Run))
+
+    def text(self, start: int, end: int) -> Iterator[bytes]:
+        """Yield the rows of a zone as they are stored."""
+        for _, chunk in self._chunks(start - self.start, end - self.start):
+            yield _CONTROL_LINE.sub(b"", b"\n" + chunk)[1:]
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """Yield each line as it is stored, with its position."""

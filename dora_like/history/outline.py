@@ -1,4 +1,4 @@
-"""What the fold needs to know of one log. It grows with the metrics' names, not with the rows."""
+"""What the fold needs to know of one log. It stays small, however many rows the log has."""
 
 from collections.abc import Sequence
 from operator import le
@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from dora_like.history import log
+from dora_like.history import log, zones
 from dora_like.history.log import Begin, Control, Run
 from dora_like.history.rows import Block, Number, by_name
+from dora_like.history.zones import Zone
 from dora_like.registry.history_files import LogName
 
 
@@ -51,6 +52,8 @@ class Outline(msgspec.Struct):
     names: dict[str, str] = {}
     noted: dict[str, Any] = {}
     restores_next: bool = False
+    zones: list[Zone] = []
+    is_in_a_zone: bool = False
 
     def add(self, end: int, entry: Run | Control) -> None:
         at, self.end = log.position(self.log.number, self.end), end
@@ -72,6 +75,10 @@ class Outline(msgspec.Struct):
                 self.names.update(entry.names)
             case log.Note(lasts=True):
                 self.noted.update(entry.content)
+        if isinstance(entry, Run) and not self.restores_next:
+            self.is_in_a_zone = zones.add(self.zones, entry, end, self.is_in_a_zone)
+        elif not isinstance(entry, log.Snapshot | log.Note):
+            self.is_in_a_zone = False
         self.restores_next = isinstance(entry, log.Restored)
 
     def _add_rows(self, part: Part, run: Run) -> None:

@@ -21,9 +21,10 @@ from dora_like.console import plural
 from dora_like.history.fold import fold
 from dora_like.history.log import Log, Run, Snapshot
 from dora_like.history.outline import Outline
-from dora_like.history.rows import Row, decode
+from dora_like.history.rows import Row, decode, encode_line
 from dora_like.history.sieve import Sieve
 from dora_like.history.summary import Summary
+from dora_like.history.zones import Zone
 from dora_like.registry import files
 from dora_like.registry.history_files import CONVERTED, HistoryFiles, LogName
 
@@ -92,7 +93,7 @@ class History(HistoryFiles):
             is_all, runs, place = self._after(place)
             if is_all:
                 self._rows, self.steps, self._damaged_rows = [], [], 0
-            for run in runs:
+            for run in _only_runs(runs):
                 self._rows += run.rows
                 self.steps += run.steps
                 self._damaged_rows += run.damaged
@@ -108,11 +109,11 @@ class History(HistoryFiles):
             self._look()
             if not self._summary_place.ends:
                 self._summary_place, self._summary = self._stored_summary()
-            is_all, runs, place = self._after(self._summary_place)
+            is_all, runs, place = self._after(self._summary_place, by_zones=True)
             if place is not self._summary_place:
                 summary = Summary() if is_all else self._summary.copy()
-                for run in runs:
-                    summary.add(run)
+                for item in runs:
+                    _add(summary, item)
                 self.bytes_summed += sum(place.ends) - sum(
                     () if is_all else self._summary_place.ends
                 )
@@ -134,16 +135,22 @@ class History(HistoryFiles):
         opened = [one for one in self._opened if is_wanted(one.log.name)]
         opened += [_Opened(log, len(log.content), None, snapshot=(None, 0)) for log in more]
         outlines = [one.outlined() for one in opened]
-        return _sifted(fold(outlines), opened, [], [one.end for one in outlines])
+        return _only_runs(_sifted(fold(outlines), opened, [], [one.end for one in outlines]))
 
-    def sum_up(self, also: Callable[[Run], None]) -> None:
-        """Make the summary from nothing, and show each run to `also`."""
+    def sum_up(self, also: Callable[[bytes], None]) -> None:
+        """Make the summary from nothing, and give `also` the lines of the history, in pieces."""
         self._look()
-        _, runs, place = self._after(_Place())
+        _, runs, place = self._after(_Place(), by_zones=True)
         summary = Summary()
-        for run in runs:
-            summary.add(run)
-            also(run)
+        for item in runs:
+            _add(summary, item)
+            if isinstance(item, Zone):
+                for text in _log_of(item, self._opened).text(item.start, item.end):
+                    also(text)
+            else:
+                also(
+                    item.text or "\n".join([*map(encode_line, item.rows, item.steps), ""]).encode()
+                )
         self._summary_place, self._summary = place, summary
 
     def snapshot(self) -> Snapshot:
@@ -217,7 +224,9 @@ class History(HistoryFiles):
         log = Log(LogName(0, CONVERTED), content=lines.encode())
         return [_Opened(log, len(log.content), content, snapshot=(None, 0))]
 
-    def _after(self, place: _Place) -> tuple[bool, Iterator[Run], _Place]:
+    def _after(
+        self, place: _Place, by_zones: bool = False
+    ) -> tuple[bool, Iterator[Run | Zone], _Place]:
         """Return whether the runs start from nothing, the runs that are new, and the next place."""
         sizes = [one.size for one in self._opened]
         if sizes == place.sizes:
@@ -226,7 +235,11 @@ class History(HistoryFiles):
         sieve, ends = fold(outlines), [one.end for one in outlines]
         now = _Place(ends, sieve.fingerprint(), sizes)
         is_same = now.sieve == place.sieve and ends[: len(place.ends) - 1] == place.ends[:-1]
-        return not is_same, _sifted(sieve, self._opened, place.ends if is_same else [], ends), now
+        return (
+            not is_same,
+            _sifted(sieve, self._opened, place.ends if is_same else [], ends, by_zones),
+            now,
+        )
 
     def _stored_summary(self) -> tuple[_Place, Summary]:
         for count, one in reversed(list(enumerate(self._opened, 1))):
@@ -257,12 +270,32 @@ class History(HistoryFiles):
 
 
 def _sifted(
-    sieve: Sieve, opened: list[_Opened], starts: list[int], ends: list[int]
-) -> Iterator[Run]:
-    return sieve.sift(
-        entry
-        for number, (one, end) in enumerate(zip(opened, ends, strict=True))
-        if one.log.name not in sieve.hidden
-        for _, entry in one.log.entries(starts[number] if number < len(starts) else 0, end)
-        if isinstance(entry, Run)
-    )
+    sieve: Sieve, opened: list[_Opened], starts: list[int], ends: list[int], by_zones: bool = False
+) -> Iterator[Run | Zone]:
+    """Yield the history between these offsets of each log. `by_zones` skips decoding if it can."""
+
+    def items() -> Iterator[Run | Zone]:
+        for one, start, end in zip(opened, [*starts, *[0] * len(opened)], ends, strict=False):
+            at, log = one.log.start + start, one.log
+            if log.name in sieve.hidden:
+                continue
+            for zone in one.outline.zones if by_zones and one.outline else ():
+                if at <= zone.start:
+                    yield from log.runs(at, zone.start)
+                    yield zone
+                    at = zone.end
+            yield from log.runs(at, log.start + end) if end else ()
+
+    return sieve.sift(items(), lambda zone: _log_of(zone, opened).runs(zone.start, zone.end))
+
+
+def _log_of(zone: Zone, opened: list[_Opened]) -> Log:
+    return next(one.log for one in opened if one.log.start <= zone.start < one.log.end)
+
+
+def _only_runs(items: Iterator[Run | Zone]) -> Iterator[Run]:
+    return (item for item in items if isinstance(item, Run))
+
+
+def _add(summary: Summary, item: Run | Zone) -> None:
+    summary.join(item.summary) if isinstance(item, Zone) else summary.add(item)

@@ -209,7 +209,9 @@ class Recorder:
         """Return True if this attempt has begun its log, in this process or in another."""
         if not self._has_begun and self._on_disk and self.attempt:
             assert self.history
-            if found := LogWriter.of(self.history, self.writer):
+            with turns.taken(self.history.path):  # Another process may be writing its first lines.
+                found = LogWriter.of(self.history, self.writer)
+            if found:
                 self._log, self._has_begun, self._decision = found, True, None
                 self._has_older = len(self.history.logs()) > 1
         return self._has_begun
@@ -253,12 +255,15 @@ class Recorder:
             return 0, 0
         return self._log.log.start + self._log.missed[0], self._log.log.start + self._log.missed[1]
 
+    def has_news(self) -> bool:
+        """Return True if another process has written since this one last did."""
+        own = self._log if self._find_log() else None
+        return isinstance(own, LogWriter) and own.end() != own.log.start + own.size
+
     def own_runs(self, after: int) -> Iterator[Run]:
         """Yield the rows of this attempt from a position on, whether they are shown or not."""
         if self._find_log() and self._log:
-            own = self._log.log
-            entries = own.entries(max(after - own.start, 0))
-            yield from (entry for _, entry in entries if isinstance(entry, Run))
+            yield from self._log.log.runs(after)
 
     def end(self) -> int:
         """Return the position after all that is written."""

@@ -4,16 +4,19 @@ import hashlib
 import json
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from dora_like.history.log import Run
-from dora_like.history.rows import Block, Row, edited, nested
+from dora_like.history.rows import Row, edited, nested
+from dora_like.history.zones import Zone
 from dora_like.registry.history_files import LogName
 from dora_like.registry.records import flatten
 
 Range = tuple[int, int]  # The positions from the first up to the second.
+Steps = tuple[float, float] | None  # The lowest and the highest of some values, if they have steps.
+RunsIn = Callable[[Zone], Iterable[Run]]
 
 
 @dataclass
@@ -51,57 +54,70 @@ class Sieve:
         text = json.dumps(self, default=plain, sort_keys=True)
         return hashlib.blake2s(text.encode(), digest_size=12).hexdigest()
 
-    def sift(self, runs: Iterable[Run]) -> Iterator[Run]:
-        """Yield what the history shows of these runs. No run may reach into a second part."""
-        redone_until, starts = 0, [start for start, _, _ in self.rules]
-        for run in runs:
-            first, end = run.bounds[0], run.bounds[-1]
-            if run.log in self.hidden:
-                continue
-            found = self.rules[bisect_right(starts, first) - 1] if self.rules else None
+    def sift(self, items: Iterable[Run | Zone], runs_in: RunsIn) -> Iterator[Run | Zone]:
+        """Yield what the history shows of these. None may reach into a second part of its log."""
+        return _Sifting(self, runs_in).of(items)
+
+
+class _Sifting:
+    def __init__(self, sieve: Sieve, runs_in: RunsIn) -> None:
+        self._sieve, self._runs_in = sieve, runs_in
+        self._starts = [start for start, _, _ in sieve.rules]
+        self._redone_until = 0
+
+    def of(self, items: Iterable[Run | Zone]) -> Iterator[Run | Zone]:
+        rules = self._sieve.rules
+        for item in items:
+            first, end = (item.start, item.end) if isinstance(item, Zone) else item.span
+            found = rules[bisect_right(self._starts, first) - 1] if rules else None
             rule = found[2] if found and found[0] <= first < found[1] else _SHOWS_ALL
             is_marked = any(first <= at < end for at in (*rule.baselines, *rule.steps))
             verdicts: set[bool | None] = {None}
-            if not (is_marked or _touches(self.dropped, first, end)):
-                verdicts = {self._keeps(rule, block, run, redone_until) for block in run.blocks}
+            if not (is_marked or _touches(self._sieve.dropped, first, end)):
+                verdicts = {self._keeps(rule, *one, first, end) for one in _columns_in(item)}
             if verdicts == {True}:
-                yield run
+                yield item
             elif verdicts == {False}:
-                redone_until = max([redone_until, *_redone_by(rule, run.blocks)])
-            else:
-                shown, redone_until = self._row_by_row(rule, run, redone_until)
-                yield from [shown] if shown.rows else []
+                stepped = (name for names, steps in _columns_in(item) if steps for name in names)
+                redone = (rule.redone.get(name, 0) for name in stepped)
+                self._redone_until = max([self._redone_until, *redone])
+            elif isinstance(item, Zone):
+                yield from self.of(self._runs_in(item))
+            elif (shown := self._row_by_row(rule, item)).rows:
+                yield shown
 
-    def _keeps(self, rule: Rule, block: Block, run: Run, redone_until: int) -> bool | None:
-        """Return True if the block stays as it is, False if it goes, and None if it is mixed."""
-        first, end = run.bounds[0], run.bounds[-1]
-        is_void = _covers(self.void, first, end) or end <= redone_until
-        stays_stepless = False if is_void else None if _touches(self.void, first, end) else True
+    def _keeps(
+        self, rule: Rule, names: Collection[str], steps: Steps, first: int, end: int
+    ) -> bool | None:
+        """Return True if these values stay as they are, False if they go, or else None."""
+        void = self._sieve.void
+        is_void = _covers(void, first, end) or end <= self._redone_until
+        stays_stepless = False if is_void else None if _touches(void, first, end) else True
         if rule is _SHOWS_ALL:
-            return bool(block.steps) or stays_stepless
-        low, high = (min(block.steps), max(block.steps)) if block.steps else (0, 0)
-        verdicts = set() if block.columns else {stays_stepless}
-        for name in block.columns:
+            return bool(steps) or stays_stepless
+        verdicts = set() if names else {stays_stepless}
+        for name in names:
             before, after = rule.before.get(name, math.inf), rule.after.get(name, -math.inf)
             if name in rule.gone:
                 verdict: bool | None = False
-            elif not block.steps:
+            elif not steps:
                 verdict = stays_stepless
             elif name in rule.stepless:
                 verdict = False if is_void else None
             else:
+                low, high = steps
                 verdict = False if low >= before else (after < low and high < before) or None
             verdicts.add(None if verdict and name in rule.names else verdict)
         return verdicts.pop() if len(verdicts) == 1 else None
 
-    def _row_by_row(self, rule: Rule, run: Run, redone_until: int) -> tuple[Run, int]:
+    def _row_by_row(self, rule: Rule, run: Run) -> Run:
         shown = Run(run.log, [], [], [])
         for at, row, step in zip(run.bounds, run.rows, run.steps, strict=False):
-            is_void = at < redone_until or _covers(self.void, at, at + 1)
+            is_void = at < self._redone_until or _covers(self._sieve.void, at, at + 1)
             flat, changes = flatten(row), dict[str, Any]()
             is_stepless = step is None or rule.stepless.issuperset(flat)
             if (is_void and is_stepless) or (
-                step is not None and _covers(self.dropped, at, at + 1)
+                step is not None and _covers(self._sieve.dropped, at, at + 1)
             ):
                 continue
             for name in flat:
@@ -110,7 +126,7 @@ class Sieve:
                 elif step is not None and name not in rule.stepless:
                     if step >= rule.before.get(name, math.inf):
                         changes[name] = ...
-                        redone_until = max(redone_until, rule.redone.get(name, 0))
+                        self._redone_until = max(self._redone_until, rule.redone.get(name, 0))
                     elif step <= rule.after.get(name, -math.inf):
                         changes[name] = ...
             earlier: dict[float, Row] = {}
@@ -128,11 +144,16 @@ class Sieve:
                 shown.steps.append(its_step)
         shown.bounds.append(run.bounds[-1])
         shown.damaged = min(run.damaged, shown.rows.count({})) if run.damaged else 0
-        return shown, redone_until
+        return shown
 
 
-def _redone_by(rule: Rule, blocks: list[Block]) -> Iterator[int]:
-    return (rule.redone.get(name, 0) for block in blocks if block.steps for name in block.columns)
+def _columns_in(item: Run | Zone) -> Iterator[tuple[Collection[str], Steps]]:
+    if isinstance(item, Zone):
+        yield from (([name], steps) for name, steps in item.steps.items())
+        yield from [(item.stepless, None)] if item.stepless else []
+        return
+    for block in item.blocks:
+        yield block.columns, (min(block.steps), max(block.steps)) if block.steps else None
 
 
 def _renamed(row: Row, names: dict[str, str]) -> Row:

@@ -62,6 +62,23 @@ class Summary:
             for block in blocks:
                 self._add_values(name, block.columns[name])
 
+    def join(self, later: "Summary") -> None:
+        """Add the rows that `later` sums up. They are of one log."""
+        if not self.writers or self.writers[-1][0] != later.writers[0][0]:
+            self.writers.append((later.writers[0][0], self.rows))
+        self.rows, self.damaged = self.rows + later.rows, self.damaged + later.damaged
+        _merge(later.merged, self.merged)
+        self.step = max(
+            (step for step in (self.step, later.step) if step is not None), default=None
+        )
+        for name in later.last:
+            self.steps.pop(name, None)
+        self.steps.update(later.steps)
+        for name, count in later.counts.items():
+            self.counts[name] = self.counts.get(name, 0) + count
+        for name, low in later.min.items():
+            self._add_range(name, low, later.max[name])
+
     def _add_values(self, name: str, values: list[Any]) -> None:
         if not {*map(type, values)} <= {int, float}:
             values = [value for value in values if type(value) in (int, float)]
@@ -70,9 +87,11 @@ class Summary:
         if not all(map(eq, values, values)):
             values = [value for value in values if value == value]
         if values:
-            low, high = min(values), max(values)
-            self.min[name] = min(self.min.get(name, low), low)
-            self.max[name] = max(self.max.get(name, high), high)
+            self._add_range(name, min(values), max(values))
+
+    def _add_range(self, name: str, low: Number, high: Number) -> None:
+        self.min[name] = min(self.min.get(name, low), low)
+        self.max[name] = max(self.max.get(name, high), high)
 
 
 def _merge(row: Row, merged: Row) -> None:

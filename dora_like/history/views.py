@@ -6,12 +6,12 @@ import re
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
-from dora_like.history.log import Run
 from dora_like.history.reader import History
-from dora_like.history.rows import STEP, encode_line
+from dora_like.history.rows import STEP
 from dora_like.registry import files
 
-_STEP = re.compile(rb'(?:, )?"%s": [^,{}"]+\}\n' % re.escape(STEP.encode()))
+_STEP = re.compile(rb'%s[^,{}"]+\}\n' % re.escape(f', "{STEP}": '.encode()))
+_ONLY_A_STEP = re.compile(rb'%s[^,{}"]+\}\n' % re.escape(f'{{"{STEP}": '.encode()))
 
 
 def write(history: History, with_list: bool) -> None:
@@ -43,12 +43,12 @@ def write(history: History, with_list: bool) -> None:
 def _fill(history: History, lines: BinaryIO, listed: BinaryIO | None = None) -> None:
     separator = b"[\n"
 
-    def show(run: Run) -> None:
+    def show(text: bytes) -> None:
         nonlocal separator
-        text = run.text or "\n".join([*map(encode_line, run.rows, run.steps), ""]).encode()
         lines.write(text)
-        if listed:
-            listed.write(separator + _STEP.sub(b"}\n", text)[:-1].replace(b"\n", b",\n"))
+        if listed and text:
+            bare = _ONLY_A_STEP.sub(b"{}\n", _STEP.sub(b"}\n", text))
+            listed.write(separator + bare[:-1].replace(b"\n", b",\n"))
             separator = b",\n"
 
     history.sum_up(show)

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy
 import pytest
-from hypothesis import given
+from harness import examples
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.history import link as link_module
-from dora_like.history import writer
+from dora_like.history import reader, writer, zones
 from dora_like.history.reader import History
 from dora_like.history.summary import Summary
 from dora_like.registry.records import flatten
@@ -210,17 +211,37 @@ def test_a_notebook_that_pushes_to_an_xp_only_adds(start, monkeypatch):
 
 @pytest.mark.slow
 def test_a_resume_holds_no_row_that_the_program_does_not_ask_for(start):
-    peaks = []
-    for count in (10_000, 60_000):
-        (xp := start()).link.update_history([])
-        xp.checkpoints.save(0)
-        lines = [f'{{"loss": 0.5, "xp.step": {step}}}' for step in range(count)]
-        xp.link._recorder.write(lines)
-        tracemalloc.start()
-        (xp := start()).checkpoints.load_latest()
-        xp.link.push_metrics({"loss": 1}, step=count - 10)
-        writer.finish(History(xp.history), "")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        assert History(xp.history).summary().rows == count - 9
-    assert peaks[1] < 1.5 * peaks[0]
+    (xp := start()).checkpoints.save(0)
+    xp.link._recorder.write([f'{{"loss": 0.5, "xp.step": {step}}}' for step in range(100_000)])
+    tracemalloc.start()
+    (xp := start()).checkpoints.load_latest()
+    xp.link.push_metrics({"loss": 1}, step=99_990)
+    writer.finish(History(xp.history), "")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert History(xp.history).summary().rows == 99_991
+    assert peak < 100 * 100_000  # One dict alone takes more than 100 bytes.
+
+
+@settings(max_examples=examples(100))
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9), st.booleans()), max_size=4))
+def test_digests_of_long_logs_give_what_the_rows_do(tmp_path_factory, runs):
+    folder = tmp_path_factory.mktemp("zones")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for module, name in (zones, "_FIRST_OFFSET"), (zones, "_SMALLEST"), (reader, "SHORT"):
+            monkeypatch.setattr(module, name, 100)
+        monkeypatch.setattr(writer, "_SNAPSHOT_EVERY", 100)
+        monkeypatch.setattr(writer, "_SNAPSHOT_SHARE", 20)
+        for number, (first, count, has_epochs) in enumerate(runs):
+            xp = attempt_of(folder, monkeypatch)
+            for step in range(first * 5, (first + count) * 5):
+                xp.link.push_metrics({"a": {"b": step * 7 % 11, "run": number}}, step=step)
+                if has_epochs and step % 4 == 0:
+                    xp.link.push_metrics({"epoch": step // 4})
+            plain = Summary()
+            for run in History(xp.history).runs():
+                plain.add(run)
+            assert History(xp.history).summary() == plain
+            writer.finish(history := History(xp.history), "")
+            assert history.summary() == plain
+            assert json.loads(xp.history.read_text()) == history.rows()
