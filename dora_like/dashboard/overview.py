@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from dora_like.console import printable
-from dora_like.dashboard.progress import QUEUED, Standing
+from dora_like.dashboard.progress import QUEUED, GridStanding
 from dora_like.dashboard.rounds import NOT_ASKED, Reading
 from dora_like.errors import UsageError, XPError
 from dora_like.registry.states import ENDED, RETRYABLE, SUCCEEDED, State
@@ -134,7 +134,7 @@ def arrange(reading: Reading, wish: Wish) -> Overview:
     return Overview(wish, entries, columns, metrics, metric, problem, is_whole)
 
 
-def grid_row(name: str, standing: Standing) -> list[Text]:
+def grid_row(name: str, standing: GridStanding) -> list[Text]:
     def count(states: frozenset[State], style: str) -> Text:
         number = standing.count(states)
         return Text(f"{number:,}" if number else "", style, justify="right")
@@ -152,7 +152,7 @@ def grid_row(name: str, standing: Standing) -> list[Text]:
     ]
 
 
-def _bar(standing: Standing) -> Text:
+def _bar(standing: GridStanding) -> Text:
     bar, so_far = Text(), 0
     for states, style in ((SUCCEEDED, GREEN), (RETRYABLE, RED), (frozenset({State.RUNNING}), BLUE)):
         so_far += standing.count(states)
@@ -161,7 +161,7 @@ def _bar(standing: Standing) -> Text:
     return bar.append("·" * (_BAR - len(bar)), "dim")
 
 
-def _left(name: str, standing: Standing) -> Text:
+def _left(name: str, standing: GridStanding) -> Text:
     if unknown := standing.counts[State.UNKNOWN]:  # No other column counts them.
         return Text(f"{unknown:,} unknown", STYLES[State.UNKNOWN], justify="right")
     if standing.seconds_left is not None:

@@ -19,7 +19,7 @@ _SAMPLE = 16  # XPs whose attempts are read, of those that have succeeded and of
 
 
 @dataclass
-class Standing:
+class GridStanding:
     entries: Sequence[Entry]
     counts: Counter[State]
     gpu_hours: float
@@ -29,7 +29,7 @@ class Standing:
     seconds_left: float | None = None
 
     @classmethod
-    def of(cls, entries: Sequence[Entry]) -> "Standing":
+    def of(cls, entries: Sequence[Entry]) -> "GridStanding":
         counts = Counter([entry.sheep.status for entry in entries])
         hours = sum(entry.sheep.gpu_hours for entry in entries) + earlier_cost(entries).gpu_hours
         return cls(entries, counts, hours)
@@ -42,12 +42,14 @@ class Standing:
         return sum(self.counts[state] for state in states)
 
 
-class Run(NamedTuple):
+class TimedRun(NamedTuple):
     seconds: float
     rows: int  # Of metrics.
 
 
-def time_left(done: Sequence[Run], live: Sequence[Run], running: int, queued: int) -> float | None:
+def time_left(
+    done: Sequence[TimedRun], live: Sequence[TimedRun], running: int, queued: int
+) -> float | None:
     """From samples of the XPs that have succeeded and that run. Each is taken to need as many
     rows as those that are done and got as far, at its own pace, and as many to run at once as now.
     Of an XP that has gone further than any, nothing is known."""
@@ -64,8 +66,8 @@ def time_left(done: Sequence[Run], live: Sequence[Run], running: int, queued: in
     return max(shared_out, max(rests), min(rests) + usual if queued else 0)
 
 
-def standing_of(registry: Registry, grid: str, entries: Sequence[Entry]) -> Standing:
-    standing, found = Standing.of(entries), searches_of_grid(registry, grid, entries)
+def standing_of(registry: Registry, grid: str, entries: Sequence[Entry]) -> GridStanding:
+    standing, found = GridStanding.of(entries), searches_of_grid(registry, grid, entries)
     standing.planned = sum(search.planned for search in found)
     standing.searching = [grid] if standing.planned else []
     standing.searches = [search.line for search in found]
@@ -78,13 +80,13 @@ def standing_of(registry: Registry, grid: str, entries: Sequence[Entry]) -> Stan
     return standing
 
 
-def _sample(entries: Sequence[Entry], states: Container[State]) -> list[Run]:
+def _sample(entries: Sequence[Entry], states: Container[State]) -> list[TimedRun]:
     some = [entry for entry in entries if entry.sheep.status in states]
     runs = files.overlapped(_run_of, some[:: len(some) // _SAMPLE + 1])
     return [run for run in runs if run.seconds]
 
 
-def _run_of(entry: Entry) -> Run:
+def _run_of(entry: Entry) -> TimedRun:
     """Over all its attempts. One that was lost has no end, and does not count."""
     try:
         attempts = read_attempts(entry.registry, entry.sig)
@@ -95,4 +97,4 @@ def _run_of(entry: Entry) -> Run:
         ends[-1] = time.time()
     spans = zip(attempts, ends, strict=True)
     seconds = sum(max(end - one.start.started, 0) for one, end in spans if not one.damage)
-    return Run(seconds, entry.summary.rows)
+    return TimedRun(seconds, entry.summary.rows)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dora_like.backends.protocol import Backend, Unreachable
-from dora_like.dashboard.progress import Standing, standing_of
+from dora_like.dashboard.progress import GridStanding, standing_of
 from dora_like.errors import XPError
 from dora_like.history.reader import History
 from dora_like.registry import grids, records
@@ -33,7 +33,7 @@ class Reading:
     """What the rounds so far have found. Threads share it, so each round makes a new one."""
 
     entries: Mapping[str, Entry] = field(default_factory=dict)
-    grids: Mapping[str, Standing] = field(default_factory=dict)  # The name "" has every XP.
+    grids: Mapping[str, GridStanding] = field(default_factory=dict)  # The name "" has every XP.
     problems: tuple[str, ...] = ()
     whole_at: float = 0.0  # When every XP was last read. 0 for a preview.
     registered: int = 0
@@ -125,7 +125,7 @@ class Rounds:
         in_grids = (entry for standing in standings.values() for entry in standing.entries)
         in_order = list(dict.fromkeys([*in_grids, *found.values()]))
         live_first = sorted(standings.items(), key=lambda pair: not pair[1].count(LIVE))
-        everything = Standing.of(in_order)
+        everything = GridStanding.of(in_order)
         everything.planned = sum(standing.planned for standing in standings.values())
         everything.searching = [name for name, standing in standings.items() if standing.planned]
         standings = {"": everything, **dict(live_first)}

@@ -83,7 +83,10 @@ class Link:
     def history(self) -> list[Row]:
         """The rows. It is always the same list."""
         with turns.taken(""):
-            if self._rows is None or (self._is_behind and not self._is_edited()):
+            # Reading again would lose an edit that waits for `update_history`.
+            if self._rows is None or (
+                self._is_behind and list(map(_text, self._rows)) == self._stored.texts
+            ):
                 self._read()
             assert self._rows is not None
             return self._rows
@@ -123,9 +126,8 @@ class Link:
     def _read(self, keeps_the_list: bool = False) -> None:
         rows, self._stored = [], _Stored()
         try:
-            for run in (
-                self._recorder.shown(self._is_whole) if self._is_whole or self._has_pushed else ()
-            ):
+            has_rows = self._is_whole or self._has_pushed
+            for run in self._recorder.shown(self._is_whole) if has_rows else ():
                 rows += run.rows
                 self._stored.texts += map(json.dumps, run.rows)
                 self._stored.steps += run.steps

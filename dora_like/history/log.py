@@ -73,7 +73,7 @@ class Role(Control):
     evaluates: bool
 
 
-class Names(Control):
+class Renames(Control):
     """The history shows these metrics of the logs that were read under other names."""
 
     names: dict[str, str]
@@ -86,13 +86,17 @@ class Note(Control):
     lasts: bool = False
 
 
+class Torn(Control):
+    """Stands for a line that was cut short. It is never written."""
+
+
 class Snapshot(Control):
     """A cache of what the lines before it amount to. See reader.py."""
 
     content: dict[str, Any]
 
 
-_AnyControl = Begin | Continues | Drop | Restored | Role | Names | Note | Snapshot
+_AnyControl = Begin | Continues | Drop | Restored | Role | Renames | Note | Snapshot
 _SNAPSHOT = b'\n["snapshot",'
 
 
@@ -195,7 +199,9 @@ class Log:
             if first > done:
                 yield start + first, self._run(lines[done:first], start + done)
             done, line = last, lines[first:last]
-            if line.startswith(_SNAPSHOT[1:]) or line.endswith(TORN) or not line.strip():
+            if line.endswith(TORN):
+                yield start + done, Torn()
+            elif line.startswith(_SNAPSHOT[1:]) or not line.strip():
                 yield start + done, Snapshot({})  # It may be large, and says nothing new.
             else:
                 yield start + done, _control(line) or self._run(line, start + first)

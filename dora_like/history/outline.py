@@ -71,7 +71,7 @@ class Outline(msgspec.Struct):
                     course.latest = []
             case log.Role():
                 self.evaluates = entry.evaluates
-            case log.Names():
+            case log.Renames():
                 self.names.update(entry.names)
             case log.Note(lasts=True):
                 self.noted.update(entry.content)

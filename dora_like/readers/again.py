@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dora_like import console
 from dora_like.conf import check_metrics
-from dora_like.history import log, writer
+from dora_like.history import log, provenance, writer
 from dora_like.history.reader import History
 from dora_like.readers import sources, state
 from dora_like.readers.copier import Copier
@@ -14,7 +14,7 @@ from dora_like.readers.formats import Reading
 from dora_like.readers.sources import Source
 from dora_like.registry import disk, files, jobs
 from dora_like.registry.attempts import Attempt, read_attempts
-from dora_like.registry.history_files import OUTSIDE
+from dora_like.registry.history_files import OUTSIDE, writer_of
 from dora_like.registry.store import Registry
 
 
@@ -69,13 +69,19 @@ def _in_the_ticket(registry: Registry, sig: str, before: float, default: str) ->
 
 
 def _read_again(registry: Registry, attempts: Sequence[Attempt]) -> bool:
-    """Return False if the setting gives no number. The old values then stay."""
+    """Return False if the setting gives no number, or an output is gone. The old values stay."""
     history, setting = state.history_of(registry, attempts[-1].sig), registry.dora.metrics
     shares = _shares(registry, attempts)
-    has_numbers = any(_has_a_number(source) for _, some in shares for source in some)
+    found, is_a_pattern = [one for _, some in shares for one in some], bool(check_metrics(setting))
+    lost = [one.key for one in found if is_a_pattern and not disk.refresh(one.path)]
+    has_numbers = not lost and any(map(_has_a_number, found))
     if has_numbers and not _only_adds_files(history, setting, shares):
         first = writer.LogWriter.begin(history, OUTSIDE, is_read=True)
-        old = [one for one in history.opened_logs()[:-1] if one.name.is_read]
+        # The output of an XP that this one extends is not read again, so its rows must stay.
+        own = (OUTSIDE, *(writer_of(one.folder) for one in attempts))
+        keeps = is_a_pattern and provenance.has_inherited(registry, attempts[0].sig)
+        read = (one for one in history.opened_logs()[:-1] if one.name.is_read)
+        old = [one for one in read if one.name.writer in own or not keeps]
         anew = state.as_note(state.ReadSoFar(is_anew=True))
         unknown = log.Note({"setting": "", "problems": []}, lasts=True)
         first.append([*(log.Drop(one.start, one.end) for one in old), anew, unknown])
@@ -83,12 +89,15 @@ def _read_again(registry: Registry, attempts: Sequence[Attempt]) -> bool:
         Copier(registry, attempt, some).look(ended=True, completed=bool(attempt.completes(None)))
     problems = state.problems(history)
     if not has_numbers:
-        problems.append(f"metrics={setting!r}: it gave no number, so the earlier values stay.")
+        why = f"{lost[0]} is gone" if lost else "it gave no number"
+        problems.append(f"metrics={setting!r}: {why}, so the earlier values stay.")
         console.warn(f"XP {attempts[-1].sig}: {problems[-1]}")
     # The setting is noted last, so that the next command redoes the work of a killed one.
-    own = [name for name in history.logs()[-1:] if name.is_read and name.number]
+    last = [name for name in history.logs()[-1:] if name.is_read and name.number]
     ending = (
-        writer.LogWriter(history, own[0]) if own else writer.LogWriter.begin(history, OUTSIDE, True)
+        writer.LogWriter(history, last[0])
+        if last
+        else writer.LogWriter.begin(history, OUTSIDE, True)
     )
     ending.append([log.Note({"setting": setting, "problems": problems}, lasts=True)])
     writer.finish(history, ending.log.name.writer)
@@ -100,7 +109,8 @@ def _shares(registry: Registry, attempts: Sequence[Attempt]) -> list[tuple[Attem
     owners: dict[str, tuple[int, Source]] = {}
     if check_metrics(registry.dora.metrics):
         for number, attempt in enumerate(attempts):
-            owners |= {one.key: (number, one) for one in sources.find(registry, attempt)}
+            outputs = sources.find(registry, attempt) if attempt.start.log else []
+            owners |= {one.key: (number, one) for one in outputs}
     else:
         starts = [one.start.started for one in attempts]
         for source in sources.find(registry, attempts[-1]):

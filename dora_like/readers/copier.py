@@ -194,7 +194,7 @@ class Copier:
                     row[metric.key] = value
             cursor.reached = point.step
             rows += [encode_line(nested(row), point.step)] if row else []
-        controls: list[Line] = [log.Names(way.names)] if way.names else []
+        controls: list[Line] = [log.Renames(way.names)] if way.names else []
         controls += [log.Begin("loaded", hides=way.hides)] if way.hides or way.begins else []
         return [*controls, *rows]
 
