@@ -243,7 +243,9 @@ def _reran_for_nothing(registry: Registry, attempt: Attempt, history: History) -
         return False
     with suppress(DamagedFile):
         attempts, summary = read_attempts(registry, attempt.sig), history.summary()
-        done = [one.number for one in attempts if one.completes(None)]
+        done = [
+            one.number for one in attempts if one.number < attempt.number and one.completes(None)
+        ]
         spans = provenance.spans(registry, attempt.sig, attempts, summary)
         owners = [span.attempt for span in spans if span.sig == attempt.sig]
         return bool(done and summary.rows) and max(owners, default=0) <= done[-1]

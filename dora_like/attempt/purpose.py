@@ -9,7 +9,7 @@ from typing import Any
 
 from dora_like.backends import allocation
 from dora_like.errors import XPError
-from dora_like.registry import changes, labels, records
+from dora_like.registry import changes, files, labels, records
 from dora_like.registry.attempts import (
     Attempt,
     deciding,
@@ -18,10 +18,12 @@ from dora_like.registry.attempts import (
     same_excluded,
 )
 from dora_like.registry.by_tickets import read_or_recover_job
-from dora_like.registry.progress import progress_as_known
+from dora_like.registry.progress import progress_as_known, read_progress
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
+
+_UNDER_WAY = State.PENDING, State.RUNNING
 
 
 @dataclass
@@ -38,7 +40,19 @@ def decide(registry: Registry, xp: XP, replace_done: bool = False) -> bool:
     """Return True if an attempt that starts now evaluates the XP. It may raise instead."""
     if own_attempt(registry, xp.sig):
         return False  # An ancestor of this process has decided.
-    return is_evaluation(xp, prior_work(registry, xp.sig), replace_done)
+    prior = prior_work(registry, xp.sig)
+    _refuse_beside_an_old_job(registry, xp.sig)
+    return is_evaluation(xp, prior, replace_done)
+
+
+def _refuse_beside_an_old_job(registry: Registry, sig: str) -> None:
+    """Such a job may run its own release, which writes no log. Its rows would then not be seen."""
+    job = read_or_recover_job(registry, sig)
+    if job and job.writer < files.FORMAT and read_progress(registry, sig).of_job in _UNDER_WAY:
+        raise XPError(
+            f"XP {sig} has a job that an earlier release sent, and that has not ended.\n"
+            f"Wait for it, or end it with `xp cancel {sig}`."
+        )
 
 
 def is_evaluation(xp: XP, prior: PriorWork | None, replace_done: bool) -> bool:

@@ -29,6 +29,7 @@ class Referee:
         self.history = self._history_of(self._sig)
         # For each rule: whether it counts steps, the point reached, and the next rung.
         self._standing: dict[StopRule, tuple[bool, float, int]] = {}
+        self._has_fallen: set[StopRule] = set()
         self._read_rules()
 
     def _history_of(self, sig: str) -> History:
@@ -48,9 +49,12 @@ class Referee:
         for rule in self.rules():
             by_steps, point, rung = self._standing.get(rule, (False, 0, 0))
             if rule.metric in row:
-                point = step if by_steps and step is not None else point + 1
+                before, point = point, step if by_steps and step is not None else point + 1
                 self._standing[rule] = by_steps, point, rung
-                if point >= rung or (by_steps and step is None):
+                if point < before:
+                    self._has_fallen.add(rule)
+                # After a step that has gone back, the values are counted in its place.
+                if point >= rung or point < before or (by_steps and step is None):
                     return self.judge()
             elif rule not in self._standing:
                 return self.judge()
@@ -78,7 +82,11 @@ class Referee:
         reached = rule.rungs(point)
         following = reached[-1] * rule.factor if reached else rule.grace
         if rule.metric in summary.counts:
-            self._standing[rule] = values.counts_steps(rule, summary), point, following
+            by_steps = values.counts_steps(rule, summary)
+            # Only the next step can show whether one that has fallen counts anew.
+            has_fallen = by_steps and rule in self._has_fallen
+            self._has_fallen.discard(rule)
+            self._standing[rule] = by_steps, point, 0 if has_fallen else following
         elif summary.rows >= rule.grace:
             self._standing[rule] = False, 0, 0
             if not self._has_warned and rule.metric not in summary.last:

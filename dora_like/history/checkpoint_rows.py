@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from dora_like.history.annotations import ANNOTATION
 from dora_like.history.checkpoint_files import Record
@@ -35,7 +36,7 @@ class Order:
         for last in chain(self._carried, (row for _, row in own)):
             count, first = count + 1, first if count else last
             if previous is None and metrics and not is_known:
-                is_known = _same_step(last, metrics)
+                is_known = _same_step(last, metrics) or _is_rounded(last, metrics)
                 shapes.add(frozenset(_names(last)))
         in_last_row = _same_step(last, metrics)
         record.was_pushed = in_last_row or bool(
@@ -55,6 +56,8 @@ class Order:
             record.push_follows = previous.push_follows and _same_step(previous.metrics, metrics)
         elif _owns(previous, first):
             record.push_follows = count == 1 or bool(metrics and not in_last_row)
+        if previous and count and previous.metrics and not _same_step(first, previous.metrics):
+            recorder.note_that_it_pushes_first()
         return record
 
     def saved(self, record: Record) -> None:
@@ -75,7 +78,7 @@ class Order:
         later = _related(logs[0].runs(mark) if logs else (), record.metrics)
         at, row = next(later, (0, None))
         if row is None and record.metrics and (record.push_follows or record.push_may_follow):
-            return Resume(mark, restored=record.metrics)  # It was killed between the two calls.
+            return Resume(mark, restored=record.metrics, is_a_guess=not record.push_follows)
         if row is None or not _owns(record, row):
             return Resume(mark)
         self._carried = [row]
@@ -123,6 +126,18 @@ def _same_step(row: Row, metrics: Row) -> bool:
     """Return True if one holds all the values of the other, under whatever names."""
     ours, theirs = ({json.dumps(v) for v in flatten(_bare(r)).values()} for r in (row, metrics))
     return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+
+
+def _is_rounded(row: Row, metrics: Row) -> bool:
+    """Return True if the two hold the same metrics, and one has them with fewer digits."""
+
+    def are_alike(one: Any, other: Any) -> bool:
+        if not (isinstance(one, float) and isinstance(other, float)):
+            return bool(one == other)
+        return any(round(one, n) == other or round(other, n) == one for n in range(2, 9))
+
+    ours, theirs = flatten(_bare(row)), flatten(metrics)
+    return ours.keys() == theirs.keys() and all(are_alike(ours[k], theirs[k]) for k in ours)
 
 
 def _names(row: Row) -> set[str]:

@@ -4,7 +4,7 @@
 | ------------------------------------------ | -------------------------------------------------- |
 | reports a metric at step s                 | hides that metric's values from s on               |
 | does so at or before the metric's first    | adds or replaces that one value, as a baseline     |
-| has a step that goes back                  | treats that metric's rows as having no step        |
+| has a step that goes back, and rises again | treats that metric's rows as having no step        |
 | resumed from one of our checkpoints        | keeps the stepless rows from before the checkpoint |
 | loaded nothing, but its steps go on        | keeps the stepless rows from before those steps    |
 | loaded nothing, but read earlier work      | keeps them                                         |

@@ -272,7 +272,9 @@ class Link:
         return count
 
     def _settle(self) -> None:
-        """Store the edits that `update_history` has not compared yet."""
+        """Store the edits that `update_history` has not compared yet, at the program's end."""
+        if self._recording:
+            self._recording[1].warn_of_a_fresh_start()
         if self._uncompared is not None:
             with turns.taken(""):
                 count = min(len(self._uncompared), len(self._stored.texts))

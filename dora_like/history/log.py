@@ -66,6 +66,12 @@ class Drop(Control):
 class Restored(Control):
     """The next line is a row that a checkpoint held, and that a kill kept from being pushed."""
 
+    is_a_guess: bool = False
+
+
+class PushesFirst(Control):
+    """The program has turned out to push before it saves, so a row restored on a guess goes."""
+
 
 class Role(Control):
     """The whole log is that of an evaluation, which only adds, or is a training's after all."""
@@ -96,7 +102,7 @@ class Snapshot(Control):
     content: dict[str, Any]
 
 
-_AnyControl = Begin | Continues | Drop | Restored | Role | Renames | Note | Snapshot
+_AnyControl = Begin | Continues | Drop | Restored | PushesFirst | Role | Renames | Note | Snapshot
 _SNAPSHOT = b'\n["snapshot",'
 
 

@@ -1,6 +1,7 @@
 """What the fold needs to know of one log. It stays small, however many rows the log has."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from operator import le
 from typing import Any
 
@@ -24,7 +25,8 @@ class Course(msgspec.Struct, array_like=True):
     second_at: int = 0
     highest: Number = 0
     latest: list[Number] = []  # The last two steps.
-    goes_back: bool = False
+    has_fallen: bool = False  # By itself, that may be a last score of the best model at its step.
+    goes_back: bool = False  # It has fallen and risen again, so it counts anew.
 
 
 class Part(msgspec.Struct):
@@ -36,6 +38,8 @@ class Part(msgspec.Struct):
     courses: dict[str, Course] = {}
     stepless: set[str] = set()
     restored: dict[int, list[str]] = {}  # The metrics of each such row, by its position.
+    guessed: list[int] = []  # The positions of those that were restored on a guess.
+    pushes_first: bool = False
 
     @property
     def names(self) -> set[str]:
@@ -65,10 +69,14 @@ class Outline(msgspec.Struct):
                 self._add_rows(part, entry)
             case log.Continues():
                 part.continues = True
+            case log.Restored(is_a_guess=True):
+                part.guessed.append(log.position(self.log.number, end))
+            case log.PushesFirst():
+                part.pushes_first = True
             case log.Drop():
                 self.drops.append((at, entry.start, entry.end))
                 for course in part.courses.values():  # The dropped steps may come again.
-                    course.latest = []
+                    course.latest, course.has_fallen = [], False
             case log.Role():
                 self.evaluates = entry.evaluates
             case log.Renames():
@@ -103,10 +111,14 @@ class Outline(msgspec.Struct):
             if course is None:
                 at = run.bounds[indexes[0]]
                 course = part.courses[name] = Course(steps[0], at, None, highest=steps[0])
-            if course.second is None and not course.goes_back:
+            if course.second is None and not course.has_fallen:
                 _note_beginning(course, name, blocks, indexes, run)
-            course.goes_back |= not rises or bool(course.latest and steps[0] < course.latest[-1])
-            course.highest = max(course.highest, steps[-1])
+            falls = not rises or bool(course.latest and steps[0] < course.latest[-1])
+            if (falls or course.has_fallen) and not course.goes_back:
+                for before, step in pairwise([*course.latest[-1:], *steps]):
+                    course.goes_back |= course.has_fallen and step > before
+                    course.has_fallen |= step < before
+            course.highest = max(course.highest, steps[-1] if rises else max(steps))
             course.latest = [*course.latest, *steps[-2:]][-2:]
 
 
@@ -119,8 +131,9 @@ def _note_beginning(
 ) -> None:
     newest = None
     for index in indexes:
-        if run.steps[index] != course.first:
-            course.second, course.second_at = run.steps[index], run.bounds[index]
+        if (step := run.steps[index]) != course.first:
+            if step is not None and step > course.first:
+                course.second, course.second_at = step, run.bounds[index]
             break
         course.repeats, newest = course.repeats + 1, index
     for block in blocks:

@@ -17,7 +17,7 @@ from dora_like.history.rows import Row, encode_line
 from dora_like.history.writer import Line, LogWriter, MemoryLog, next_number
 from dora_like.process.ranks import rank
 from dora_like.registry import files
-from dora_like.registry.history_files import OUTSIDE, writer_of
+from dora_like.registry.history_files import OUTSIDE, LogName, writer_of
 from dora_like.registry.records import flatten
 
 
@@ -28,6 +28,7 @@ class Resume:
     mark: int | None = None
     presumed_at: int | None = None  # The position of a row that may not be the checkpoint's.
     restored: Row | None = None  # The checkpoint's own row, if it was never pushed.
+    is_a_guess: bool = False  # Nothing has shown yet that the program saves before it pushes.
 
 
 @dataclass
@@ -49,14 +50,15 @@ class Recorder:
         self.may_hide = False  # Whether the last write may have changed earlier rows.
         self._on_disk = bool(history) and rank() == 0
         self._log: LogWriter | MemoryLog | None = None if self._on_disk else MemoryLog(self.writer)
-        self._has_begun = self._has_older = False
+        self._has_begun = self._has_older = self._has_noted_order = False
         self._decision: Begin | None = None
         self._decider = 0  # The pid that has decided, if the log had begun by then.
         self._may_only_add = self._loaded_best = False
         self._saver = 0  # The pid of the process that last saved a checkpoint.
         self._awaits_a_read = False
+        self._rows_at_risk = 0  # A fresh start hides these, unless the program turns out to resume.
         self._presumed_at: int | None = None  # That row goes if a push comes before a save.
-        self._steps_seen: dict[str, int] = {}  # For the first reports of each metric, how many.
+        self._pushes_of: dict[str, int] = {}  # By metric. Its first few may hide earlier values.
 
     def load(self) -> None:
         keeps_resuming = self.attempt and self._decision and self._decision.how == "resumed"
@@ -84,7 +86,7 @@ class Recorder:
             self._decide(Begin("anew", self._log.log.start if self._log and has_begun else 0))
         if resume.restored and not self._may_only_add:
             # It is written at once, since the program may have no step left to push.
-            self.write([log.Restored(), encode_line(resume.restored, None)])
+            self.write([log.Restored(resume.is_a_guess), encode_line(resume.restored, None)])
         elif has_begun and self._decision and not self._may_only_add:
             self.write([])  # A child may push next.
 
@@ -98,7 +100,7 @@ class Recorder:
 
     def push(self, row: Row, step: float | None) -> int:
         """Return the row's position."""
-        may_hide = self.evaluates
+        may_hide, is_in_its_loop = self.evaluates, False
         if self._decision or self._presumed_at or self._has_older or not self._has_begun:
             names = flatten(row).keys()
             if self._may_only_add and self._decision and self._only_adds(names):
@@ -107,12 +109,16 @@ class Recorder:
                 self.write([log.Drop(self._presumed_at, self._presumed_at + 1)])
                 self._presumed_at, may_hide = None, True
             for name in names:
-                self._steps_seen[name] = seen = self._steps_seen.get(name, 0) + 1
+                self._pushes_of[name] = seen = self._pushes_of.get(name, 0) + 1
                 may_hide |= seen <= (1 if step is None else 3)
-                self._awaits_a_read &= seen == 1
-            if step is None and not self._has_begun:
-                self._warn_of_a_fresh_start()
-        return self.write([encode_line(row, step)], may_hide and (self._has_older or not self._log))
+                is_in_its_loop |= seen > 1
+        at = self.write([encode_line(row, step)], may_hide and (self._has_older or not self._log))
+        if step is not None:
+            self._rows_at_risk = 0  # Its steps say what is replaced.
+        if is_in_its_loop or not self.attempt:  # What it reads from now on is no sign of a resume.
+            self._awaits_a_read = False
+            self.warn_of_a_fresh_start()
+        return at
 
     def _only_adds(self, names: KeysView[str]) -> bool:
         """Return True for a row such as an evaluation pushes. Training would repeat its metrics."""
@@ -122,16 +128,15 @@ class Recorder:
             block.columns.keys() <= names for run in self.history.runs() for block in run.blocks
         )
 
-    def _warn_of_a_fresh_start(self) -> None:
-        if self._on_disk and not self._find_log() and self._opening() == [Begin("unloaded")]:
-            assert self.history
-            if self._has_earlier_rows() and (rows := self.history.summary().rows):
-                console.warn(
-                    "the history starts again, and no longer shows its "
-                    f"{console.plural(rows, 'row')}.\n"
-                    "A program continues its history by calling `xp.link.load()` first, or by "
-                    "resuming from `xp.checkpoints`."
-                )
+    def warn_of_a_fresh_start(self) -> None:
+        rows, self._rows_at_risk = self._rows_at_risk, 0
+        if rows and self._pushes_of:
+            console.warn(
+                "the history starts again, and no longer shows its "
+                f"{console.plural(rows, 'row')}.\n"
+                "A program continues its history by calling `xp.link.load()` first, or by "
+                "resuming from `xp.checkpoints`."
+            )
 
     def save(self) -> int:
         """Return the position at which a checkpoint is saved now."""
@@ -160,9 +165,10 @@ class Recorder:
                 if not self._find_log():
                     return self._begin(lines)
         if self._decision and self._decider == os.getpid() and self._decision.how != "loaded":
-            opening, self._has_older = [self._decision], True
+            opening, self._has_older, self._rows_at_risk = [self._decision], True, 0
         if self._awaits_a_read and resuming.has_read_earlier_work(self.attempt):
             opening, self._awaits_a_read = [*opening, log.Continues()], False
+            self._rows_at_risk = 0
         try:
             return self._append(opening, lines, may_hide)
         except FileNotFoundError:  # The log was deleted. The view may still have its rows.
@@ -170,9 +176,12 @@ class Recorder:
             return self.write(lines, may_hide)
 
     def _begin(self, lines: list[Line]) -> int:
-        if self.history and not self.attempt and not self._decision and self._saver == 0:
-            # A notebook that adds a score to an XP must not wipe the training's rows.
-            self.evaluates |= bool(files.list_folder(f"{self.history.log_folder}/attempts"))
+        if self.history and self._on_disk and not self.attempt:
+            roles.refuse_beside_format_1(self.history)
+            # A notebook that pushes to an XP only adds, unless it edits the history or trains.
+            is_deliberate = self._saver or any(isinstance(line, log.Drop) for line in lines)
+            has_attempts = bool(files.list_folder(f"{self.history.log_folder}/attempts"))
+            self.evaluates |= has_attempts and not is_deliberate
         opening = self._opening()
         if self._log is None:
             assert self.history
@@ -182,6 +191,9 @@ class Recorder:
         self._awaits_a_read = (
             self._has_older and bool(self.attempt) and opening == [Begin("unloaded")]
         )
+        starts_again = opening == [Begin("unloaded")] and self._on_disk and self._has_older
+        if self.history and starts_again and self._has_earlier_rows(self._log.log.name):
+            self._rows_at_risk = self.history.summary().rows
         at = self._append(opening, lines, self._has_older)
         self._has_begun = True
         return at
@@ -216,11 +228,11 @@ class Recorder:
                 self._has_older = len(self.history.logs()) > 1
         return self._has_begun
 
-    def _has_earlier_rows(self) -> bool:
-        """Return True if other logs of pushed rows exist."""
+    def _has_earlier_rows(self, own: LogName | None = None) -> bool:
+        """Return True if there is a log of pushed rows, other than `own`."""
         with suppress(files.DamagedFile):
             logs = self.history.opened_logs() if self.history else []
-            return any(not one.name.is_read for one in logs)
+            return any(not one.name.is_read and one.name != own for one in logs)
         return False
 
     def shown(self, is_whole: bool) -> Iterator[Run]:
@@ -272,4 +284,13 @@ class Recorder:
         if self._log:
             return self._log.log.start + len(self._log.log.content)
         assert self.history
-        return log.position(next_number(self.history))
+        outlines = self.history.outlines()  # The last log may be that of a job that goes on.
+        return log.position(outlines[-1].log.number, outlines[-1].end) if outlines else 0
+
+    def note_that_it_pushes_first(self) -> None:
+        """Take back the rows that were restored on the guess that this program saves first."""
+        if self._has_older and not self._has_noted_order:
+            self._has_noted_order = True
+            assert self.history
+            if any(part.guessed for one in self.history.outlines() for part in one.parts):
+                self.write([log.PushesFirst()])

@@ -12,6 +12,8 @@ def never_pushed(parts: list[Part]) -> Iterator[Range]:
     if restored := {at: names for part in parts for at, names in part.restored.items()}:
         pushed = {name for part in parts for name in (*part.courses, *part.stepless)}
         yield from ((at, at + 1) for at, names in restored.items() if not pushed.issuperset(names))
+        if any(part.pushes_first for part in parts):
+            yield from ((at, at + 1) for part in parts for at in part.guessed)
 
 
 def give_steps(rules: dict[int, Rule], parts: list[Part], void: list[Range]) -> None:

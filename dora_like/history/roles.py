@@ -10,6 +10,7 @@ from dora_like import env
 from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, Outcome, Start
+from dora_like.registry.history_files import HistoryFiles
 
 
 def own_attempt(xp_folder: files.PathLike) -> str:
@@ -57,6 +58,19 @@ def was_completed(attempt: str) -> bool:
     folder, number = attempt.rsplit("/", 1)
     outcome = files.read_if_sound(Outcome, f"{folder}/{int(number) - 1}/outcome.json")
     return bool(outcome and outcome.is_success)
+
+
+def refuse_beside_format_1(history: HistoryFiles) -> None:
+    """Refuse to begin a log while an earlier release may still write the XP's history."""
+    if not history.logs():
+        from dora_like.registry.format1 import may_still_push
+
+        if may_still_push(history.xp_folder):
+            raise XPError(
+                f"an earlier release has begun XP {os.path.basename(history.xp_folder)}, and the "
+                "rows that it pushes from now on would not be seen.\n"
+                "Push again once it has ended. If it was killed, run the XP again first."
+            )
 
 
 def is_a_child() -> bool:

@@ -26,7 +26,7 @@ from dora_like.registry.store import Registry
 Delta = Sequence[tuple[str, Any]]
 UNKNOWN_TOKEN = "?"  # Of an attempt whose start cannot be read.
 _ABSORBED = re.compile(r"(start|values|rank-\d+)\.json|alive")
-_BETWEEN_RANKS = re.compile(r"failed|resumed-\d+\.json|stacks-wanted-.*")
+_BETWEEN_RANKS = re.compile(r"failed|(resumed-\d+|loaded)\.json|read-earlier-work|stacks-wanted-.*")
 _EVIDENCE = re.compile(r"(stack-\d+|silence|timeout)\.json")  # It explains a failure.
 End = Literal[
     "completed", "stopped", "failed", "timeout", "preempted", "node_failure", "cancelled",

@@ -244,6 +244,23 @@ def first_row_pushed(attempt_folder: str) -> tuple[int | None, bool]:
     return None, True
 
 
+def may_still_push(xp_folder: str) -> bool:
+    """Return True if an old attempt of the XP has no outcome, or its old job has no attempt yet."""
+    own = f"{xp_folder}/.xp"
+    numbers = [int(name) for name in files.list_folder(f"{own}/attempts") if name.isdecimal()]
+    with suppress(files.DamagedFile):
+        job = files.read_record(f"{own}/job.json") or {}
+        is_due = job.get("writer") == 1 and job.get("intent") != "cancel"
+        if is_due and max(numbers, default=0) <= job.get("attempts_before", 0):
+            return not disk.exists(f"{own}/final.json")
+        last = f"{own}/attempts/{max(numbers, default=0)}"
+        start = files.read_record(f"{last}/start.json")
+        outcome = files.read_record(f"{last}/outcome.json")
+        is_old = bool(start) and (start or {}).get("writer", 1) == 1
+        return is_old and (outcome is None or (is_due and bool(outcome.get("requeued"))))
+    return False
+
+
 def how_far_files_were_read(xp_folder: str) -> Fields:
     """Return the readers' state for log 0, which has a `size` up to which it covers that log."""
     with suppress(files.DamagedFile, LookupError, TypeError):

@@ -152,3 +152,15 @@ def test_xps_with_different_numbers_of_rows_are_compared_at_the_same_epoch(proje
         launcher(lr=4), launcher(lr=1), launcher(lr=8)
     """)
     assert states(project.finish()) == ["COMPLETED", "COMPLETED", "STOPPED"]
+
+
+@pytest.mark.slow
+def test_a_step_that_counts_within_the_epoch_is_judged_by_the_count_of_values(project):
+    loop = "for n in range(60): xp.link.push_metrics(dict(loss=xp.cfg.lr), n % 5)"
+    project.env["XP_LOCAL_CORES"] = "1"
+    project.train().grid(f"""
+        launcher.early_stop_("loss", grace=12).bind_(steps=0, before={loop!r})
+        launcher(lr=1), launcher(lr=2)
+    """)
+    rows = project.finish()
+    assert [(row["state"], row["steps"]) for row in rows] == [("COMPLETED", 60), ("STOPPED", 12)]

@@ -75,7 +75,7 @@ def test_runs_jobs_and_their_children_get_ours_though_dora_is_installed(project)
     [row] = project.finish()
     for sig in ("97d170e1", row["sig"]):
         history = json.loads((project.outputs / "xps" / sig / "history.json").read_text())
-        assert history == [{"child": "dora_like.runtime.xp", "rank": 0}]
+        assert history == [{"child": "dora_like", "rank": 0}]
 
 
 @pytest.mark.slow

@@ -269,7 +269,7 @@ def test_a_corrected_pattern_reads_the_finished_log_again(project):
         program = f"launcher.slurm(max_failures=1).program('bash t.sh', metrics={pattern!r})"
         project.grid(f"{program}(seed=0)")
         [row] = project.finish("--check")
-        assert row["attempts"] == 2
+        assert (row["attempts"], row["reason"]) == (2, "")
         return project.json("info", "--sig", row["sig"], "--metrics")["history"]
 
     train = r"step (?P<step>\d+) train (?P<train>\S+)"

@@ -131,7 +131,7 @@ def test_a_row_with_a_diverged_seed_ranks_after_every_sound_mean(sweep, query, e
 )
 def test_only_its_loss_condemns_a_whole_run(curves, has_diverged):
     rows = [dict(zip(curves, row, strict=True)) for row in zip(*curves.values(), strict=True)]
-    summary = Summary().plus(rows)
+    summary = Summary.of(rows)
     assert loss_has_diverged(summary, summary.last, lambda: rows) == has_diverged
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import tracemalloc
+from operator import attrgetter
 from pathlib import Path
 
 import numpy
@@ -180,16 +181,23 @@ def test_steps_show_where_a_program_with_its_own_checkpoint_resumed(start):
 
 
 @pytest.mark.parametrize(("reads", "epochs"), [("model.txt", [1, 2]), ("train.log", [2])])
-def test_a_program_that_reads_its_earlier_work_continues_without_load(start, reads, epochs):
-    (xp := start()).link.push_metrics({"epoch": 1})
+@pytest.mark.parametrize("first_rows", [[], [{"loss": 9}]])
+def test_a_program_that_reads_its_earlier_work_continues_without_load(
+    start, capsys, reads, epochs, first_rows
+):
+    (xp := start()).link.push_metrics({"epoch": 1, "loss": 1})
     (xp.folder / reads).write_text("1")
     xp = start()
     Path(os.environ["XP_ATTEMPT"], "start.json").touch()
     watch_for_a_resume(xp)
+    for row in first_rows:
+        xp.link.push_metrics(row)
     (xp.folder / reads).read_text()
-    xp.link.push_metrics({"epoch": 2})
+    xp.link.push_metrics({"epoch": 2, "loss": 1})
+    xp.link._settle()
     assert [value for _, value in series(xp, "epoch")] == epochs
-    assert xp.link.history == [{"epoch": 2}]
+    assert xp.link.history == [*first_rows, {"epoch": 2, "loss": 1}]
+    assert ("starts again" in capsys.readouterr().err) == (epochs == [2])
 
 
 def test_a_program_that_starts_from_the_best_checkpoint_only_adds_until_it_saves(start):
@@ -202,11 +210,60 @@ def test_a_program_that_starts_from_the_best_checkpoint_only_adds_until_it_saves
     assert History(xp.history).rows()[-1] == {"loss": 2, "test": 3}
 
 
-def test_a_notebook_that_pushes_to_an_xp_only_adds(start, monkeypatch):
-    (xp := start()).link.push_metrics({"loss": 1})
+@pytest.mark.parametrize("step", [None, 1])
+@pytest.mark.parametrize("loads", ["", "link.load", "checkpoints.load_latest"])
+def test_a_notebook_only_adds_to_an_xp_that_runs(start, monkeypatch, capsys, loads, step):
+    xp = start()
+    for number in 1, 2, 3:
+        xp.link.push_metrics({"loss": number}, step and number)
+        xp.checkpoints.save(number) if number == 1 else None
+    with monkeypatch.context() as outside:
+        outside.delenv("XP_ATTEMPT")
+        notebook = XP(xp.dora, xp.sig, [], [])
+        attrgetter(loads)(notebook)() if loads else None
+        notebook.link.push_metrics({"loss": 9}, step)
+    xp.link.push_metrics({"loss": 4}, step and 4)
+    assert [value for _, value in series(xp, "loss")] == [1, 2, 3, 4]
+    assert series(xp, "evaluation.loss") == [(step, 9)] and capsys.readouterr().err == ""
+
+
+def test_a_notebook_edits_the_history_with_update_history(start, monkeypatch):
+    (xp := start()).link.update_history([{"loss": 1}, {"loss": 2}])
     monkeypatch.delenv("XP_ATTEMPT")
-    XP(xp.dora, xp.sig, [], []).link.push_metrics({"test": 2})
+    (notebook := XP(xp.dora, xp.sig, [], [])).link.load()
+    notebook.link.update_history(notebook.link.history[:1])
+    assert History(xp.history).rows() == [{"loss": 1}]
+
+
+def test_a_notebook_cannot_push_while_an_old_release_may(start, monkeypatch):
+    xp = start()
+    attempt = Path(os.environ["XP_ATTEMPT"])
+    (attempt / "start.json").write_text('{"format": 1}')
+    (xp.folder / "history.jsonl").write_text('{"loss": 1}\n')
+    monkeypatch.delenv("XP_ATTEMPT")
+    with pytest.raises(XPError, match="an earlier release has begun"):
+        xp.link.push_metrics({"test": 2})
+    (attempt / "outcome.json").write_text('{"format": 1, "end": "completed"}')
+    xp.link.push_metrics({"test": 2})
     assert History(xp.history).rows() == [{"loss": 1}, {"test": 2}]
+
+
+def test_a_last_score_at_an_earlier_step_leaves_the_curve_its_steps(start):
+    for steps in ([1, 2, 3], [3, 4, 2]):
+        xp = start()
+        for step in steps:
+            xp.link.push_metrics({"loss": 1}, step=step)
+    assert [step for step, _ in series(xp, "loss")] == [1, 2, 3, 4, 2]
+
+
+@pytest.mark.parametrize("pushed", [lambda loss: round(loss, 4), lambda loss: loss * 2])
+def test_a_checkpoint_with_other_values_than_the_row_before_invents_none(start, pushed):
+    for last in 1, 3:
+        xp = start()
+        for epoch in range((xp.checkpoints.load_latest() or 0) + 1, last + 1):
+            xp.link.push_metrics({"loss": pushed(1 / (epoch + 6))}, step=epoch * 100)
+            xp.checkpoints.save(epoch, {"loss": 1 / (epoch + 6)})
+    assert [step for step, _ in series(xp, "loss")] == [100, 200, 300]
 
 
 @pytest.mark.slow
