@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from dora_like import console, env, hooks
@@ -19,6 +20,7 @@ from dora_like.history import provenance, writer
 from dora_like.history.reader import History
 from dora_like.identity import secret_digests
 from dora_like.process import machine
+from dora_like.registry import disk
 from dora_like.registry.attempts import (
     UNKNOWN_TOKEN,
     Attempt,
@@ -32,13 +34,14 @@ from dora_like.registry.copies import original_of
 from dora_like.registry.dora_jobs import dora_end_state, read_dora_job
 from dora_like.registry.files import CannotWrite, DamagedFile
 from dora_like.registry.history_files import writer_of
-from dora_like.registry.jobs import Job
+from dora_like.registry.jobs import Job, read_ticket
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
 
 KILLED = "its process was killed"
 _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 10  # Seconds between two looks at a claim; each may ask the controller.
+_LONGEST_CLOSING = 300  # Seconds, after which a process that was closing an attempt counts as dead.
 
 
 class Busy(XPError):
@@ -227,6 +230,38 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
         advice = "`xp grid --rerun` or `xp launch --rerun` starts from nothing"
         console.say(f"XP {attempt.sig}: {outcome.reason}. {advice}.", "note: ")
     attempt.end(outcome)
+
+
+def close_presumed(registry: Registry, attempt: Attempt) -> bool:
+    """Do the lost last step of an attempt whose ranks succeeded, and whose job is known to be gone.
+
+    Return False if another process is doing so, or if this one may not write.
+    """
+    if original_of(registry, attempt.sig, attempt.start.token, attempt.start.registry):
+        return False
+    marker = f"{attempt.folder}/closing"  # Two processes would both copy the program's last rows.
+    with suppress(OSError, CannotWrite):
+        if 0 < disk.modified(marker) < time.time() - _LONGEST_CLOSING:
+            os.unlink(marker)
+        os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        try:
+            current = Attempt.read(attempt.folder)
+            if not current.outcome and (outcome := current.reported_success()):
+                outcome.closed_late = time.time()
+                release(_as_its_job_saw(registry, current), current, outcome)
+            return current.outcome is not None
+        finally:
+            with suppress(OSError):
+                os.unlink(marker)
+    return False
+
+
+def _as_its_job_saw(registry: Registry, attempt: Attempt) -> Registry:
+    """Return the registry with the job's own settings, such as which files hold its metrics."""
+    with suppress(DamagedFile):
+        if ticket := read_ticket(registry, attempt.start.token):
+            return Registry(replace(ticket.dora_config(), dir=registry.dir))
+    return registry
 
 
 def close_killed(registry: Registry, run: Attempt, why: str) -> None:

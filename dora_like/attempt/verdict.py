@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dora_like.backends.protocol import Situation
 from dora_like.conf import SlurmConfig
-from dora_like.registry.attempts import Attempt, End, Finding, Outcome, Report
+from dora_like.registry.attempts import Attempt, End, Finding, Outcome, Report, success_of
 from dora_like.registry.causes import Cause, cause_of_status
 
 _MOST_HANGS = 3  # In a row, with no new progress.
@@ -47,10 +47,7 @@ class Evidence:
     @property
     def is_clear(self) -> bool:
         """Whether the outcome is known without asking the backend."""
-        results = [report.result for report in self.reports]
-        return (
-            bool(self.cancelled) or "stopped" in results or results.count("ok") == self.world_size
-        )
+        return bool(self.cancelled or success_of(self.reports, self.world_size))
 
 
 def culprit(reports: Sequence[Report]) -> Report | None:
@@ -100,10 +97,8 @@ def _after_a_hang(outcome: Outcome, now: Situation, earlier: Sequence[Attempt]) 
 def outcome_of(evidence: Evidence, now: Situation | None = None) -> Outcome:
     """How an attempt ended. `now` is what the backend says of its job, if it has one."""
     reports, now = evidence.reports, now or Situation()
-    if [report.result for report in reports].count("ok") == evidence.world_size:
-        return Outcome("completed")
-    if stopped := [report for report in reports if report.result == "stopped"]:
-        return Outcome("stopped", stopped[0].error, stopped_by=stopped[0].stopped_by)
+    if success := success_of(reports, evidence.world_size):
+        return success
     if evidence.cancelled:
         return Outcome("cancelled", evidence.cancelled)
     if hung := [report for report in reports if report.result == "hung"]:

@@ -25,7 +25,7 @@ from dora_like.registry.store import Registry
 
 Delta = Sequence[tuple[str, Any]]
 UNKNOWN_TOKEN = "?"  # Of an attempt whose start cannot be read.
-_ABSORBED = re.compile(r"(start|values|rank-\d+)\.json|alive")
+_ABSORBED = re.compile(r"(start|values|rank-\d+)\.json|alive|closing")
 _BETWEEN_RANKS = re.compile(r"failed|(resumed-\d+|loaded)\.json|read-earlier-work|stacks-wanted-.*")
 _EVIDENCE = re.compile(r"(stack-\d+|silence|timeout)\.json")  # It explains a failure.
 End = Literal[
@@ -113,6 +113,7 @@ class Outcome:
     node: str = ""  # One that it blames.
     changed: str = ""  # Outside a job: one of the files of earlier work that it changed.
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
+    closed_late: float = 0.0  # When this was written, if its job had left without doing so.
 
     def __post_init__(self) -> None:
         self.cause = self.cause or (Cause.OTHER if self.reason else Cause.NONE)
@@ -120,6 +121,14 @@ class Outcome:
     @property
     def is_success(self) -> bool:
         return self.end in ("completed", "stopped")
+
+
+def success_of(reports: Sequence[Report], world_size: int) -> Outcome | None:
+    """Return the outcome of ranks that have all succeeded, or that early stopping has ended."""
+    if [report.result for report in reports].count("ok") == world_size:
+        return Outcome("completed")
+    stopped = next((report for report in reports if report.result == "stopped"), None)
+    return Outcome("stopped", stopped.error, stopped_by=stopped.stopped_by) if stopped else None
 
 
 @dataclass
@@ -143,7 +152,7 @@ class Attempt:
     outcome: Outcome | None = None
     damage: str = ""
     is_purged: bool = False
-    ranks_succeeded: bool = False  # `read_attempts` sets it for a job's attempt with no outcome.
+    presumed: Outcome | None = None  # `read_attempts` sets it for a job's attempt with no outcome.
     absorbed: _Absorbed | None = field(default=None, repr=False, compare=False)
 
     @cached_property
@@ -212,9 +221,14 @@ class Attempt:
     @property
     def ending(self) -> Outcome | None:
         """Return its outcome. If a job's last step was lost, its ranks' success stands for one."""
-        if self.outcome or not self.ranks_succeeded:
-            return self.outcome
-        return Outcome("completed", ended=self.start.started)
+        return self.outcome or self.presumed
+
+    def reported_success(self) -> Outcome | None:
+        """Return the success that its ranks have reported, dated by the last of them."""
+        reports = self.reports()
+        if success := success_of(reports, self.start.world_size):
+            success.ended = max(report.time for report in reports)
+        return success
 
     @property
     def end_is_unknown(self) -> bool:
@@ -252,7 +266,8 @@ class Attempt:
 
     def last_sign_of_life(self, registry: Registry) -> float:
         """The best guess at the end of an attempt that has no outcome."""
-        return max(self.last_progress(registry), disk.modified(f"{self.folder}/alive"))
+        reported = (report.time for report in self.reports())
+        return max(self.last_progress(registry), disk.modified(f"{self.folder}/alive"), *reported)
 
     def mark_alive(self, when: float) -> None:
         with suppress(OSError):
@@ -379,7 +394,7 @@ def read_attempts(registry: Registry, sig: str) -> list[Attempt]:
     attempts = [Attempt.read(f"{folder}/{number}") for number in attempt_numbers(registry, sig)]
     for one in attempts:
         if one.start.token and not one.outcome and not one.damage:
-            one.ranks_succeeded = one.all_ranks_succeeded()
+            one.presumed = one.reported_success()
     return attempts
 
 

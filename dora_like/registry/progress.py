@@ -78,7 +78,7 @@ def progress(
     if run and run.outcome and of_job is not State.UNKNOWN:
         state = State.CANCELLED if run.outcome.end == "cancelled" else State.FAILED
         return Standing(state, of_job, job, run.outcome, run)
-    is_presumed = any(one.ranks_succeeded and not one.outcome for one in since)
+    is_presumed = any(one.presumed and not one.outcome for one in since)
     return Standing(of_job, of_job, job, outcome, is_presumed=is_presumed)
 
 

@@ -91,8 +91,8 @@ def _earlier_run(entry: entries.Entry) -> dict[str, Any]:
 
 
 def _attempt(sheep: Sheep, attempt: Attempt, is_last: bool) -> dict[str, Any]:
-    start, outcome = attempt.start, attempt.outcome
     running = is_last and sheep.status in (State.RUNNING, State.SUSPENDED, State.UNKNOWN)
+    start, outcome = attempt.start, attempt.outcome if running else attempt.ending
     return {
         "number": attempt.number,
         "job_id": start.job_id if start.token else None,

@@ -29,6 +29,9 @@ class Family:
         ]
         self.hopeless = any(one.stuck and one.status is State.PENDING for one in self.unfinished)
         self.completed_at = 0.0  # Read only for a child that is pending.
+        # The backend takes a job that lost its last step for a failure, and drops the children that
+        # were sent before this time. It is read only for a child that was dropped.
+        self.failed_by_mistake_at: float | None = None
 
 
 @dataclass

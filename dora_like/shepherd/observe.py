@@ -228,18 +228,36 @@ class Observer:
         registry, facts.now = self.registry, time.time()
         with _showing_damage(facts):
             self._check_foreground(facts)
+            is_left_open = self._close_presumed(facts)
+            is_running = facts.live and facts.live.state is State.RUNNING
             for attempt in facts.attempts:
                 is_last = attempt is facts.last
-                if not attempt.outcome or (is_last and not facts.has_last_word):
+                if is_running and attempt is facts.attempts[-1]:
+                    facts.signs_of_life[attempt.number] = facts.now
+                elif not attempt.outcome or (is_last and not facts.has_last_word):
                     facts.signs_of_life[attempt.number] = attempt.last_sign_of_life(registry)
             if facts.is_open and facts.live:
                 self._check_silence(facts)
             elif facts.is_open:
                 self._examine_end(facts, _job(facts))
             is_spared = self._caches_successes and facts.outcome and facts.outcome.is_success
-            is_needless = is_spared or self._leaving or facts.outcome_says_all
+            is_needless = is_spared or is_left_open or self._leaving or facts.outcome_says_all
             if not is_needless and (final := final_of(facts)):
                 jobs.write_final(registry, facts.xp.sig, final)
+
+    def _close_presumed(self, facts: Facts) -> bool:
+        """Do a job's lost last step. Return True if that is left to a later look."""
+        if not (facts.is_open and facts.attempts and facts.attempts[-1].presumed):
+            return False
+        job, last = _job(facts), facts.attempts[-1]
+        if facts.live or facts.orphans or facts.in_outage:
+            return True
+        outlives_queue = job.backend == "local" and claim.is_alive(self.registry, last)
+        may_be_alive = outlives_queue or self.backend(job.backend).blind_to(job)
+        if may_be_alive or not claim.close_presumed(self.registry, last):
+            return True
+        facts.attempts[-1] = Attempt.read(last.folder)
+        return False
 
     def _check_foreground(self, facts: Facts) -> None:
         for run in claim.unfinished(facts.attempts):
@@ -316,8 +334,23 @@ class Observer:
             if facts.live and facts.live.state is State.PENDING and not family.completed_at:
                 ended = [] if family.unfinished else files.overlapped(self._end_of, family.parents)
                 family.completed_at = max(ended, default=time.time())
-            flock[sig] = state_of(facts)
+            sheep = flock[sig] = state_of(facts)
+            if sheep.was_dropped_unstarted:
+                if family.failed_by_mistake_at is None:
+                    times = files.overlapped(self._closed_late, family.parents)
+                    family.failed_by_mistake_at = max(times, default=0.0)
+                flock[sig] = state_of(facts)
         return flock
+
+    def _closed_late(self, parent: Sheep) -> float:
+        """Return when a completed parent's job was found to have lost its last step, or 0."""
+        if parent.status is not State.COMPLETED or not parent.job or parent.job.pack:
+            return 0.0
+        with suppress(files.DamagedFile):
+            for one in attempts_since(parent.job, read_attempts(self.registry, parent.xp.sig)):
+                if one.ending and one.ending.is_success:
+                    return one.ending.closed_late if one.outcome else one.ending.ended
+        return 0.0
 
     def _end_of(self, parent: Sheep) -> float:
         with suppress(files.DamagedFile):

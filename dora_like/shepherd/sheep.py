@@ -57,6 +57,12 @@ class Sheep:
         return bool(self.live_ids) and not is_leaving and (self.ran or self.status != State.PENDING)
 
     @property
+    def was_dropped_unstarted(self) -> bool:
+        """Return True if its job left the queue before it had started, and not by our doing."""
+        is_wanted = self.job and self.job.intent is Intent.RUN
+        return bool(is_wanted) and not self.ran and self.status in (State.CANCELLED, State.LOST)
+
+    @property
     def may_be_sent(self) -> bool:
         """By a monitor. A pack that has given up, or was cancelled, would be sent for ever."""
         return self.status is State.WAITING and self.cause is not Cause.PACK_ENDED

@@ -220,8 +220,8 @@ def _gpu_hours(facts: Facts, state: State) -> tuple[float, float]:
     """Those of all attempts, and those of the failed ones."""
     total = lost = 0.0
     for attempt in facts.attempts:
-        if attempt.outcome:
-            end, failed = attempt.outcome.ended, attempt.outcome.end in _WASTED
+        if ending := attempt.ending:
+            end, failed = ending.ended, ending.end in _WASTED
         else:
             is_running = state is State.RUNNING or facts.foreground_is_alive
             is_last = attempt is facts.attempts[-1]
@@ -283,7 +283,8 @@ def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:
     # A child whose job died with its parent's is WAITING, not failed.
     late = family.broken or family.jobless
     never_started = sheep.status in RETRYABLE and not sheep.ran and job.intent is Intent.RUN
-    died_with_them = never_started and bool(late or family.rerun)
+    by_mistake = sheep.was_dropped_unstarted and job.created < (family.failed_by_mistake_at or 0)
+    died_with_them = never_started and bool(late or family.rerun or by_mistake)
     if not (died_with_them or sheep.status is State.WAITING):
         return sheep
     if not (late or died_with_them or sheep.cause is Cause.PARENT):

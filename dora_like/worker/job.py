@@ -90,9 +90,7 @@ class RunningJob:
 
     def close_dead(self, attempt: Attempt) -> Outcome:
         """For an attempt whose processes are gone, and whose last step was lost."""
-        if attempt.all_ranks_succeeded():
-            outcome = Outcome("completed", ended=attempt.reports()[0].time)
-        else:
+        if not (outcome := attempt.reported_success()):
             evidence = verdict.Evidence(attempt.start.world_size, attempt.reports(), 1)
             outcome = verdict.vanished(evidence, attempt.last_sign_of_life(self.registry))
         claim.release(self.registry, attempt, outcome)

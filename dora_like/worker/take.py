@@ -17,7 +17,7 @@ from dora_like.attempt import claim, verdict
 from dora_like.backends import get_backend
 from dora_like.errors import XPError
 from dora_like.registry import disk, files, jobs, packs
-from dora_like.registry.attempts import Attempt, Outcome
+from dora_like.registry.attempts import Attempt, Outcome, read_attempts
 from dora_like.registry.causes import Cause
 from dora_like.registry.progress import read_progress
 from dora_like.registry.states import LIVE, State
@@ -70,16 +70,24 @@ class Parents:
     def _has_completed(self, sig: str) -> bool:
         disk.refresh(self._registry.folder(sig))  # The child will look for the parent's files.
         standing = read_progress(self._registry, sig)
+        if standing.is_presumed and self._close_if_gone(sig):
+            standing = read_progress(self._registry, sig)
         # Only the accounts may know how a job of Dora's ended, and the plan saw it completed.
         is_doras = standing.job and standing.job.sent_by is jobs.SentBy.DORA and not standing.run
         return standing.state is State.COMPLETED or bool(is_doras)
+
+    def _close_if_gone(self, sig: str) -> bool:
+        """The child may read the parent's history.json, which a lost last step has not written."""
+        last = read_attempts(self._registry, sig)[-1]
+        is_gone = last.presumed and claim.is_alive(self._registry, last) is False
+        return bool(is_gone and claim.close_presumed(self._registry, last))
 
 
 def take_by_index(job: RunningJob, world_size: int) -> Attempt | None:
     """Claim the job's own member, on rank 0. Return None if its work is done already."""
     is_due, earlier = job.may_start(), job.own_attempts()
     for attempt in (attempt for attempt in earlier if attempt.outcome is None):
-        if attempt.start.job_id == job.job_id or attempt.ranks_succeeded:
+        if attempt.start.job_id == job.job_id or attempt.presumed:
             is_due &= not job.close_dead(attempt).is_success
     if not is_due:
         return None

@@ -26,6 +26,7 @@ WRITES_NO_FILES = """
         get_xp().link.push_metrics({"loss": 1.0})
         assert get_xp().cfg.kind != "fails"
 """
+READS_ITS_PARENTS = "assert len(list(xp.folder.parent.glob('*/history.json'))) == 2"
 
 
 def entries(folder):
@@ -85,6 +86,19 @@ def test_a_trial_whose_last_step_is_lost_has_completed_for_all_who_ask(slurm_pro
     [search] = records.of_grid(registry, "g")
     assert results.read(registry, search, row["sig"]).state is State.COMPLETED
     assert states(project.submit()) == ["COMPLETED"]
-    children = "child = launcher.after(frozen(lr=0.5))\nchild(seed=1), child.pack(slots=1)(seed=2)"
+    assert os.listdir(attempt) == ["outcome.json"]  # That command has done the last step.
+
+    # Slurm takes the parent's job for a failure, and drops the child that waits for it.
+    children = f"""
+child = launcher.after(frozen(lr=0.5), launcher(gate="go"))
+child(seed=1), child.pack(slots=1)(seed=2, before={READS_ITS_PARENTS!r})
+"""
     project.grid(job + children, "children")
-    assert_each_ran_once(project, project.finish(name="children"))
+    project.submit(name="children")
+    project.open_gate("go")
+    wait_until(lambda: not project.cluster.queue(), what=project.logs)
+    assert_each_ran_once(project, rows := project.finish(name="children"))
+    for one in rows:
+        history = project.outputs / "xps" / one["sig"] / "history.json"
+        assert len(json.loads(history.read_text())) == 2
+    assert [one["end"] for one in project.info(rows[1]["sig"])["attempt_list"]] == ["completed"]

@@ -71,9 +71,11 @@ launcher(lr=2)
 """)
     sig = project.finish()[1]["sig"]
     hidden = hide_outcome(project, sig)
+    report = hidden.with_name("rank-0.json").rename(hidden.with_name("hidden report"))
     assert project.info(sig)["state"] == "FAILED"
-    hidden.rename(hidden.with_name("outcome.json"))
-    assert project.info(sig)["state"] == "STOPPED"
+    report.rename(hidden.with_name("rank-0.json"))  # That is all that a lost last step leaves.
+    assert states(project.submit("--retry")) == ["COMPLETED", "STOPPED"]
+    assert [one["end"] for one in project.info(sig)["attempt_list"]] == ["stopped"]
 
 
 @pytest.mark.slow

@@ -39,8 +39,9 @@ def records(draw):
             start.excluded = draw(st.sampled_from([{}, {"show": True}]))
             start.evaluates = draw(st.booleans())
         outcome = draw(st.none() | (of_jobs if token else of_runs))
-        succeeded = bool(token) and not outcome and draw(st.booleans())
-        attempts.append(Attempt(f"attempts/{number}", start, outcome, ranks_succeeded=succeeded))
+        successes = st.sampled_from([None, Outcome("completed"), Outcome("stopped")])
+        presumed = draw(successes) if token and not outcome else None
+        attempts.append(Attempt(f"attempts/{number}", start, outcome, presumed=presumed))
     job = Job("t", None, "slurm", "u", "h", "c", 0, {}, ids=["1"])
     job.intent = draw(st.sampled_from(Intent))
     job.attempts_before = draw(st.integers(0, len(attempts)))
@@ -72,8 +73,7 @@ def test_the_table_and_a_pack_agree_with_the_records(found):
 def test_a_lost_last_step_changes_no_state(found):
     job, attempts = found
     recorded = [
-        Attempt(one.folder, one.start, Outcome("completed")) if one.ranks_succeeded else one
-        for one in attempts
+        Attempt(one.folder, one.start, one.presumed) if one.presumed else one for one in attempts
     ]
     assert progress(job, attempts).state is progress(job, recorded).state
 

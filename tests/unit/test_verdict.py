@@ -2,11 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dora_like import DoraConfig
 from dora_like.attempt.verdict import Evidence, culprit, judge, over_budget, vanished
 from dora_like.backends.protocol import Situation
 from dora_like.conf import SlurmConfig
-from dora_like.registry.attempts import Attempt, Outcome, Report, Start
+from dora_like.registry.attempts import Attempt, Outcome, Report, Start, create_attempt
 from dora_like.registry.causes import cause_in
+from dora_like.registry.store import Registry
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4"
 RANKS = {
@@ -153,6 +155,14 @@ def test_a_network_that_always_fails_does_not_requeue_for_ever():
 def test_an_attempt_with_no_outcome_lost_a_node_unless_every_rank_reported():
     assert vanished(evidence("silent term"), 5).end == "node_failure"
     assert vanished(evidence("term term"), 5).end == "preempted"
+
+
+def test_an_attempt_with_no_outcome_lasted_until_its_last_report(tmp_path):
+    registry, start = Registry(DoraConfig(dir=tmp_path)), Start("h", 1, "", [], {}, 100.0)
+    attempt = create_attempt(registry, "97d170e1", 1, start)
+    attempt.mark_alive(108)
+    attempt.report(Report(0, "h", "interrupted", time=161.0))
+    assert attempt.last_sign_of_life(registry) == 161
 
 
 @pytest.mark.parametrize(
