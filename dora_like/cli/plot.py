@@ -96,7 +96,6 @@ def _panels(args: argparse.Namespace, found: Found) -> Panels:
         raise XPError(f"none of these XPs has {' or '.join(metrics) or 'metrics'} to plot.")
     x = query_flags.axis(args, found)
     panels = Panels(list(dict.fromkeys(metrics)), x, args.log, args.smooth, args.mean_over)
-    panels.usual_axis = curves.usual_axis(chosen)
     if args.mean_over:
         arguments, _, groups = means.grouped(chosen, found.keys, args.mean_over)
         groups = [group for group in groups if any(map(has_metric, group.entries))]

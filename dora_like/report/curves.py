@@ -68,8 +68,14 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
 def along(entry: Entry, x: str | None = None) -> dict[str, Curve]:
     """An XP's curves over the metric `x`, at its latest value. By default a curve is over its
     steps, if each of its points has one."""
+    return along_or_over_rows(entry, x)[0]
+
+
+def along_or_over_rows(entry: Entry, x: str | None) -> tuple[dict[str, Curve], set[str]]:
+    """Return the curves of `along`, and the names of those that are over the numbers of rows."""
     rows, steps = entry.history()
     curves = curves_of(rows)
+    over_rows = set(curves)
     if x:
         own = dict(zip(*curves.get(x, Curve([], [])), strict=True))
         at_step = {step: own[n] for n, step in enumerate(steps, 1) if n in own and step is not None}
@@ -79,13 +85,14 @@ def along(entry: Entry, x: str | None = None) -> dict[str, Curve]:
             places.append(value if value == value else places[-1])
         steps = places[1:]
     elif steps.count(None) == len(steps):
-        return curves
+        return curves, over_rows
     for name, (numbers, values) in curves.items():
         points = [(steps[int(n) - 1], value) for n, value in zip(numbers, values, strict=True)]
         placed = [(at, value) for at, value in points if at is not None and at == at]
         if x or len(placed) == len(points):
             curves[name] = Curve([at for at, _ in placed], [value for _, value in placed])
-    return curves
+            over_rows.remove(name)
+    return curves, over_rows
 
 
 def mean_curve(curves: Sequence[Curve], points: int | None = None) -> Band:
@@ -198,4 +205,7 @@ def usual_metric(names: Sequence[str]) -> str | None:
 
 def usual_axis(entries: Iterable[Entry]) -> str:
     """Name what curves are drawn over by default: the programs' steps, or the numbers of rows."""
-    return "step" if any(entry.summary.step is not None for entry in entries) else "row"
+    have_steps = {entry.summary.step is not None for entry in entries if entry.summary.rows}
+    if len(have_steps) == 2:
+        return "step or row"
+    return "step" if True in have_steps else "row"

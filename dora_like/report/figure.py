@@ -39,7 +39,7 @@ def as_image(panels: Panels, kind: str) -> bytes:
         grid = figure.subplots(len(panels.metrics), sharex=True, squeeze=False)
         for [axes], metric in zip(grid, panels.metrics, strict=True):
             _draw_panel(axes, panels, metric)
-        axes.set_xlabel(cut(printable(panels.x or panels.usual_axis), _LEGEND_LETTERS))
+        axes.set_xlabel(cut(printable(panels.axis), _LEGEND_LETTERS))
         legend = _add_legend(figure, panels).get_window_extent()
         figure.set_size_inches(_WIDTH, _HEIGHT * len(grid) + 0.3 + legend.height / figure.dpi)
         figure.savefig(image, format=kind, dpi=300, metadata=_UNDATED.get(kind))

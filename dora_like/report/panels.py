@@ -41,9 +41,10 @@ class Panels:
     log: bool = False
     smooth: float = 0.0
     over: Sequence[str] = ()
-    usual_axis: str = "step"  # What the curves are over if there is no `x`.
     series: list[Series] = field(default_factory=list)
     seeds: list[Entry] = field(default_factory=list)  # Of all the means, whether they count or not.
+    over_rows: set[str] = field(default_factory=set)  # The XPs that have a curve with no steps.
+    over_steps: set[str] = field(default_factory=set)
 
     def add_xps(self, entries: Sequence[Entry]) -> None:
         labelled = list(zip(entries, curves.labels_of(entries), strict=True))
@@ -57,8 +58,17 @@ class Panels:
                 bar.advance(len(group.entries))
 
     def _curves(self, entry: Entry) -> dict[str, Curve]:
-        found = curves.along(entry, self.x).items()
-        return {metric: curve for metric, curve in found if metric in self.metrics}
+        found, over_rows = curves.along_or_over_rows(entry, self.x)
+        drawn = {metric: curve for metric, curve in found.items() if metric in self.metrics}
+        for metric in drawn:
+            (self.over_rows if metric in over_rows else self.over_steps).add(entry.sig)
+        return drawn
+
+    @property
+    def axis(self) -> str:
+        """Name what the curves are drawn over."""
+        kinds = ["step"] * bool(self.over_steps) + ["row"] * bool(self.over_rows)
+        return self.x or " or ".join(kinds)
 
     def _smoothed(self, curve: Curve) -> Curve:
         return curves.smoothed(curve, self.smooth) if self.smooth else curve
@@ -112,7 +122,7 @@ class Panels:
         return series
 
     def notes(self) -> list[str]:
-        """What a reader of the means must know."""
+        """What a reader of the plot must know."""
         diverged = {
             cell(metric): [sig for one in self.series for sig in one.diverged.get(metric, ())]
             for metric in self.metrics
@@ -122,6 +132,11 @@ class Panels:
         if shorter:
             notes.append(
                 f"Part of a mean lacks {name_some(shorter, 'shorter')}. A file draws that dotted."
+            )
+        if self.over_rows and self.over_steps:
+            notes.append(
+                f"Curves of {name_some(sorted(self.over_rows), 'stepless')} are over row numbers, "
+                "and the rest over steps. --x METRIC gives them all one axis."
             )
         return notes
 

@@ -250,7 +250,10 @@ def _earlier_runs_to_delete(
         if not runs:
             continue
         is_replaced = survey.flock[sig].status is State.COMPLETED
-        if not (is_replaced and (survey.flock[sig].job or changes.stamps(registry, sig))):
+        if survey.flock[sig].status is State.STOPPED:
+            why = "its new run was stopped early, so the earlier ones stay"
+            plan.kept.setdefault(sig, f"{why}. `xp rm {sig}@N` deletes one")
+        elif not (is_replaced and (survey.flock[sig].job or changes.stamps(registry, sig))):
             plan.kept.setdefault(sig, "its earlier runs stay until the new one has completed")
         elif sig not in tagged:
             continue

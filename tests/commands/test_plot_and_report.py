@@ -3,7 +3,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
-from bench.results import measure_report
+from bench.results import add_history, measure_report
 from sweeps import HOSTILE, add, small_sweep
 
 
@@ -29,6 +29,15 @@ def test_terminal_plot_draws_each_xp_that_has_the_metric(project):
     assert "valid.loss (log scale)" in project.xp("plot", sweep["base"], "--log").stdout
     assert project.json("plot", sweep["diverged"])[0]["values"] == [0.95, None]
     assert "Did you mean valid.loss?" in project.xp("plot", "-m", "valid.los", code=1).stderr
+
+
+def test_a_plot_says_which_xps_are_over_rows_among_others_over_steps(project):
+    registry, sweep = small_sweep(project)
+    stepped = add(registry, lr=7)
+    add_history(registry, stepped, ['{"valid": {"loss": 0.5}, "xp.step": 100}'])
+    note = f"Curves of 1 stepless XP ({sweep['base']}) are over row numbers"
+    assert note in project.xp("plot", stepped, sweep["base"]).stderr
+    assert "row numbers" not in project.xp("plot", "g").stderr
 
 
 @pytest.mark.slow

@@ -77,6 +77,11 @@ launcher(lr=2)
     assert states(project.submit("--retry")) == ["COMPLETED", "STOPPED"]
     assert [one["end"] for one in project.info(sig)["attempt_list"]] == ["stopped"]
 
+    # A run that was stopped does not replace an earlier one, and never will complete.
+    assert states(project.finish("--rerun", "--yes")) == ["COMPLETED", "STOPPED"]
+    assert f"Keeping {sig}: its new run was stopped early" in project.xp("gc", "--yes").stdout
+    assert len(list(project.outputs.glob("xps/.*.earlier1"))) == 1
+
 
 @pytest.mark.slow
 def test_a_parent_whose_last_step_was_lost_lets_its_child_run(project):
