@@ -67,7 +67,8 @@ def test_a_job_that_an_earlier_release_queued_runs_and_requeues(slurm_project, p
     job_id = project.run("sbatch", "--parsable", "queued.sh").stdout.strip()
     [receipt] = project.outputs.glob("tickets/*/receipt.json")
     receipt.write_text(json.dumps({**json.loads(receipt.read_text()), "ids": [job_id]}))
-    assert states(project.submit()) == ["PENDING"] * 2
+    assert states(queued := project.submit()) == ["PENDING"] * 2
+    assert "an earlier release sent" in project.xp("run", "-f", queued[0]["sig"], code=1).stderr
     project.run("scontrol", "release", job_id)
     rows = project.finish("--check")
     assert [(r["job_id"], r["attempts"]) for r in rows] == [(f"{job_id}_0", 1), (f"{job_id}_1", 2)]
