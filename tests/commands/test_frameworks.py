@@ -72,7 +72,9 @@ def test_lightning_keeps_its_best_model_through_a_resume_and_refuses_a_nameless_
 def test_two_trainers_stay_apart_and_a_baseline_costs_no_row(project):
     row, _ = run_twice(project, TRAINER, code=0)
     assert row["metrics"]["weight0"] == -row["metrics"]["weight1"] > 0
-    assert project.json("plot", "-m", "eval_loss")[0]["steps"][:3] == [0, 2, 4]
+    # The second trainer counts its steps anew, so the curve is over its rows.
+    values = project.json("plot", "-m", "eval_loss")[0]["values"]
+    assert values == pytest.approx([1, 0.68, 0.56] * 2, abs=0.01)
 
 
 def test_sharded_state_inside_an_object_is_saved_as_such_or_refused(project):
