@@ -222,6 +222,8 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
     effects.settle(registry, attempt, outcome)
     history = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}")
     try:
+        if _has_unlogged_rows(attempt, history):
+            writer.LogWriter.begin(history, writer_of(attempt.folder))
         writer.finish(history, writer_of(attempt.folder))
     except (XPError, OSError) as error:
         console.warn(f"{registry.dora.history} was not written: {error}")
@@ -230,6 +232,17 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
         advice = "`xp grid --rerun` or `xp launch --rerun` starts from nothing"
         console.say(f"XP {attempt.sig}: {outcome.reason}. {advice}.", "note: ")
     attempt.end(outcome)
+
+
+def _has_unlogged_rows(attempt: Attempt, history: History) -> bool:
+    """Return True if its program ran an earlier release, which wrote lines but no log.
+
+    The last step is a new process, so it has today's code after an upgrade in place.
+    """
+    if history.logs():
+        return False
+    written = max(map(disk.modified, (history.pushed_view, history.read_view)))
+    return written > disk.modified(history.path) and not attempt.start.evaluates
 
 
 def close_presumed(registry: Registry, attempt: Attempt) -> bool:

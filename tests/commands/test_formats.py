@@ -13,7 +13,11 @@ from editable import KINDS, Editable
 from harness import TESTS, states
 
 import dora_like
+from dora_like import DoraConfig, env
+from dora_like.attempt import claim
 from dora_like.registry import format1, records
+from dora_like.registry.attempts import Outcome
+from dora_like.registry.store import Registry
 from dora_like.runtime.xp import read_xp
 
 REGISTRIES = sorted(TESTS.glob("fixtures/format-*.tar.gz"))
@@ -205,6 +209,15 @@ def test_jobs_that_run_a_releases_code_go_on_beside_todays_commands(slurm_projec
         if row["sig"] not in (cancelled, rival):
             ran_on = project.outputs / "xps" / row["sig"] / "ran_on"
             assert ran_on.read_text().startswith(str(release))
+
+
+def test_todays_last_step_exports_the_rows_that_a_releases_code_wrote(tmp_path, monkeypatch):
+    monkeypatch.setenv(env.ATTEMPT.name, "")
+    registry, folder = Registry(DoraConfig(dir=tmp_path)), tmp_path / "xps/97d170e1"
+    attempt = claim.take(registry, folder.name, claim.new_start([], {}))
+    (folder / "history.jsonl").write_text('{"loss": 2}\n{"loss": 1}\n')
+    claim.release(registry, attempt, Outcome("completed"))
+    assert json.loads((folder / "history.json").read_text()) == [{"loss": 2}, {"loss": 1}]
 
 
 def test_every_moved_name_leads_to_one_that_exists():
