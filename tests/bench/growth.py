@@ -76,12 +76,12 @@ def refusal(stage):
 def long_histories(stage, rows=100_000):
     project, sigs = registered(stage, 100)
     first, *others = (project.outputs / "xps" / sig for sig in sigs)
-    before, link = set(first.iterdir()), Link(first / "history.json")
+    before, link = set(first.rglob("*")), Link(first / "history.json")
     for step in range(rows):
         link.push_metrics({"train": {"loss": 1 / (step + 1)}, "valid": {"loss": 2 / (step + 1)}})
-    for path in set(first.iterdir()) - before:  # Pushing all 10 million rows would take minutes.
+    for path in set(first.rglob("*")) - before:  # Pushing 10 million rows would take minutes.
         for folder in others:
-            os.link(path, folder / path.name)
+            os.link(path, folder / path.relative_to(first))
     project.env.pop("XP_BACKEND")
     project.cluster = stage.cluster
     stage.grid(project, 100)
