@@ -28,7 +28,7 @@ from dora_like.history.zones import Zone
 from dora_like.registry import files
 from dora_like.registry.history_files import CONVERTED, HistoryFiles, LogName
 
-SHORT = 4096  # Bytes. A log this short is read whole, and needs no snapshot.
+_SHORT = 4096  # Bytes. A log this short is read whole, in one call.
 _ID_LENGTH = 48  # Bytes. The start of a log tells it from an earlier one of the same name.
 
 
@@ -44,7 +44,7 @@ class _Opened:
 
     def last_snapshot(self) -> tuple[dict[str, Any], int]:
         if self.snapshot is None:
-            self.snapshot = self.log.last_snapshot() if self.size > SHORT else (None, 0)
+            self.snapshot = self.log.last_snapshot()
         return self.snapshot[0] or {}, self.snapshot[1]
 
     def outlined(self) -> Outline:
@@ -201,7 +201,11 @@ class History(HistoryFiles):
         self._opened = now
 
     def _open(self, log: Log, may_be_rewritten: bool = False) -> _Opened:
-        head, status = log.read(0, SHORT)
+        for known in (one for one in self._opened if one.log.name == log.name):
+            head, status = log.read(0, _ID_LENGTH)
+            if status and (status.st_size, head) == (known.size, known.identity):
+                return known
+        head, status = log.read(0, _SHORT)
         assert status
         whole = Log(log.name, content=head) if status.st_size <= len(head) else log
         version = (status.st_ino, status.st_size, status.st_mtime_ns) if may_be_rewritten else None

@@ -71,6 +71,10 @@ class _Sifting:
             first, end = (item.start, item.end) if isinstance(item, Zone) else item.span
             found = rules[bisect_right(self._starts, first) - 1] if rules else None
             rule = found[2] if found and found[0] <= first < found[1] else _SHOWS_ALL
+            is_void = first < self._redone_until or _touches(self._sieve.void, first, end)
+            if rule is _SHOWS_ALL and not (is_void or _touches(self._sieve.dropped, first, end)):
+                yield item
+                continue
             is_marked = any(first <= at < end for at in (*rule.baselines, *rule.steps))
             verdicts: set[bool | None] = {None}
             if not (is_marked or _touches(self._sieve.dropped, first, end)):

@@ -12,7 +12,7 @@ from dora_like import console
 from dora_like.errors import XPError
 from dora_like.history import log, turns, views
 from dora_like.history.log import Control, Log
-from dora_like.history.reader import SHORT, History
+from dora_like.history.reader import History
 from dora_like.registry import disk, files
 from dora_like.registry.history_files import OUTSIDE, LogName
 
@@ -166,7 +166,7 @@ def finish(history: History, writer: str) -> None:
     if not (logs := history.logs()):
         return
     views.write(history, with_list=True)
-    if logs[-1].writer == writer and history.size() > SHORT:
+    if logs[-1].writer == writer:
         history.summary()
         LogWriter(history, logs[-1]).write_snapshot()
 

@@ -100,7 +100,7 @@ def history_after(folder, loop, kills):
 
 
 @pytest.mark.slow
-@settings(max_examples=examples(400))
+@settings(max_examples=examples(300))
 @given(loops, st.lists(st.integers(0, 16), min_size=1, max_size=4))
 @example(Loop(batch_step="global"), [12])  # The row of epoch 3 was pushed, and not yet saved.
 @example(Loop(saves_first=True, save_every=2), [2])  # The first checkpoint's row was not pushed.

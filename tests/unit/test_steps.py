@@ -285,7 +285,7 @@ def test_a_resume_holds_no_row_that_the_program_does_not_ask_for(start):
 def test_digests_of_long_logs_give_what_the_rows_do(tmp_path_factory, runs):
     folder = tmp_path_factory.mktemp("zones")
     with pytest.MonkeyPatch.context() as monkeypatch:
-        for module, name in (zones, "_FIRST_OFFSET"), (zones, "_SMALLEST"), (reader, "SHORT"):
+        for module, name in (zones, "_FIRST_OFFSET"), (zones, "_SMALLEST"), (reader, "_SHORT"):
             monkeypatch.setattr(module, name, 100)
         monkeypatch.setattr(writer, "_SNAPSHOT_EVERY", 100)
         monkeypatch.setattr(writer, "_SNAPSHOT_SHARE", 20)
