@@ -158,4 +158,5 @@ def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(proje
         push("parent", [1])
     """)
     project.xp("run", timeout=120)
-    assert histories(project, project.json("ls")) == [[{"thread": 1}, {"child": 1}, {"parent": 1}]]
+    [[*racing, last]] = histories(project, project.json("ls"))
+    assert sorted(racing, key=str) == [{"child": 1}, {"thread": 1}] and last == {"parent": 1}
