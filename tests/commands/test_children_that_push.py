@@ -147,7 +147,7 @@ def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(proje
         thread = threading.Thread(target=push, args=["thread", [1]])
         thread.start(), pushing.wait()
         child = multiprocessing.get_context("fork").Process(target=push, args=["child", [1]])
-        child.start(), forked.set(), thread.join(), child.join(60), child.kill()
+        child.start(), child.join(60), child.kill(), forked.set(), thread.join()
 
         def save_in_mid_push(*arguments, real=os.fstat):
             os.fstat = real
@@ -158,5 +158,4 @@ def test_neither_a_fork_nor_a_signal_handler_waits_for_an_interrupted_push(proje
         push("parent", [1])
     """)
     project.xp("run", timeout=120)
-    [[*racing, last]] = histories(project, project.json("ls"))
-    assert sorted(racing, key=str) == [{"child": 1}, {"thread": 1}] and last == {"parent": 1}
+    assert histories(project, project.json("ls")) == [[{"child": 1}, {"thread": 1}, {"parent": 1}]]
