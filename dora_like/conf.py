@@ -231,6 +231,10 @@ class DoraConfig(_Settings):
     share_xps_with: str | None = None
     metrics: str | None = None
     wandb: bool = False
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    caches: list[str] = field(default_factory=list)
+    harmless: list[str] = field(default_factory=list)
 
     def __setattr__(self, name: str, value: Any) -> None:
         value = _checked_setting(self, name, value)
@@ -274,7 +278,8 @@ def check_metrics(metrics: Any) -> re.Pattern[str] | None:
     return None
 
 
-_DORA_LISTS = ("exclude", "post_git_save_commands", "forward_env")
+PATH_LISTS = ("inputs", "outputs", "caches")  # A command has these as options too.
+_DORA_LISTS = ("exclude", "post_git_save_commands", "forward_env", "harmless", *PATH_LISTS)
 
 
 def _is_a_name(value: str) -> bool:

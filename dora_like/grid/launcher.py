@@ -69,7 +69,7 @@ class Launcher:
 
     def program_(self, program: Any, /, **options: Any) -> "Launcher":
         """Run a command line, or another decorated `main`. A command's `options` are `style`,
-        `exclude`, `metrics`, `signal` and `wandb`."""
+        `exclude`, `metrics`, `signal`, `wandb`, `inputs`, `outputs` and `caches`."""
         with _blaming_the_caller():
             found = self._listing.programs.get(program, options)
         return self._set(program=found, binding=self._template.binding.on(found.argv))

@@ -16,7 +16,7 @@ from os import PathLike, fspath
 from signal import Signals
 from typing import Any
 
-from dora_like.conf import check_metrics, is_excluded
+from dora_like.conf import PATH_LISTS, check_metrics, is_excluded
 from dora_like.errors import XPError, did_you_mean
 from dora_like.identity.signature import jsonable, refuse_if_unstable
 from dora_like.registry.records import flatten
@@ -35,6 +35,9 @@ class Options:
     metrics: str | None = None
     signal: str | None = None
     wandb: bool = False
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    caches: list[str] = field(default_factory=list)
     cwd: str = "."  # From the project's root.
 
     def excludes(self, key: str) -> bool:
@@ -131,10 +134,9 @@ def checked(command: Any, **given: Any) -> CommandLine:
     options = Options(**given)
     if options.style not in STYLES:
         raise XPError(f"style={options.style!r} must be one of {', '.join(map(repr, STYLES))}.")
-    patterns = [options.exclude] if isinstance(options.exclude, str) else options.exclude
-    if not (isinstance(patterns, list | tuple) and all(isinstance(one, str) for one in patterns)):
-        raise XPError(f"exclude={patterns!r} must be a list of keys or patterns.")
-    options.exclude = list(patterns)
+    options.exclude = _texts("exclude", options.exclude, "keys or patterns")
+    for name in PATH_LISTS:
+        setattr(options, name, _texts(name, getattr(options, name), "paths"))
     if not isinstance(options.wandb, bool):
         raise XPError(f"wandb={options.wandb!r} must be True or False.")
     if options.metrics is not None:
@@ -148,6 +150,13 @@ def checked(command: Any, **given: Any) -> CommandLine:
             )
         options.signal = name
     return CommandLine(_words(command), options)
+
+
+def _texts(option: str, given: Any, kind: str) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    if not (isinstance(texts, list | tuple) and all(isinstance(one, str) for one in texts)):
+        raise XPError(f"{option}={texts!r} must be a list of {kind}.")
+    return list(texts)
 
 
 def _words(command: Any) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.conf import PATH_LISTS, DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.identity.schema import Description, Schema
 from dora_like.programs.command.line import RAW, SET, CommandLine, keyword_argv
@@ -84,6 +84,8 @@ def main_for(dora: DoraConfig, root: Path | None, line: CommandLine | None = Non
         dora, exclude=[], added={}, renamed={}, share_xps_with=None, work_in_folder=False,
         metrics=options.metrics, wandb=options.wandb,
     )  # fmt: skip
+    for name in PATH_LISTS:
+        setattr(dora, name, list(dict.fromkeys([*getattr(dora, name), *getattr(options, name)])))
     made = DecoratedMain(_run, CommandSchema(dora, root))
     made.target, made.package = COMMAND_MAIN, root.name if root else ""
     made.place(None)
