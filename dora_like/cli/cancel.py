@@ -10,6 +10,7 @@ from dora_like.registry import grids
 from dora_like.registry.states import State
 from dora_like.report import entries
 from dora_like.report.rows import print_json, row_json
+from dora_like.report.targets import is_grid, select
 from dora_like.search import records as searches
 from dora_like.search.jobs import halt
 from dora_like.shepherd.cancel import cancel
@@ -26,11 +27,11 @@ def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry_to_change()
     for grid in set(args.targets).intersection(searches.grid_names(registry)):
         halt(registry, grid)
-    sigs = entries.select(registry, args.targets)
-    for grid in (word for word in args.targets if entries.is_grid(registry, word)):
+    sigs = select(registry, args.targets)
+    for grid in (word for word in args.targets if is_grid(registry, word)):
         sigs += grids.in_no_other(registry, grid, grids.read_grid(registry, grid).dropped)
     xps = [entries.read_any_xp(registry, sig)[0] for sig in dict.fromkeys(sigs)]
-    named = {registry.find(word) for word in args.targets if not entries.is_grid(registry, word)}
+    named = {registry.find(word) for word in args.targets if not is_grid(registry, word)}
     result = cancel(registry, xps, end_runs_of=named, force=args.force)
     for sheep in result.others:
         if sheep.in_foreground and sheep.status is not State.UNKNOWN:

@@ -6,8 +6,8 @@ from dora_like import console
 from dora_like.cli import options, query_flags
 from dora_like.programs.project import Project
 from dora_like.registry import labels
-from dora_like.report import entries
 from dora_like.report.rows import print_json
+from dora_like.report.targets import existing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, project: Project) -> None:
     registry, text = project.registry, " ".join(args.text).strip()
-    sigs = entries.existing(registry, args.target)
+    sigs = existing(registry, args.target)
     replaced = labels.note(registry, sigs, text)
     holders: dict[str, list[str]] = {}
     for sig, old in replaced.items():

@@ -8,7 +8,7 @@ from dora_like.errors import XPError
 from dora_like.programs.project import Project
 from dora_like.registry import grids
 from dora_like.registry.runs import number_of
-from dora_like.report import entries
+from dora_like.report.targets import is_grid, select, select_runs
 from dora_like.shepherd.cleanup import Survey, plan_rm
 
 
@@ -22,9 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry_to_change()
     targets = [word for word in args.targets if number_of(word) is None]
-    runs = entries.select_runs(registry, [word for word in args.targets if word not in targets])
-    sigs = entries.select(registry, targets)
-    names = [word for word in targets if entries.is_grid(registry, word)]
+    runs = select_runs(registry, [word for word in args.targets if word not in targets])
+    sigs = select(registry, targets)
+    names = [word for word in targets if is_grid(registry, word)]
     named = [registry.find(word) for word in targets if word not in names]
     survey = Survey(registry)
     if held := [sig for sig in sigs if sig in survey.protected]:

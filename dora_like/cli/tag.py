@@ -9,8 +9,8 @@ from dora_like.errors import UsageError, XPError, did_you_mean
 from dora_like.programs.project import Project
 from dora_like.registry import grids, labels
 from dora_like.registry.store import Registry
-from dora_like.report import entries
 from dora_like.report.rows import print_json
+from dora_like.report.targets import existing
 
 _SHORTEST_PREFIX = 4
 
@@ -35,7 +35,7 @@ def _refuse_second_target(registry: Registry, names: list[str]) -> None:
 
 def run(args: argparse.Namespace, project: Project) -> None:
     registry = project.registry
-    sigs = entries.existing(registry, args.target)
+    sigs = existing(registry, args.target)
     _refuse_second_target(registry, args.names)
     if args.remove:
         tags = labels.read(registry).tags

@@ -10,7 +10,8 @@ from dora_like.on_done.command import tell_all_that_are_done
 from dora_like.registry import labels
 from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
-from dora_like.report.entries import Entry, read_any_xp, select
+from dora_like.report.entries import Entry, read_any_xp
+from dora_like.report.targets import select
 from dora_like.search.jobs import halt
 from dora_like.shepherd import retry
 from dora_like.shepherd.cancel import cancel

@@ -89,7 +89,7 @@ def tell_if_done(registry: Registry, grid: str, own_job: str = "") -> None:
             return
     if any(not (sheep.is_done() or sheep.status is State.WAITING) for sheep in flock):
         return
-    work = [f"{s.xp.sig} {s.version} {s.last_attempt}" for s in flock if s.is_done()]
+    work = [f"{s.xp.sig} {s.work_token} {s.last_attempt}" for s in flock if s.is_done()]
     last = files.read_if_sound(_Telling, f"{_folder(registry, grid)}/{number}/work.json")
     if last and set(work) <= set(last.work):
         return

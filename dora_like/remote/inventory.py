@@ -16,7 +16,8 @@ from dora_like.registry.runs import LEDGER, EarlierRuns, number_of, sig_of
 from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
 from dora_like.remote.copies import Seen
-from dora_like.report.entries import Catalog, select_runs
+from dora_like.report.entries import Catalog
+from dora_like.report.targets import select_runs
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.earlier import observe_run
 from dora_like.shepherd.observe import Observer

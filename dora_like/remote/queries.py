@@ -18,6 +18,7 @@ from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.remote.copies import LOCAL, Copy, Pulled, Seen, copies_in
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
+from dora_like.report.targets import is_grid, select_runs
 from dora_like.shepherd.sheep import Sheep
 
 _NO_RECORD = Pulled(0, Seen(State.UNKNOWN, "the record of its pull is damaged. Pull it again"))
@@ -32,7 +33,7 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
     for unknown in set(targets).difference(own_targets, *their_targets.values()):
         # This raises. A registry that has the XP can say which of its runs exist.
         holders = (one for one in (registry, *copies) if _has(one, sig_of(unknown)))
-        entries.select_runs(next(holders, registry), [unknown])
+        select_runs(next(holders, registry), [unknown])
     local = entries.load(registry, own_targets) if own_targets or not targets else []
     by_copy = {
         copy: _read(copy, named) for copy, named in their_targets.items() if named or not targets
@@ -54,9 +55,9 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
 def _has(registry: Registry, target: str) -> bool:
     if number_of(target) is not None:
         with suppress(NoSuchRun):
-            return _has(registry, sig_of(target)) and bool(entries.select_runs(registry, [target]))
+            return _has(registry, sig_of(target)) and bool(select_runs(registry, [target]))
         return False
-    if entries.is_grid(registry, target):
+    if is_grid(registry, target):
         return target in grids.names(registry)
     try:
         return bool(registry.find(target))
@@ -66,7 +67,7 @@ def _has(registry: Registry, target: str) -> bool:
 
 def _read(one: Copy, targets: Sequence[str]) -> list[Entry]:
     present = one.sigs()
-    sigs = entries.select_runs(one, targets) if targets else present
+    sigs = select_runs(one, targets) if targets else present
     if absent := {sig for sig in sigs if number_of(sig) is None}.difference(present):
         console.warn(
             f"{console.plural(len(absent), 'XP')} of this list on {one.remote} was never pulled. "

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,29 +20,25 @@ from dora_like.registry import (
     files,
     garbage,
     grids,
-    jobs,
     labels,
     records,
 )
 from dora_like.registry.attempts import Attempt, read_attempts
-from dora_like.registry.jobs import SentBy
 from dora_like.registry.records import AllDeclarations, Config
-from dora_like.registry.runs import EarlierRuns, NoSuchRun, Spent, number_of, sig_of
-from dora_like.registry.states import ENDED, SUCCEEDED, State
+from dora_like.registry.runs import Spent, number_of
+from dora_like.registry.states import ENDED
 from dora_like.registry.store import Registry
+from dora_like.report import cached_rows
 from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.marks import loss_has_diverged
+from dora_like.report.targets import select, select_runs
 from dora_like.report.values import Moment, Size
-from dora_like.runtime.xp import XP, Origin, read_xp
+from dora_like.runtime.xp import XP, read_xp
 from dora_like.shepherd.earlier import EarlierCosts, observe_run
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
 _WORTH_A_CACHE = 200  # XPs.
-_CACHED = (
-    "reason", "hint", "current_job_id", "log_pattern", "rank", "attempts", "last_attempt",
-    "gpu_hours", "failed_gpu_hours",
-)  # fmt: skip
 
 
 class Catalog:
@@ -215,48 +210,6 @@ class Entry:
         return history.rows(), history.steps
 
 
-def existing(registry: Registry, target: str) -> list[str]:
-    """Less the members of a grid whose folders were deleted by hand."""
-    registered = set(registry.sigs())
-    return [sig for sig in select(registry, [target]) if sig in registered]
-
-
-def is_grid(registry: Registry, target: str) -> bool:
-    """A word that could be either is a grid's name, if there is such a grid."""
-    if number_of(target) is not None:
-        return False
-    return not re.fullmatch("[0-9a-f]*", target) or target in grids.names(registry)
-
-
-def select(registry: Registry, targets: Iterable[str]) -> list[str]:
-    """The signatures that these grids and signatures name."""
-    found = [
-        grids.members(registry, t) if is_grid(registry, t) else [registry.find(t)] for t in targets
-    ]
-    return list(dict.fromkeys(sig for sigs in found for sig in sigs))
-
-
-def select_runs(registry: Registry, targets: Iterable[str]) -> list[str]:
-    """Return what `select` does, but also take earlier runs, as SIG@N or GRID@N."""
-    earlier = EarlierRuns(registry)
-
-    def named(target: str) -> list[str]:
-        number, before = number_of(target), sig_of(target)
-        if number is None:
-            return select(registry, [target])
-        if not is_grid(registry, before):
-            return [earlier.find(target)]
-        names = [name for sig in grids.members(registry, before) for name in earlier.of(sig)]
-        if found := [name for name in names if number_of(name) == number]:
-            return found
-        numbers = sorted({number_of(name) or 0 for name in names})
-        others = ", ".join(f"{before}@{one}" for one in numbers)
-        advice = f"Its earlier runs are {others}." if others else "`--rerun` keeps one."
-        raise NoSuchRun(f"no XP of the grid {before} has an earlier run {number}. {advice}")
-
-    return list(dict.fromkeys(name for target in targets for name in named(target)))
-
-
 def read_any_xp(registry: Registry, sig: str) -> tuple[XP, str]:
     """The XP, as well as it can be read, and what is wrong with it."""
     problem, argv = "", None
@@ -318,7 +271,7 @@ def _load_xps(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
         return loaded
 
     def restored(sig: str) -> Entry | None:
-        if cached := _restored(registry, sig, rows.get(sig), stamps[sig]):
+        if cached := cached_rows.restored(registry, sig, rows.get(sig), stamps[sig]):
             return _entry(registry, *cached, "", declared, read_config, catalog)
         return None
 
@@ -328,47 +281,15 @@ def _load_xps(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
     stamps, rows = ended_cache.stamps(registry, sigs), ended_cache.read(registry)
     known = {sig: restored(sig) for sig in sigs}
     fresh = read([sig for sig in sigs if not known[sig]])
-    new = {e.sig: _row(e, stamps[e.sig]) for e in fresh if stamps[e.sig] and _is_settled(e)}
+    new = {
+        e.sig: cached_rows.row_of(e.sheep, e.summary, stamps[e.sig])
+        for e in fresh
+        if stamps[e.sig] and not e.problem and cached_rows.is_settled(registry, e.sheep)
+    }
     if len(new) >= _WORTH_A_CACHE:
         ended_cache.write(registry, {**rows, **new})
     known.update({entry.sig: entry for entry in fresh})
     return list(filter(None, known.values()))
-
-
-def _is_settled(entry: Entry) -> bool:
-    """Whether nothing but a change to the XP's own files can change its row."""
-    sheep, job = entry.sheep, entry.sheep.job
-    if sheep.status not in ENDED or entry.problem or sheep.in_foreground or not sheep.attempts:
-        return False
-    if job is None:
-        return True
-    if job.sent_by is SentBy.DORA or job.parents or sheep.orphans:
-        return False
-    if sheep.status in SUCCEEDED:
-        return True
-    final = jobs.read_final(entry.registry, entry.sig)  # Without one, Slurm may have more to say.
-    return bool(final and final.token.startswith(job.token) and final.state == sheep.status)
-
-
-def _row(entry: Entry, stamp: int | None) -> list[Any]:
-    sheep, xp = entry.sheep, entry.sheep.xp
-    fields = [getattr(sheep, name) for name in _CACHED]
-    return [stamp, xp.argv, xp.delta, xp.origin, sheep.status, fields, vars(entry.summary)]
-
-
-def _restored(
-    registry: Registry, sig: str, row: Any, stamp: int | None
-) -> tuple[Sheep, Summary] | None:
-    try:
-        made_at, argv, delta, origin, state, fields, totals = row
-        if made_at != stamp:
-            return None
-        sheep, summary = Sheep(XP(registry.dora, sig, argv, delta)), Summary(**totals)
-        vars(sheep).update(zip(_CACHED, fields, strict=True), status=State(state))
-        sheep.xp.origin = Origin(*origin)
-        return sheep, summary
-    except (TypeError, ValueError, AttributeError):
-        return None
 
 
 def of_xps(

@@ -20,7 +20,7 @@ class Family:
 
     def __init__(self, waited: Mapping[str, str], flock: Mapping[str, Sheep]) -> None:
         self.parents = [flock[sig] for sig in waited]
-        self.rerun = [one for one in self.parents if waited[one.xp.sig] != one.version]
+        self.rerun = [one for one in self.parents if waited[one.xp.sig] != one.work_token]
         self.out_of_date = [one for one in self.parents if one.out_of_date]
         self.unfinished = [one for one in self.parents if one.status is not State.COMPLETED]
         self.broken = [one for one in self.unfinished if not one.may_change]

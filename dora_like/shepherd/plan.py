@@ -275,7 +275,7 @@ class _Pipeline:
     def _find_outdated(self, waited: Mapping[str, str], parents: Sequence[str]) -> tuple[str, bool]:
         """Return a parent whose job is newer than the one waited for, and whether any is new."""
         resent = [sig for sig in parents if self._verb(sig) in SENDS]
-        resent += [p for p in parents if p in waited and waited[p] != self._observed[p].version]
+        resent += [p for p in parents if p in waited and waited[p] != self._observed[p].work_token]
         return resent[0] if resent else "", any(sig not in waited for sig in parents)
 
     def _find_holder(self, parents: Sequence[str]) -> str:

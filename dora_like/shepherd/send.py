@@ -332,7 +332,7 @@ def _new_ticket(
         slurm=slurm.asked(),
         members=[{"sig": xp.sig, "argv": xp.argv, "excluded": xp.excluded} for xp in xps],
         name=f"{package}_{xps[0].sig[:8] if len(xps) == 1 else 'array'}_{token}",
-        parents={parent.xp.sig: parent.version for parent in parents},
+        parents={parent.xp.sig: parent.work_token for parent in parents},
         code=codebase.code,
         git=codebase.git,
         from_a_grid=members[0].from_a_grid,

@@ -68,7 +68,7 @@ class Sheep:
         return self.status is State.WAITING and self.cause is not Cause.PACK_ENDED
 
     @property
-    def version(self) -> str:
+    def work_token(self) -> str:
         """What a child records of its parent, so as to see later that it was run again."""
         if self.done_by_hand:
             return "xp run"
