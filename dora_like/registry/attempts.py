@@ -114,6 +114,7 @@ class Outcome:
     changed: str = ""  # Outside a job: one of the files of earlier work that it changed.
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
     closed_late: float = 0.0  # When this was written, if its job had left without doing so.
+    used: str = ""  # The digest of what it used. See used.py.
 
     def __post_init__(self) -> None:
         self.cause = self.cause or (Cause.OTHER if self.reason else Cause.NONE)

@@ -9,15 +9,8 @@ from hashlib import sha256
 from dora_like import console, env
 from dora_like.identity.messages import some
 from dora_like.registry import files
+from dora_like.versions.startup.fingerprints import PRIVATE_NAME
 
-# Editors and people name a copy by adding to both ends, as in `..env.swp` or `prod.env.old`.
-_PRIVATE_NAME = re.compile(
-    r"""(?ix) (?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)
-    (?: \.env[._-].*
-      | (?!.*\.(?:pub|ya?ml|json|toml)$)
-        (?: .*\.(?:env|envrc|netrc|pgpass|p12|pfx|ppk) | [.\#]*id_(?:[rd]sa|ecdsa|ed25519) )
-        (?: [._~\#\ (-].* )? )"""
-)
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\[rn])+[\w+/-]")
 _LARGEST_KEY_FILE = 1 << 16
 _CODE = (".py", ".ipynb", ".sh", ".md", ".rst")
@@ -25,7 +18,7 @@ _CODE = (".py", ".ipynb", ".sh", ".md", ".rst")
 
 def is_private_name(path: str) -> bool:
     """Return True if the file's name is that of a `.env`, a usual file of keys, or their copy."""
-    return bool(_PRIVATE_NAME.fullmatch(os.path.basename(path))) and not path.endswith(_CODE)
+    return bool(PRIVATE_NAME.fullmatch(os.path.basename(path))) and not path.endswith(_CODE)
 
 
 def is_private_file(path: str) -> bool:

@@ -1,0 +1,220 @@
+"""The fingerprint of a file, a folder or a pattern, at a bounded cost.
+
+It depends on names and contents, and not on times or places. So a touched file, a copy and a
+snapshot all give the same one. Times only say when a remembered fingerprint still holds.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import time
+from collections import deque
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from hashlib import sha256
+from itertools import islice
+from zlib import crc32
+
+MISSING = "missing"
+LISTING = "list-"  # It starts the fingerprint of a folder or a pattern.
+SAMPLE = "sample-"
+_WHOLE = 16 << 20  # Bytes. A larger file is sampled.
+_PIECES, _PIECE = 64, 1 << 16
+_MOST_NAMES = 20_000  # After this many, a listing enters no more folders.
+_MOST_IN_A_FOLDER = 100_000
+_MOST_FILES_READ = 1000  # Of a listing. They share the next number of bytes.
+_BYTES_OF_A_LISTING = 32 << 20
+_WORTH_REMEMBERING = 1 << 20  # Bytes to read, where opening a file counts as `_PIECE`.
+_SETTLED = 2  # Seconds, after which another write is sure to change a file's time.
+_MAGIC = re.compile(r"[*?[]")
+_NO_DATA = ("__pycache__", ".pyc", ".lock", "~")
+
+# Editors and people name a copy by adding to both ends, as in `..env.swp` or `prod.env.old`.
+PRIVATE_NAME = re.compile(
+    r"""(?ix) (?!.*[._-](?:example|sample|template|dist|defaults?)\b|(?:example|sample|template)\.)
+    (?: \.env[._-].*
+      | (?!.*\.(?:pub|ya?ml|json|toml)$)
+        (?: .*\.(?:env|envrc|netrc|pgpass|p12|pfx|ppk) | [.\#]*id_(?:[rd]sa|ecdsa|ed25519) )
+        (?: [._~\#\ (-].* )? )"""
+)
+_HOLDS_ONLY_SECRETS = re.compile(
+    r"""(?ix) (?: (?:.*[._-])? (?:secrets?|credentials?|passwords?|api[_-]?keys?)
+                | \.? (?:(?:hf|wandb|github|access|auth|api)[_-](?:token|key)|token) )
+              (?:\.(?:txt|json|ya?ml|toml|ini))?
+            | .*\.pem"""
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """Return True if a file of this name holds secrets, which are no input."""
+    is_private = PRIVATE_NAME.fullmatch(name) or _HOLDS_ONLY_SECRETS.fullmatch(name)
+    return bool(is_private) and not name.endswith((".py", ".sh"))
+
+
+def is_pattern(name: str) -> bool:
+    return bool(_MAGIC.search(name))
+
+
+def of_bytes(content: bytes) -> str:
+    return sha256(content).hexdigest()[:24]
+
+
+def of(root: str, name: str, cache: str = "", before: float = float("inf")) -> str:
+    """Return the fingerprint of `name`, which is taken from `root` unless it is absolute.
+
+    It is MISSING if nothing is there, and empty if it cannot be read. `cache` is a folder for the
+    answers that are slow to get. A listing leaves out the files that were written after `before`.
+    """
+    path = os.path.join(root, name)
+    try:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if not is_pattern(name):
+                return MISSING
+            parts = name.split("/")
+            first = next(index for index, part in enumerate(parts) if is_pattern(part))
+            folder = os.path.join(root, "/".join([*parts[:first], ""]))
+            if not os.path.isdir(folder):
+                return MISSING
+            return _of_listing(folder, parts[first:], cache, before)
+        if stat.S_ISDIR(status.st_mode):
+            return _of_listing(path, [], cache, before)
+        if not stat.S_ISREG(status.st_mode):
+            return ""  # Reading a pipe would take the program's input.
+        memory = _Memory(cache, [status], "", status.st_size)
+        return memory.recall() or memory.keep(_of_file(path, _WHOLE, _PIECES * _PIECE))
+    except (OSError, ValueError):
+        return ""
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Return True if the path `name` is, or lies in, something that the pattern names."""
+    return _matches(name.split("/"), pattern.rstrip("/").split("/"))
+
+
+def _matches(names: list[str], parts: list[str]) -> bool:
+    if not parts or not names:
+        return not parts
+    if parts[0] == "**":
+        return any(_matches(names[skipped:], parts[1:]) for skipped in range(len(names)))
+    is_same = names[0] == parts[0] or fnmatchcase(names[0], parts[0])
+    return is_same and _matches(names[1:], parts[1:])
+
+
+def _of_file(path: str, whole: int, sampled: int) -> str:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        size, digest = os.fstat(descriptor).st_size, sha256()
+        if size <= whole:
+            while chunk := os.read(descriptor, 1 << 20):
+                digest.update(chunk)
+            return digest.hexdigest()[:24]
+        digest.update(str(size).encode())
+        count = max(sampled // _PIECE, 4)
+        piece = sampled // count
+        for index in range(count):
+            digest.update(os.pread(descriptor, piece, (size - piece) * index // (count - 1)))
+        return SAMPLE + digest.hexdigest()[:24]
+    finally:
+        os.close(descriptor)
+
+
+def _shuffled(name: str) -> tuple[int, str]:
+    """Give an order that is always the same, and that spreads a sample over all the names."""
+    return crc32(os.fsencode(name)), name
+
+
+def _list(top: str, parts: list[str], before: float) -> tuple[list[str], list[str]]:
+    """Return the files in a folder that match, and a line for each part that was not listed."""
+    found: list[str] = []
+    unlisted, waiting, count = [], deque([""]), 0
+    fixed = parts[: parts.index("**")] if "**" in parts else parts
+    while waiting and count < _MOST_NAMES:
+        folder, inner = waiting.popleft(), []
+        depth = folder.count("/")
+        try:
+            with os.scandir(f"{top}/{folder}") as listing:
+                entries = list(islice(listing, _MOST_IN_A_FOLDER))
+        except OSError:
+            if not folder:
+                raise
+            continue
+        if len(entries) == _MOST_IN_A_FOLDER:  # Its time shows a name that comes or goes.
+            unlisted.append(f"{folder} {os.stat(f'{top}/{folder}').st_mtime_ns}")
+        part = fixed[depth] if depth < len(fixed) else ""
+        for entry in entries:
+            name = entry.name
+            if (name[0] == "." and part[:1] != ".") or name.endswith(_NO_DATA):
+                continue
+            if part and not fnmatchcase(name, part):
+                continue
+            count += 1
+            with suppress(OSError):
+                if entry.is_dir():
+                    inner.append(f"{folder}{name}/")
+                elif before == float("inf") or entry.stat().st_mtime < before:
+                    found.append(folder + name)
+        waiting += sorted(inner, key=_shuffled)
+    if parts:
+        found = [name for name in found if _matches(name.split("/"), parts)]
+    else:  # Code counts when it is imported, and then by its syntax.
+        found = [name for name in found if not name.endswith(".py")]
+    return found, [*unlisted, *waiting]
+
+
+def _of_listing(top: str, parts: list[str], cache: str, before: float) -> str:
+    names, unlisted = _list(top, parts, before)
+    statuses, left_out = {}, set()
+    for name in sorted(names, key=_shuffled):
+        try:
+            status = os.stat(f"{top}/{name}")
+        except OSError:
+            status = None
+        if status and stat.S_ISREG(status.st_mode) and not is_secret_name(os.path.basename(name)):
+            statuses[name] = status
+        else:
+            left_out.add(name)
+        if len(statuses) == _MOST_FILES_READ or len(left_out) == _MOST_NAMES:
+            break
+    digest = sha256(os.fsencode("\0".join([*sorted(set(names) - left_out), "", *unlisted])))
+    share = _BYTES_OF_A_LISTING // max(len(statuses), 2)
+    cost = sum(min(status.st_size, share) + _PIECE for status in statuses.values())
+    memory = _Memory(cache, list(statuses.values()), digest.hexdigest(), cost)
+    if known := memory.recall():
+        return known
+    for name in statuses:
+        with suppress(PermissionError, FileNotFoundError):
+            digest.update(_of_file(f"{top}/{name}", share, min(share, _PIECES * _PIECE)).encode())
+    return memory.keep(LISTING + digest.hexdigest()[:24])
+
+
+class _Memory:
+    """Remembers a slow fingerprint under the sizes and times of the files that it was made from."""
+
+    def __init__(self, cache: str, statuses: list[os.stat_result], names: str, cost: int) -> None:
+        self._path = ""
+        settled = time.time() - _SETTLED
+        if cache and cost > _WORTH_REMEMBERING and all(one.st_ctime < settled for one in statuses):
+            stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
+            self._path = f"{cache}/{of_bytes(repr([names, stamps]).encode())}"
+
+    def recall(self) -> str:
+        """A line with no end is still being written."""
+        if self._path:
+            with suppress(OSError, ValueError), open(self._path) as file:
+                fingerprint, is_whole, _ = file.read().partition("\n")
+                return fingerprint if is_whole else ""
+        return ""
+
+    def keep(self, fingerprint: str) -> str:
+        if self._path:
+            cache = os.path.dirname(self._path)
+            for folder in (os.path.dirname(cache), cache):  # Never the registry: it may have moved.
+                with suppress(OSError):
+                    os.mkdir(folder)
+            with suppress(OSError), open(self._path, "w") as file:
+                file.write(f"{fingerprint}\n")
+        return fingerprint
