@@ -10,7 +10,7 @@ from typing import Any
 
 from dora_like import hooks
 from dora_like.errors import XPError
-from dora_like.grid.listing import Binding, GridListing, Handle, Template, located
+from dora_like.grid.listing import Binding, GridListing, Handle, located
 from dora_like.registry.packs import Pack
 from dora_like.runtime.xp import XP
 
@@ -46,7 +46,7 @@ class Launcher:
 
     def __init__(self, listing: GridListing) -> None:
         self._listing = listing
-        self._template = Template(listing.programs.first, Binding(None, [], ""), listing.slurm)
+        self._template = listing.start
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Handle:
         """List one XP."""
@@ -79,7 +79,8 @@ class Launcher:
 
     def slurm_(self, **values: Any) -> "Launcher":
         with _blaming_the_caller():
-            return self._set(slurm=self._template.slurm.updated(values))
+            slurm = self._template.slurm.updated(values)
+        return self._set(slurm=slurm, fixed=self._template.fixed.union(values))
 
     def pack(self, slots: int | None, jobs: int = 1) -> "Launcher":
         return self._copy().pack_(slots, jobs)

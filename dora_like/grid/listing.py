@@ -6,7 +6,7 @@ file is done, so that a slip in a loop is refused before it has cost any time.
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,11 @@ from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
 from dora_like.graphs import once_each
 from dora_like.identity.lookup import Lookup
+from dora_like.identity.schema import NO_SLURM_CHANGES, SlurmChanges
 from dora_like.programs.command.line import CommandLine, checked
 from dora_like.programs.command.schema import main_for
 from dora_like.programs.main import DecoratedMain
-from dora_like.registry.packs import Pack
+from dora_like.registry.packs import Pack, gpus_of_an_xp
 from dora_like.runtime.xp import COMMAND, XP
 from dora_like.shepherd.plan import EntryPoint, Feed, StoppingRule, Wanted
 
@@ -28,7 +29,11 @@ _OF_A_PROGRAM = ("metrics", "wandb", "devices", "shutdown_timeout", "silent_minu
 
 
 def located(error: XPError, line: str) -> XPError:
-    return XPError(f"{line.removeprefix(os.getcwd() + os.sep)}: {error}")
+    return XPError(f"{_relative(line)}: {error}")
+
+
+def _relative(line: str) -> str:
+    return line.removeprefix(os.getcwd() + os.sep)
 
 
 @dataclass
@@ -165,6 +170,7 @@ class Template(NamedTuple):
     program: ListedProgram
     binding: Binding
     slurm: SlurmConfig
+    fixed: frozenset[str]  # The keys of `slurm` that the launcher or the command has set.
     parents: tuple[Handle | str, ...] = ()
     extends: str = ""
     stop_rule: StoppingRule | None = None  # XPs are compared if they share this very object.
@@ -180,9 +186,12 @@ class GridListing:
     """All that one grid has listed, each XP once."""
 
     def __init__(
-        self, name: str, main: DecoratedMain, lookup: Lookup, slurm: SlurmConfig, root: Path
-    ) -> None:
-        self.main, self.slurm, self.programs = main, slurm, Programs(main, lookup, root)
+        self, name: str, main: DecoratedMain, lookup: Lookup, slurm: SlurmConfig, root: Path,
+        typed: Iterable[str] = (),
+    ) -> None:  # fmt: skip
+        """`typed` has the keys of `slurm` that the command has set."""
+        self.main, self.programs = main, Programs(main, lookup, root)
+        self.start = Template(self.programs.first, Binding(None, [], ""), slurm, frozenset(typed))
         self.name, self.root = name, root
         self.wanted: dict[str, Wanted] = {}
         self.calls: dict[str, list[Any]] = {}  # By a feature's key: what the grid asked of it.
@@ -190,6 +199,8 @@ class GridListing:
         self.last_after: tuple[Any, tuple[Any, ...], Any] = None, (), ()
         self._handles: list[Handle] = []
         self._looked_up = 0
+        self._lines: dict[str, str] = {}  # Where each XP was first listed.
+        self._changed = once_each(_changed)
         self._signatures = once_each(_signatures)
         self._joined = once_each(lambda old, new: tuple(sorted({*old, *new})))
 
@@ -220,15 +231,17 @@ class GridListing:
         argv = template.argv
         try:
             handle._xp = template.program.lookup.find(argv, template.extends)
-            self.want(template, handle._xp)
         except XPError as error:
             raise located(error, template.binding.blame(error)) from None
+        try:
+            self.want(template, handle._xp)
+        except XPError as error:
+            raise located(error, template.binding.line) from None
 
     def want(self, template: Template, xp: XP) -> Wanted:
-        slurm, program, argv = template.slurm, template.program, template.argv
-        if any("slurm." in argument for argument in argv):
-            slurm = _with_arguments(slurm, program.main, argv)
-        slurm.consistent()
+        program = template.program
+        argv = xp.argv if xp.sig in program.lookup.differing else template.argv
+        slurm = self.slurm_of(template, argv).consistent()
         if template.pack:
             template.pack.check(slurm)
         parents = self._signatures(template.parents)
@@ -238,16 +251,37 @@ class GridListing:
                 xp, slurm, (), template.stop_rule, entry=program.entry, pack=template.pack,
                 feed=template.feed,
             )  # fmt: skip
-        elif not template.stop_rule:  # It is listed again, to run in full.
-            first.stop_rule = None
+            self._lines[xp.sig] = template.binding.line
+        else:
+            self._refuse_other_gpus(first, slurm, template)
+            if not template.stop_rule:  # It is listed again, to run in full.
+                first.stop_rule = None
         if parents:
             first.parents = self._joined(first.parents, parents)
         return first
 
+    def slurm_of(self, template: Template, argv: list[str]) -> SlurmConfig:
+        """Return the launcher's settings, with what these arguments say about them."""
+        changes = template.program.main.schema.slurm_changes(argv)
+        if changes is NO_SLURM_CHANGES:
+            return template.slurm
+        return self._changed(template.slurm, template.fixed, changes)
 
-def _with_arguments(slurm: SlurmConfig, main: DecoratedMain, argv: list[str]) -> SlurmConfig:
-    plain, given = vars(main.schema.slurm()), vars(main.schema.slurm(argv))
-    return slurm.updated({key: value for key, value in given.items() if value != plain[key]})
+    def _refuse_other_gpus(self, first: Wanted, slurm: SlurmConfig, template: Template) -> None:
+        """A search may come upon a listed XP, and then takes it as it is."""
+        before, now = gpus_of_an_xp(first.slurm, first.pack), gpus_of_an_xp(slurm, template.pack)
+        if before != now and not (first.feed or template.feed):
+            raise XPError(
+                f"XP {first.xp.sig} is listed here with gpus={now}, and with gpus={before} at "
+                f"{_relative(self._lines[first.xp.sig])}.\nThe number of GPUs is no part of a "
+                "signature, so these are one XP. Drop one of them, or give each an argument of its "
+                "own."
+            )
+
+
+def _changed(slurm: SlurmConfig, fixed: frozenset[str], changes: SlurmChanges) -> SlurmConfig:
+    implied = {key: value for key, value in changes.implied.items() if key not in fixed}
+    return slurm.updated({**implied, **changes.named})
 
 
 def _signatures(parents: tuple[Handle | str, ...]) -> tuple[str, ...]:

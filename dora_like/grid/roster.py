@@ -90,12 +90,13 @@ class GridRoster(Roster):
         on_drift: str | None,
         add_xps_with: SubmitRules | None,
         checks_drift: bool,
+        typed: Iterable[str] = (),
     ) -> None:
         """Run the grid's function. With `add_xps_with`, searches may also propose trials."""
         self.name, self._registry = name, main.registry
         self._before = grids.read_grid(main.registry, name)  # What its last run left.
         lookup = main.lookup(on_drift, self._before.found)
-        listing = self._listing = GridListing(name, main, lookup, slurm.checked(), root)
+        listing = self._listing = GridListing(name, main, lookup, slurm.checked(), root, typed)
         with console.Progress("Running the grid file"):
             explorer(Launcher(listing))
         listing.look_up()

@@ -111,7 +111,7 @@ def run(
 ) -> list[Sheep]:
     """`typed` holds the Slurm values that came from the command line."""
     explorer = explorer if isinstance(explorer, Explorer) else Explorer(explorer)
-    roster = _read(main, explorer, grids.check_name(name), rules, slurm, args, root)
+    roster = _read(main, explorer, grids.check_name(name), rules, slurm, args, root, typed)
     code = ProjectCode(main, root, args.git_save, grid_folders)
     shepherd = Shepherd(main.registry, args.backend or "", roster.lookup.damaged, code)
     if not (args.cancel or opens_a_row(args)):
@@ -159,7 +159,11 @@ def _read(
     slurm: SlurmConfig | None,
     args: RunGridArgs,
     root: Path,
+    typed: dict[str, Any] | None,
 ) -> GridRoster:
+    if typed is None and slurm:  # A script's own settings stand for the command's flags.
+        usual = vars(main.get_slurm_config())
+        typed = {key: value for key, value in vars(slurm).items() if value != usual[key]}
     if clears := bool(clearing_of(args)):
         rules = SubmitRules(retry=True, replace=True, replace_done=True)
     submits_all = not (args.cancel or args.patterns or args.where or opens_a_row(args))
@@ -167,6 +171,7 @@ def _read(
         main, explorer, name, slurm or main.get_slurm_config(), root, args.on_drift,
         add_xps_with=rules if submits_all else None,
         checks_drift=clears or not args.cancel,  # Drift must not keep anyone from stopping jobs.
+        typed=typed or (),
     )  # fmt: skip
     if args.patterns or args.where:
         roster.select(args.patterns, args.where)

@@ -41,6 +41,17 @@ class Description:
     secret: frozenset[str] = frozenset()
 
 
+@dataclass(frozen=True, eq=False)
+class SlurmChanges:
+    """What some arguments say about their job. Arguments that say the same share one of these."""
+
+    named: Mapping[str, Any] = field(default_factory=dict)  # As in `slurm.gpus=2`.
+    implied: Mapping[str, Any] = field(default_factory=dict)  # By a group or an interpolation.
+
+
+NO_SLURM_CHANGES = SlurmChanges()
+
+
 class Schema(ABC):
     """Turns arguments into configs. It knows nothing of the registry, and keeps no state that a
     failed call could spoil. A bad argument raises XPError."""
@@ -76,6 +87,10 @@ class Schema(ABC):
     @abstractmethod
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         """Run the program on `build(xp.argv, values)`. `xp` is entered and its folder exists."""
+
+    def slurm_changes(self, argv: Sequence[str]) -> SlurmChanges:
+        """Return the Slurm settings in which these arguments depart from the project's."""
+        return NO_SLURM_CHANGES
 
     def without_excluded(self, argv: Sequence[str]) -> list[str]:
         """Return these valid arguments without any that is excluded, even at its default value."""

@@ -51,6 +51,11 @@ class Pack:
             raise XPError("a pack's jobs requeue themselves, so they take no `dependents`.")
 
 
+def gpus_of_an_xp(slurm: SlurmConfig, pack: Pack | None) -> int:
+    """Return how many GPUs one XP of such a job sees. In a pack, it may share its one."""
+    return -(-slurm.gpus // pack.slots) if pack else slurm.gpus
+
+
 def standing(registry: Registry, token: str, sig: str) -> tuple[Turn, Attempt | None]:
     """Return what this pack has left to do for a member, and its last attempt in the pack.
 

@@ -61,7 +61,25 @@ def checked_call(
     if any(call.search.name == search.name for call in listing.calls.get("search", ())):
         raise XPError("this search is listed twice. Raise the first one's `trials`.")
     feed, pack = Feed(search.name), _pack_for(search.parallel, pack)
+    template = _with_one_job(listing, template, dimensions)
     return SearchCall(search, probes, feed, template._replace(pack=pack, feed=feed))
+
+
+def _with_one_job(listing: GridListing, template: Template, dimensions: space.Space) -> Template:
+    """Settle the Slurm settings. Any job may run any trial, so a choice cannot have its own."""
+    main, bound = template.program.main, template.argv
+    first = {key: one.choices[0] if one.choices else one.low for key, one in dimensions.items()}
+    slurm = listing.slurm_of(template, argv_of(main, bound, first))
+    for key, dimension in dimensions.items():
+        for choice in dimension.choices[1:]:
+            own = listing.slurm_of(template, argv_of(main, bound, {**first, key: choice}))
+            if differing := [name for name, v in vars(own).items() if v != vars(slurm)[name]]:
+                raise XPError(
+                    f"{key}={first[key]} and {key}={choice} have different Slurm settings "
+                    f"({', '.join(differing)}), and trials share their jobs.\nSet those with "
+                    "`launcher.slurm(...)`, or make one search for each."
+                )
+    return template._replace(slurm=slurm, fixed=frozenset(vars(slurm)))
 
 
 def _direction(metric: str, mode: str | None, rule: StopRule | None) -> str:

@@ -1,5 +1,7 @@
 """What a list of overrides means: its config, and Dora's delta. docs/hydra.md gives the rules."""
 
+import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -64,17 +66,18 @@ class Reading:
             return self._chosen.tree
         return self._composer.composed(self._lines(choices), True, self._environment).tree
 
-    def changes_in(self, section: str) -> set[str]:
-        """The keys of a section that the arguments name, or change through a group or a link."""
-        before, after = (
-            found.value if (found := tree.children.get(section)) and found.target else {}
-            for tree in (self._alone([]), self.tree)
-        )
-        paths = [override.key.split(".") for override in self._values]
-        named = {path[1] for path in paths if path[0] == section and path[1:]}
-        return named | {
-            key for key in {*before, *after} if before.get(key, ...) != after.get(key, ...)
-        }
+    def slurm_changes(self) -> str:
+        """Return, as JSON, the keys of `slurm:` that the arguments name, and the values of those
+        that they name or change. The text is empty if there are none."""
+        before, after = (tree.children.get("slurm") for tree in (self._alone([]), self.tree))
+        paths = (one.key.split(".") for one in self._values if one.key.startswith("slurm."))
+        named = {path[1] for path in paths}
+        if before is after and not named:
+            return ""
+        old, new = (found.value if found and found.target else {} for found in (before, after))
+        keys = named | {key for key in {*old, *new} if old.get(key, ...) != new.get(key, ...)}
+        changes = {key: new.get(key) for key in sorted(keys)}
+        return sys.intern(json.dumps([sorted(named), changes])) if keys else ""
 
     def description(self, is_excluded: Callable[[str], bool]) -> Description:
         pairs = self._pairs()

@@ -1,5 +1,6 @@
 """The arguments of a Hydra program."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
@@ -11,7 +12,7 @@ from omegaconf import DictConfig
 
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.errors import XPError
-from dora_like.identity.schema import Description, Schema
+from dora_like.identity.schema import NO_SLURM_CHANGES, Description, Schema, SlurmChanges
 from dora_like.programs.hydra import overrides, recorded, run
 from dora_like.programs.hydra.compose import App, Composer
 from dora_like.programs.hydra.describe import Reading
@@ -28,6 +29,9 @@ class HydraSchema(Schema):
         self._app = app
         self._settings = Settings()
         self._current: Composer | None = None
+        # What `describe` saw, so that a grid need not read each XP's arguments a second time.
+        self._slurm_texts: dict[tuple[str, ...], str] = {}
+        self._slurm_changes: dict[str, SlurmChanges] = {}
 
     @property
     def _composer(self) -> Composer:
@@ -56,6 +60,7 @@ class HydraSchema(Schema):
         return _matcher((*self.dora.exclude, *ALWAYS_EXCLUDED))
 
     def refresh(self) -> None:
+        self._slurm_texts, self._slurm_changes = {}, {}
         if self._current and self._current.repository.changed():
             self._current = None
         elif self._current and self._current.uses_resolvers:  # Their answers may have changed.
@@ -63,7 +68,9 @@ class HydraSchema(Schema):
 
     def describe(self, argv: Sequence[str]) -> Description:
         with _one_at_a_time:
-            return Reading(self._composer, argv).description(self._is_excluded)
+            reading = Reading(self._composer, argv)
+            self._slurm_texts[tuple(argv)] = reading.slurm_changes()
+            return reading.description(self._is_excluded)
 
     def build(self, argv: Sequence[str], values: Mapping[str, Any]) -> DictConfig:
         return self._build(self._composer.compose_job, argv, values)
@@ -108,14 +115,23 @@ class HydraSchema(Schema):
             return recorded.still_accepted(self._composer, argv, self._is_excluded)
 
     def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
-        values = section(self.settings.cfg, "slurm")
+        values = _without_secrets(section(self.settings.cfg, "slurm"))
+        changes = self.slurm_changes(argv) if argv else NO_SLURM_CHANGES
+        return SlurmConfig().updated({**values, **changes.implied, **changes.named})
+
+    def slurm_changes(self, argv: Sequence[str]) -> SlurmChanges:
         with _one_at_a_time:
-            if argv and (keys := Reading(self._composer, argv).changes_in("slurm")):
-                own = section(self.build(argv, {}), "slurm")
-                values |= {key: own.get(key) for key in keys}
-        if values.get("setup"):
-            values["setup"] = with_variables(values["setup"])
-        return SlurmConfig().updated(values)
+            text = self._slurm_texts.pop(tuple(argv), None)
+            if text is None:
+                text = Reading(self._composer, argv).slurm_changes()
+            if text and text not in self._slurm_changes:
+                named, values = json.loads(text)
+                if "${" in text or "???" in text:  # Only a whole composition reads variables.
+                    own = section(self.build(argv, {}), "slurm")
+                    values = {key: own.get(key) for key in values}
+                values = _without_secrets(values)
+                self._slurm_changes[text] = SlurmChanges({k: values.pop(k) for k in named}, values)
+            return self._slurm_changes.get(text, NO_SLURM_CHANGES)
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with run.running(self._app):
@@ -133,6 +149,10 @@ class HydraSchema(Schema):
 
     def bypass(self, function: Callable[..., Any], argv: Sequence[str]) -> Any:
         return run.run_hydra_command(self._app, function, argv)
+
+
+def _without_secrets(slurm: dict[str, Any]) -> dict[str, Any]:
+    return {**slurm, "setup": with_variables(slurm["setup"])} if slurm.get("setup") else slurm
 
 
 @lru_cache(maxsize=16)
