@@ -206,7 +206,7 @@ class DoraConfig(_Settings):
 
     dir: Path = Path("./outputs")
     exclude: list[str] = field(default_factory=list)
-    git_save: bool = False
+    git_save: bool = True
     shared: Path | None = None
     grid_package: str | None = None
     post_git_save_commands: list[str] = field(default_factory=list)

@@ -31,8 +31,8 @@ def run(args: argparse.Namespace, survey: Survey, make_plan: Callable[[Survey], 
     with console.Progress("Finding what can go"):
         plan = make_plan(survey)
     paths = [item.path for item in plan.items]
-    measured = console.tracked("Measuring", garbage.size, paths, files.overlapped)
-    sizes = dict(zip(plan.items, measured, strict=True))
+    measured = console.tracked("Measuring", garbage.contents, paths, files.overlapped)
+    sizes = dict(zip(plan.items, garbage.freed(measured), strict=True))
     lines = _describe(survey, plan, sizes, args.verbose)
     if not args.json:
         print("".join(f"{console.printable(line)}\n" for line in lines), end="", flush=True)

@@ -109,11 +109,6 @@ class Programs:
             raise XPError(f"{next(iter(options))} is for a command. A decorated main has settings.")
         if program.target.startswith("__main__:"):
             raise XPError("a job imports `main` by name. Define it in a module of your project.")
-        if program.dora.git_save and not self.first.main.dora.git_save:
-            raise XPError(
-                f"{program.target} sets git_save, but a grid's jobs go by the project's setting. "
-                "Set it there too."
-            )
         return self._known.get(program) or self._add(program, program, [])
 
     def of_xp(self, xp: XP) -> ListedProgram:

@@ -34,10 +34,13 @@ def make_folder_like(original: str, copy: str) -> None:
     _close_to_another_group(status, copy)
 
 
-def copy_file(original: str, copy: str, writable: bool = False) -> None:
-    """The copy must not exist. It has its final mode before it has any content."""
+def copy_file(original: str, copy: str, writable: bool | None = None) -> None:
+    """The copy must not exist. It has its final mode before it has any content.
+
+    `writable` says whether it can be written to, if that is not to be as for the original.
+    """
     status = os.stat(original)
-    mode = status.st_mode & 0o777 | (0o200 if writable else 0)
+    mode = status.st_mode & (0o555 if writable is False else 0o777) | (0o200 if writable else 0)
     with open(original, "rb") as source:
         descriptor = os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with open(descriptor, "wb") as target:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
@@ -9,6 +10,12 @@ from dora_like.registry import files
 from dora_like.registry.store import Registry
 
 RECORD = ".xp-snapshot.json"
+DIGESTS_PREFIX = "checkout-"  # In `cache/`, of a file with the digests of a checkout's files.
+_OURS = (
+    "cache", "codes", "grid_records", "grids", "nodes", "on_done", "packages", "remotes",
+    "searches", "stop_rules", "tickets", "used", "xp_logs", "accepted.json",
+    "declarations.json", "earlier_runs.json", "labels.json",
+)  # fmt: skip
 
 
 def codes_folder(dora: DoraConfig) -> str:
@@ -30,15 +37,31 @@ def link_code(registry: Registry, sig: str, folder: str) -> None:
         raise files.cannot_write(link, error) from None
 
 
-def write_record(code: str, place: str, digest: str) -> None:
-    files.write_record(f"{code}/{RECORD}", {"place": place, "digest": digest})
+@dataclass
+class SnapshotRecord:
+    """What was saved. All else in the snapshot is a job's. An earlier release kept no lists."""
+
+    place: str
+    files: dict[str, tuple[str, str]] | None = None  # The digest and the `seal` of each.
+    links: dict[str, str] = field(default_factory=dict)  # The target of each.
 
 
-def read_digest(code: str) -> str | None:
-    """Of its content when it was saved."""
+def seal(status: os.stat_result) -> str:
+    """Return what changes if a saved file is written to. A new hard link does not change it."""
+    return f"{status.st_mode:o} {status.st_size} {status.st_mtime_ns}"
+
+
+def read_snapshot(code: str) -> SnapshotRecord | None:
+    """Return None if the record is missing, damaged or closed to us."""
     with suppress(files.DamagedFile):
-        return (files.read_record(f"{code}/{RECORD}") or {}).get("digest")
+        return files.read_as(SnapshotRecord, f"{code}/{RECORD}")
     return None
+
+
+def is_of_the_registry(dora: DoraConfig, name: str) -> bool:
+    """Return True if this entry at the top of the registry is ours or Dora's, not the user's."""
+    named = (dora.xps, dora.shep.arrays, dora.shep.by_id, dora.shep.orphans)
+    return name in _OURS or name.startswith(".") or name in (one.split("/")[0] for one in named)
 
 
 def read_place(code: str) -> str:

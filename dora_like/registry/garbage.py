@@ -5,7 +5,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ from dora_like.registry.store import Registry
 _TEMPORARY = re.compile(r"\..*\.([0-9a-f]{12}|cleared)\.tmp", re.DOTALL)
 _ABANDONED_AFTER = 24 * 3600
 _CLOCK_SLACK = 1
+
+IsOurs = Callable[[str, os.stat_result], bool]  # It takes a name in a tree of code.
 
 
 def snapshot_of(registry: Registry, sig: str) -> str | None:
@@ -90,7 +93,84 @@ def is_doras(registry: Registry, sig: str) -> bool:
 
 
 def size(path: str) -> int:
-    return sum(status.st_size for status in _walk(path) if not stat.S_ISDIR(status.st_mode))
+    return sum(status.st_size for status in contents(path))
+
+
+def contents(path: str) -> list[os.stat_result]:
+    """Return the files and links that deleting this takes. What jobs put in a snapshot stays."""
+    if os.path.exists(f"{path}/{codes.RECORD}"):
+        is_saved = _saved_in(path)
+        return [status for name, status in _leaves(path) if _goes(name, status, is_saved)]
+    return [status for status in _walk(path) if not stat.S_ISDIR(status.st_mode)]
+
+
+def freed(deleted: Iterable[list[os.stat_result]]) -> list[int]:
+    """Return the bytes that each deletion frees. A shared file counts with its last hard link."""
+    gone, sizes = Counter[tuple[int, int]](), []
+    for statuses in deleted:
+        sizes.append(0)
+        for status in statuses:
+            if status.st_nlink > 1:
+                gone[status.st_dev, status.st_ino] += 1
+            if status.st_nlink <= 1 or gone[status.st_dev, status.st_ino] == status.st_nlink:
+                sizes[-1] += status.st_size
+    return sizes
+
+
+def _saved_in(code: str) -> IsOurs:
+    record, saved_at = codes.read_snapshot(code), disk.modified(f"{code}/{codes.RECORD}")
+
+    def is_saved(name: str, status: os.stat_result) -> bool:
+        if name == codes.RECORD or record is None or record.files is None:
+            return name == codes.RECORD or status.st_mtime <= saved_at
+        if stat.S_ISLNK(status.st_mode):
+            return name in record.links
+        # A file whose mode alone has changed holds nothing of a job's.
+        return name in record.files and (
+            record.files[name][1].split()[1:] == codes.seal(status).split()[1:]
+        )
+
+    return is_saved
+
+
+def _leaves(tree: str) -> Iterator[tuple[str, os.stat_result]]:
+    for folder, folders, names in os.walk(tree):
+        for path in (f"{folder}/{name}" for name in (*folders, *names)):
+            with suppress(OSError):
+                if not stat.S_ISDIR((status := os.lstat(path)).st_mode):
+                    yield path[len(tree) + 1 :], status
+
+
+def _goes(name: str, status: os.stat_result, is_ours: IsOurs) -> bool:
+    is_bytecode = "/__pycache__/" in f"/{name}" and name.endswith(".pyc")
+    return is_bytecode or name.startswith(".xp-imports/") or is_ours(name, status)
+
+
+def strip_tree(tree: str, is_ours: IsOurs) -> None:
+    """Delete a tree of code, except what jobs have written in it."""
+    names = [name for name, status in _leaves(tree) if _goes(name, status, is_ours)]
+    # With its record still there, the next `xp gc` finishes what a kill has interrupted.
+    for name in sorted(names, key=lambda name: name == codes.RECORD):
+        with suppress(OSError):
+            os.unlink(f"{tree}/{name}")
+    for folder, _, _ in os.walk(tree, topdown=False):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def keep_what_jobs_wrote(code: str) -> str | None:
+    """If jobs have written in this snapshot, delete the rest, and return where their files are."""
+    is_saved = _saved_in(code)
+    if all(_goes(name, status, is_saved) for name, status in _leaves(code)):
+        return None
+    top, name = os.path.split(code)
+    left = code if name.startswith("left-") else f"{top}/left-{name}-{os.urandom(2).hex()}"
+    try:
+        os.rename(code, left)
+    except OSError as error:
+        raise files.cannot_write(code, error) from None
+    strip_tree(left, is_saved)
+    return left
 
 
 def _walk(path: str) -> Iterator[os.stat_result]:

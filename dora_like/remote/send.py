@@ -2,11 +2,9 @@
 
 import os
 import re
-import stat
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from dora_like.registry import files
 from dora_like.remote import script, sent
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.versions import git, private
-from dora_like.versions.selection import list_files
+from dora_like.versions.selection import select
 
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
 _TRIES = 3
@@ -35,50 +33,42 @@ class Code:
     def __init__(self, top: str, dora: DoraConfig) -> None:
         self.top, self.dora = top, dora
         with ThreadPoolExecutor(1) as pool:
-            commit = pool.submit(git.describe, top, dora.dir)
-            names, left_here = list_files(top, dora, "--on")
-            self._statuses = self._read_statuses(names)
-        private.say_once(top, left_here, "It is not sent. A job finds one that you put in `dir`.")
+            commit = pool.submit(git.describe, top, dora.dir, git.run)
+            found = self._selection = select(top, dora)
+        found.files |= found.large  # The remote has no checkout in which to find them.
+        advice = "A job finds one that you put in `dir`."
+        private.say_once(top, found.private, f"may hold secrets. It is not sent. {advice}")
+        private.say_once(top, found.bulky, f"is too big to be code. It is not sent. {advice}")
         self._git = commit.result()
-        stamps = [self._stamp(name, status) for name, status in self._statuses.items()]
+        stamps = [self._stamp(name, status) for name, status in found.files.items()]
+        stamps += [f"{name} {os.readlink(f'{top}/{name}')}" for name in found.symlinks]
         self.id = _digest([sender_of(top), self._git, stamps])
         self.name = re.sub(r"^\.|[^\w.-]", "_", os.path.basename(top), flags=re.ASCII) or "code"
         self.tree = f"{self.id}/{self.name}"
 
-    def _read_statuses(self, names: list[str]) -> dict[str, os.stat_result]:
-        found = {}
-        for name in names:
-            with suppress(FileNotFoundError):
-                found[name] = os.lstat(f"{self.top}/{name}")
-        return found
-
     def _stamp(self, name: str, status: os.stat_result) -> str:
         stamp = f"{name} {status.st_mode} {status.st_size} {status.st_ino} {status.st_ctime_ns}"
-        if status.st_ctime_ns % 10**9 == 0 and stat.S_ISREG(status.st_mode):
+        if status.st_ctime_ns % 10**9 == 0:
             # This disk keeps whole seconds, within which a file can change twice.
             stamp += sha256(Path(self.top, name).read_bytes()).hexdigest()
         return stamp
 
     def record(self) -> sent.SentRecord:
-        statuses = self._statuses
-        inside = Counter(str(folder) for name in statuses for folder in Path(name).parents)
-        record = sent.SentRecord([], {}, [], self._git)
-        for name, status in statuses.items():
+        found, record = self._selection, sent.SentRecord([], {}, [], self._git)
+        folders = found.folders()
+        inside = Counter(
+            os.path.dirname(name) for name in (*found.files, *found.symlinks, *folders)
+        )
+        for name in found.symlinks:
+            target = found.link_target(name, folders)
+            record.links[name] = target or os.readlink(f"{self.top}/{name}")
+        for name in sorted(found.files):
             folder, base = os.path.split(name)
-            if stat.S_ISLNK(status.st_mode):
-                record.links[name] = self._link_target(name, inside)
-            elif base in _PLACEHOLDERS and inside[folder] == 1:
+            if base in _PLACEHOLDERS and inside[folder] == 1:
                 record.empty_folders.append(folder)
             else:
                 record.files.append(name)
         return record
-
-    def _link_target(self, name: str, folders: Counter[str]) -> str:
-        """A link to sent code follows it there."""
-        target = os.path.relpath(os.path.realpath(f"{self.top}/{name}"), self.top)
-        if target in self._statuses or target in folders:
-            return os.path.relpath(target, os.path.dirname(name) or ".")
-        return os.readlink(f"{self.top}/{name}")
 
 
 def send(connection: Connection, code: Code) -> Code:

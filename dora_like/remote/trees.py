@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,16 +14,16 @@ from dora_like import console
 from dora_like.errors import XPError
 from dora_like.hooks import SENT_FOLDER
 from dora_like.process import permissions
-from dora_like.registry import files
+from dora_like.registry import files, garbage
 from dora_like.remote import sent
 from dora_like.remote.imports import prefer_sent_tree
-from dora_like.versions.selection import ls_files
+from dora_like.versions.git import ls_files
+from dora_like.versions.selection import folders_of, names_to_link
 
 _IDLE = 24 * 3600  # Seconds. A running command marks its tree every hour.
 _ID = re.compile(r"[0-9a-f]{20}")
 _DRAFT = re.compile(r"\.[0-9a-f]{20}\.[0-9a-f]{12}\.tmp")
 _NAMING_CODE = ("tickets/*/ticket.json", "on_done/*/command.json")  # In a registry.
-_NEVER_LINKED = (SENT_FOLDER, ".git", "__pycache__")
 
 
 def enter(home: str, tree: str | None, folder: str) -> None:
@@ -87,39 +88,18 @@ def _link_the_rest(home: str, tree: str) -> None:
 
 def _only_in(home: str, tree: str) -> Iterator[str]:
     """Less Python code, and what git tracks if `home` is a clone: the laptop has deleted those."""
-    tracked = _tracked_in(home)
-    tracked_folders = {os.path.dirname(name) for name in tracked}
-    tracked_folders |= {str(up) for folder in tracked_folders for up in Path(folder).parents}
-    folders = [""]
-    while folders:
-        folder = folders.pop()
-        in_tree = _entries(f"{tree}/{folder}")
-        for entry in os.scandir(f"{home}/{folder}"):
-            name, twin = folder + entry.name, in_tree.get(entry.name)
-            if entry.name in _NEVER_LINKED:
-                continue
-            if twin:
-                if twin.is_dir(follow_symlinks=False) and entry.is_dir():
-                    folders.append(f"{name}/")
-            elif name in tracked or _is_python(entry.path):
-                continue
-            elif name in tracked_folders:
-                folders.append(f"{name}/")
-            else:
-                yield name
+    tracked = set((os.path.exists(f"{home}/.git") and ls_files(home)) or ())
+    tracked_folders = folders_of(tracked)
 
+    def is_entered(name: str) -> bool:
+        if os.path.lexists(twin := f"{tree}/{name}"):
+            return os.path.isdir(twin) and not os.path.islink(twin)
+        return name in tracked_folders and not _is_python(f"{home}/{name}")
 
-def _entries(folder: str) -> dict[str, "os.DirEntry[str]"]:
-    with suppress(FileNotFoundError):
-        return {entry.name: entry for entry in os.scandir(folder)}
-    return {}
+    def is_left_out(name: str) -> bool:
+        return name in tracked or os.path.lexists(f"{tree}/{name}") or _is_python(f"{home}/{name}")
 
-
-def _tracked_in(home: str) -> set[str]:
-    if os.path.exists(f"{home}/.git"):
-        with suppress(XPError):
-            return {entry[2:] for entry in ls_files(home, [])}
-    return set()
+    return names_to_link(home, is_entered, is_left_out)
 
 
 def _is_python(path: str) -> bool:
@@ -173,17 +153,12 @@ def _remove_what_was_sent(home: str, left: str) -> None:
     [tree] = [f"{left}/{name}" for name in files.list_folder(left)]
     record, sent_at = sent.read_record(tree), os.stat(f"{left}/{sent.RECORD}").st_mtime
     was_sent = set(record.files)
-    for folder, folders, names in os.walk(tree, topdown=False):
-        for path in (f"{folder}/{name}" for name in (*folders, *names)):
-            name = os.path.relpath(path, tree)
-            if os.path.islink(path):
-                is_ours = name in record.links or os.readlink(path) == f"{home}/{name}"
-            else:
-                is_ours = name in was_sent and os.stat(path).st_mtime <= sent_at
-            if is_ours or folder.endswith("/__pycache__") or name.startswith(".xp-imports/"):
-                with suppress(OSError):
-                    os.unlink(path)
-        with suppress(OSError):
-            os.rmdir(folder)
+
+    def is_ours(name: str, status: os.stat_result) -> bool:
+        if stat.S_ISLNK(status.st_mode):
+            return name in record.links or os.readlink(f"{tree}/{name}") == f"{home}/{name}"
+        return name in was_sent and status.st_mtime <= sent_at
+
+    garbage.strip_tree(tree, is_ours)
     if not os.path.exists(tree):
         shutil.rmtree(left)

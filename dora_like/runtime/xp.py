@@ -96,7 +96,7 @@ class XP:
 
     @property
     def code_folder(self) -> Path:
-        return self.folder / "code" if self.dora.git_save else Path(".")
+        return link if (link := self.folder / "code").is_symlink() else Path(".")
 
     @property
     def history(self) -> Path:

@@ -275,7 +275,11 @@ def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> 
                     if item.kind == "xp" and _has_started(survey, os.path.basename(item.path)):
                         break  # What follows may be what it needs.
                     its_logs = logs.linked_from(registry, item.path)
-                    trash.append(garbage.set_aside(item.path))
+                    is_code = item.kind == "snapshot"
+                    if is_code and (left := garbage.keep_what_jobs_wrote(item.path)):
+                        console.say(f"What jobs wrote in a snapshot is kept in {left}.")
+                    else:
+                        trash.append(garbage.set_aside(item.path))
                     trash += [garbage.set_aside(its_logs)] if its_logs else []
                     gone.append(item)
             finally:

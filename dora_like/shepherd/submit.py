@@ -299,7 +299,7 @@ class Shepherd:
         # Until a ticket names it, `xp gc` takes a snapshot for unused.
         is_gone = sender.codebase.code and not disk.exists(sender.codebase.code)
         if is_gone or not sender.codebase.git:
-            version = git.describe(root, registry.dir)
+            version = git.describe(root, registry.dir, git.run)
             version["packages"], saved = packages.record(registry.dir), ""
             if registry.dora.git_save:
                 from dora_like.versions.create import snapshot

@@ -64,7 +64,8 @@ def enter_snapshot(root: str, code: str, local: bool = False) -> str:
         """What the snapshot lacks, such as an ignored virtual environment, stays where it is."""
         inside = os.path.relpath(os.path.realpath(path), checkout)
         twin = os.path.normpath(os.path.join(code, inside))
-        return twin if inside.split(os.sep)[0] != ".." and os.path.exists(twin) else path
+        is_copied = os.path.exists(twin) and os.path.realpath(twin) != os.path.realpath(path)
+        return twin if inside.split(os.sep)[0] != ".." and is_copied else path
 
     # A child process reads the .pth files again, so their folders must be named in PYTHONPATH.
     folders = [moved(entry) for entry in sys.path if entry and moved(entry) != entry]

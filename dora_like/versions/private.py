@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 
@@ -34,26 +34,16 @@ def is_private_file(path: str) -> bool:
     return False
 
 
-def beside(top: str, folders: Iterable[str]) -> list[str]:
-    """Return each `.env` or key that these folders hold, even if git ignores it."""
-    found = []
-    for folder in folders:
-        with suppress(OSError):
-            names = filter(is_private_name, os.listdir(f"{top}/{folder}"))
-            found += [os.path.normpath(f"{folder}/{name}") for name in names]
-    return [name for name in found if os.path.isfile(f"{top}/{name}")]
-
-
-def say_once(top: str, names: Sequence[str], consequence: str) -> None:
+def say_once(top: str, names: Sequence[str], remark: str) -> None:
     """The user's cache remembers each file, since a laptop may have no registry."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = f"{env.CACHE_DIR.get() or f'{home}/dora_like'}/said"
     marks = {
-        name: f"{folder}/{sha256(ascii([top, name, consequence]).encode()).hexdigest()[:20]}"
+        name: f"{folder}/{sha256(ascii([top, name, remark]).encode()).hexdigest()[:20]}"
         for name in names
     }
     if new := [name for name, mark in marks.items() if not os.path.exists(mark)]:
-        console.say(f"{some(new)} may hold secrets. {consequence}", "note: ")
+        console.say(f"{some(new)} {remark}", "note: ")
         with suppress(files.CannotWrite):
             for name in new:
                 files.write_whole(marks[name], b"")

@@ -1,107 +1,372 @@
-"""Which files of a checkout go into a snapshot. Git only lists them, and changes nothing."""
+"""Which files of a checkout are copied into a tree of code, and which are linked.
 
+Snapshots and the trees that are sent to a remote both go by this. The work is bounded: no folder of
+data is listed to its end.
+"""
+
+import errno
 import os
 import re
-import subprocess
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import translate
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.hooks import sent_code
-from dora_like.versions.git import paths_inside
+from dora_like.hooks import SENT_FOLDER, sent_code
+from dora_like.registry import files
+from dora_like.versions import git
 from dora_like.versions.private import is_private_file
 
+MOST_FILES = 5000  # In an untracked folder that is copied.
+_MOST_UNTRACKED_MB = 200  # In all. The smallest files are copied first.
+# Once so many entries have been listed, the project is known to hold data, and only small folders
+# are still counted through.
+_PATIENCE, _FEW_FILES = 30_000, 100
+_CODE = (".py", ".yaml", ".yml", ".sh")
+_NOT_PROJECT = (SENT_FOLDER, ".git", "__pycache__")
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_JOB_LOG = re.compile("|".join(map(translate, git.JOB_LOGS)))
 _IMPORT = re.compile(rb"^[^\n#]*import[^\n(]*(?:\([^)]*\))?", re.MULTILINE)
 _ENTRY_POINT = re.compile(rb"\b(?:argparse|hydra|typed)_main\b")
 
 
-def list_files(top: str, dora: DoraConfig, who: str = "git_save") -> tuple[list[str], list[str]]:
-    """Return the tracked files, and the untracked ones that git does not ignore, submodules
-    included. An untracked `.env` or private key is in a second list, and is never copied."""
-    if sent := sent_code(top):
-        return sent.names(), []
-    passed_over = paths_inside(top, dora.dir) | paths_inside(top, dora.shared)
-    if "." in passed_over:
-        raise XPError(f"{who} cannot tell code from results in {top}. Set `dir` to a subfolder.")
-    names, private, large = [], [], []
-    for name, is_tracked in _walk(top, "", passed_over):
-        if not is_tracked and is_private_file(f"{top}/{name}"):
-            private.append(name)
-            continue
-        names.append(name)
-        megabytes = 0 if is_tracked else os.lstat(f"{top}/{name}").st_size / 1e6
-        if megabytes > dora.max_untracked_mb:
-            large.append(f"{name} ({megabytes:,.1f} MB)")
-    if large:
-        some = ", ".join(large[:5]) + (f" and {len(large) - 5} more" if len(large) > 5 else "")
+@dataclass
+class Selection:
+    """Each name is relative to `top`. What is in none of these lists is ignored, and is linked."""
+
+    top: str
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    symlinks: list[str] = field(default_factory=list)
+    empty_folders: list[str] = field(default_factory=list)
+    large: dict[str, os.stat_result] = field(default_factory=dict)  # Only tracked files.
+    bulky: list[str] = field(default_factory=list)  # Untracked files, and folders, too big to copy.
+    environments: list[str] = field(default_factory=list)
+    private: list[str] = field(default_factory=list)
+
+    def folders(self) -> set[str]:
+        """Return the folders that are copied. The top is the empty name."""
+        copied = folders_of([*self.files, *self.symlinks, *self.empty_folders])
+        return copied.union(self.empty_folders)
+
+    def link_target(self, name: str, folders: set[str]) -> str | None:
+        """Return the relative target of a link to copied code, which follows it into the tree."""
+        target = os.path.relpath(os.path.realpath(f"{self.top}/{name}"), self.top)
+        if target in self.files or target in folders or target == ".":
+            return os.path.relpath(target, os.path.dirname(name) or ".")
+        return None
+
+
+def select(top: str, dora: DoraConfig, place: str = "", ask: git.Ask = git.run) -> Selection:
+    """Sort the files of a checkout, or of a folder outside git. `place` is the project's root."""
+    if sent := sent_code(top):  # The laptop has chosen.
+        return _sorted_out(Selection(top), dict.fromkeys(sent.names(), True), float("inf"))
+    skipped = git.paths_inside(top, dora.dir) | git.paths_inside(top, dora.shared)
+    if "." in skipped:
         raise XPError(
-            f"{who} copies untracked files of up to {dora.max_untracked_mb:g} MB, and {top} "
-            f"has {some}.\nAdd it to .gitignore, or raise the dora setting max_untracked_mb."
+            f"the code in {top} cannot be told from results, so it cannot be copied. "
+            "Set `dir` to a subfolder, or set `git_save` to false."
         )
-    return sorted(set(names)), sorted(private)
+    declared = {os.path.normpath(os.path.join(place, one)) for one in dora.outputs + dora.caches}
+    finder = _Finder(Selection(top), place, skipped | declared - {place, "."}, ask)
+    return _sorted_out(finder.found, finder.in_repository(""), dora.max_untracked_mb)
 
 
-def _walk(top: str, prefix: str, passed_over: set[str]) -> Iterator[tuple[str, bool]]:
-    # An ignore pattern spares git a walk through the whole registry.
-    ignored = [path.removeprefix(prefix) for path in passed_over if path.startswith(prefix)]
-    patterns = ["--exclude=/" + re.sub(r"([^\w/])", r"\\\1", path) for path in ignored]
-    flags = ["--cached", "--others", "--exclude-standard", "--exclude=__pycache__", *patterns]
-    below = tuple(f"{path}/" for path in passed_over)
-    for entry in ls_files(f"{top}/{prefix}", flags):
-        name = prefix + entry[2:].rstrip("/")
-        path = f"{top}/{name}"
-        if f"{name}/".startswith(below):
+def _sorted_out(found: Selection, is_tracked: dict[str, bool], largest_mb: float) -> Selection:
+    names, untracked = sorted(is_tracked), []
+    statuses = files.overlapped(lambda name: fresh_status(f"{found.top}/{name}"), names)
+    for name, status in zip(names, statuses, strict=True):
+        if status is None:
             continue
-        if os.path.isfile(path) or os.path.islink(path):
-            yield name, not entry.startswith("?")
-        elif os.path.exists(f"{path}/.git"):
-            yield from _walk(top, f"{name}/", passed_over)
+        if stat.S_ISLNK(status.st_mode):
+            found.symlinks.append(name)
+        elif not stat.S_ISREG(status.st_mode):
+            continue
+        elif not is_tracked[name] and is_private_file(f"{found.top}/{name}"):
+            found.private.append(name)
+        elif name.endswith(_CODE):
+            found.files[name] = status
+        elif is_tracked[name]:
+            (found.large if status.st_size > largest_mb * 1e6 else found.files)[name] = status
+        elif not (name.endswith(".log") or is_job_log(name)):  # A log may never stop growing.
+            untracked.append((name, status))
+    room = max(_MOST_UNTRACKED_MB, 4 * largest_mb) * 1e6
+    for name, status in sorted(untracked, key=lambda pair: pair[1].st_size):
+        room -= status.st_size
+        if room < 0 or status.st_size > largest_mb * 1e6:
+            found.bulky.append(name)
+        else:
+            found.files[name] = status
+    return found
 
 
-def ls_files(checkout: str, flags: list[str]) -> list[str]:
-    """Each entry is a status letter, a space and a path."""
-    command = ["git", "ls-files", "-z", "-t", *flags]
+def fresh_status(path: str) -> os.stat_result | None:
+    """Return `lstat`, or None for a file that is gone or closed to us.
+
+    The file is opened, because NFS may answer `stat` from before an edit on another host.
+    """
     try:
-        done = subprocess.run(command, cwd=checkout, stdin=subprocess.DEVNULL, capture_output=True)
-    except FileNotFoundError:
-        raise XPError("git_save and --on need the git command. Install it.") from None
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip()
-        raise XPError(f"git cannot list the files of {checkout}: {reason}")
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            return os.lstat(path)
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENXIO):
+            return None
+        raise
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def is_job_log(name: str) -> bool:
+    return bool(_JOB_LOG.match(os.path.basename(name)))
+
+
+def folders_of(names: Iterable[str]) -> set[str]:
+    """Return every folder above these names. The top is the empty name."""
+    found = {""}
+    for name in names:
+        while (name := name.rpartition("/")[0]) not in found:
+            found.add(name)
+    return found
+
+
+def names_to_link(
+    source: str, is_entered: Callable[[str], bool], is_left_out: Callable[[str], bool]
+) -> Iterator[str]:
+    """Yield what a tree links to, so that a relative path finds all that lies in `source`."""
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        for entry in _entries(f"{source}/{folder}"):
+            name = folder + entry.name
+            if entry.name in _NOT_PROJECT:
+                continue
+            if is_entered(name):
+                folders.append(f"{name}/")
+            elif not is_left_out(name):
+                yield name
+
+
+def _entries(folder: str, most: int | None = None) -> "list[os.DirEntry[str]]":
+    with (
+        suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+        os.scandir(folder) as entries,
+    ):
+        return list(islice(entries, most))
+    return []
+
+
+def is_crowded(folder: str, copied: int = 0) -> bool:
+    """Return True if the folder itself has too many entries to link each, apart from the copied."""
+    return len(_entries(folder, copied + MOST_FILES + 1)) > copied + MOST_FILES
+
+
+class _Finder:
+    """It lists the files that may be copied, and notes in `found` the folders that must not be."""
+
+    def __init__(self, found: Selection, place: str, skipped: set[str], ask: git.Ask) -> None:
+        self.found, self._top, self._place = found, found.top, place
+        self._skipped, self._listed, self._ask = skipped, 0, ask
+        self._to_the_root = folders_of([f"{place}/"])
+        self._is_home = git.holds_home(found.top)
+
+    def in_repository(self, prefix: str) -> dict[str, bool]:
+        """Return each name, and whether git tracks it. `prefix` is empty or ends in a slash."""
+        folder = f"{self._top}/{prefix}"
+        tracked = git.ls_files(folder, ask=self._ask) if os.path.exists(f"{folder}.git") else None
+        if tracked is None:
+            return self._without_git(prefix)
+        tracked = [prefix + name for name in tracked]
+        self._skip_tracked_data(tracked)
+        untracked = self._untracked(prefix, "--directory")
+        if self._is_home:  # Most of what it does not track is no part of the project.
+            inside = f"{self._place}/".lstrip("/")
+            foreign = (n for n in untracked if not n.startswith(inside) or n.startswith("."))
+            self._skipped.update(name.rstrip("/") for name in foreign)
+        if folders := [name[:-1] for name in untracked if name.endswith("/")]:
+            self._survey(folders)
+            untracked = self._untracked(prefix)
+        below = tuple(f"{name}/" for name in self._skipped)
+        names = {name.rstrip("/"): False for name in untracked} | dict.fromkeys(tracked, True)
+        names = {name: known for name, known in names.items() if not f"{name}/".startswith(below)}
+        for name in [name for name in names if not name.endswith(_CODE)]:
+            path = f"{self._top}/{name}"
+            if os.path.exists(f"{path}/.git") and not os.path.islink(path):
+                names |= self.in_repository(f"{name}/")
+        return names
+
+    def _untracked(self, prefix: str, *flags: str) -> list[str]:
+        own = [name.removeprefix(prefix) for name in self._skipped if name.startswith(prefix)]
+        patterns = ["--exclude=/" + re.sub(r"([^\w/])", r"\\\1", name) for name in own]
+        patterns += ["--exclude-standard", "--exclude=__pycache__"]
+        names = git.ls_files(f"{self._top}/{prefix}", "--others", *patterns, *flags, ask=self._ask)
+        if names is None:
+            raise XPError(f"git cannot list the files of {self._top}/{prefix}. See `git status`.")
+        return [prefix + name for name in names]
+
+    def _skip_tracked_data(self, tracked: list[str]) -> None:
+        """A folder of data often has one tracked file, such as a README."""
+        with_code = folders_of(name for name in tracked if name.endswith(".py"))
+        counts = dict.fromkeys(folders_of(tracked), 0)
+        for name in (*tracked, *counts):
+            counts[name.rpartition("/")[0]] += 1
+        for folder in sorted(counts.keys() - self._to_the_root - self._skipped):
+            if self._is_environment(folder):
+                self._skip(folder, self.found.environments)
+            elif folder not in with_code and is_crowded(f"{self._top}/{folder}", counts[folder]):
+                self._skip(folder, self.found.bulky)
+
+    def _skip(self, name: str, kind: list[str]) -> None:
+        if name not in self._skipped:
+            self._skipped.add(name)
+            kind.append(name)
+
+    def _is_environment(self, folder: str) -> bool:
+        parent, _, name = folder.rpartition("/")
+        if parent in self._to_the_root and name in ("bin", "lib", "lib64"):  # `python -m venv .`
+            folder = parent
+        return any(os.path.exists(f"{self._top}/{folder}/{mark}") for mark in _ENVIRONMENT_MARKS)
+
+    def _survey(self, folders: Iterable[str]) -> None:
+        """Skip each untracked folder that is too big. In one with code, judge each subfolder."""
+        for folder in sorted(set(folders) - self._skipped):
+            if folder in self._to_the_root:
+                self._survey(self._list(folder)[1])
+            elif self._is_environment(folder):
+                self._skip(folder, self.found.environments)
+            elif self._is_small(folder):
+                continue
+            elif self._holds_code(folder) and not is_crowded(f"{self._top}/{folder}"):
+                self._survey(self._list(folder)[1])
+            else:
+                self._skip(folder, self.found.bulky)
+
+    def _list(self, folder: str, most: int | None = None) -> tuple[list[str], list[str]]:
+        """Return the files and the subfolders, out of the first `most` entries."""
+        entries = _entries(f"{self._top}/{folder}", most)
+        self._listed += len(entries)
+        found: tuple[list[str], list[str]] = [], []
+        for entry in entries:
+            name = f"{folder}/{entry.name}".lstrip("/")
+            if entry.name not in _NOT_PROJECT and name not in self._skipped:
+                found[entry.is_dir(follow_symlinks=False)].append(name)
+        return found
+
+    def _is_small(self, top: str) -> bool:
+        room = MOST_FILES if self._listed < _PATIENCE else _FEW_FILES
+        folders, environments, subfolders = [top], [], room
+        while folders:
+            if self._is_environment(folder := folders.pop()):
+                environments.append(folder)
+                continue
+            names, inside = self._list(folder, room + subfolders + len(_NOT_PROJECT) + 1)
+            room, subfolders = room - len(names), subfolders - len(inside)
+            if room < 0 or subfolders < 0:
+                return False
+            folders += inside
+        for folder in environments:
+            self._skip(folder, self.found.environments)
+        if not _entries(f"{self._top}/{top}", 1):
+            self.found.empty_folders.append(top)
+        return True
+
+    def _holds_code(self, top: str) -> bool:
+        """Look at a sample of the upper levels, such as `src/package/`."""
+        folders, limit = [top], min(self._listed + 10 * _FEW_FILES, 5 * _PATIENCE)
+        while folders and self._listed < limit:
+            names, inside = self._list(folders.pop(0), _FEW_FILES)
+            if any(name.endswith(_CODE) for name in names):
+                return True
+            folders += [name for name in sorted(inside) if not self._is_environment(name)]
+        return False
+
+    def _without_git(self, prefix: str) -> dict[str, bool]:
+        """Hidden things are linked, since nobody has said which of them are caches or secrets."""
+        top = prefix.rstrip("/")
+        names, folders = self._list(top)
+        self._skipped.update(name for name in (*names, *folders) if name[len(prefix)] == ".")
+        self._survey(folders)
+        # A `.gitignore` that leaves nothing hides the project from a repository above it.
+        kept = list(self._walk(top, [])) or list(self._walk(top, None))
+        return dict.fromkeys(kept, False)
+
+    def _walk(self, folder: str, rules: list[tuple[str, Any]] | None) -> Iterator[str]:
+        """`rules` has the `.gitignore` of each folder above. With None, no such file is obeyed."""
+        path = Path(self._top, folder, ".gitignore")
+        if rules is not None and path.is_file():
+            rules = [(folder, _ignore_rules(path)), *rules]
+
+        def is_ignored(name: str) -> bool:
+            for above, spec in rules or ():
+                verdict = spec.check_file(name[len(above) :].lstrip("/")).include
+                if verdict is not None:
+                    return bool(verdict)
+            return False
+
+        names, folders = self._list(folder)
+        yield from (name for name in names if not is_ignored(name))
+        for name in folders:
+            if not is_ignored(f"{name}/"):
+                yield from self._walk(name, rules)
+            elif name in self.found.empty_folders:
+                self.found.empty_folders.remove(name)
+
+
+def _ignore_rules(path: Path) -> Any:
+    from pathspec import GitIgnoreSpec
+
+    valid = []
+    for line in os.fsdecode(path.read_bytes()).splitlines():
+        with suppress(ValueError, re.error):  # Git skips a line that makes no sense, too.
+            valid += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(valid)
 
 
 def grid_files(top: str, names: list[str], grid_dirs: list[Path]) -> set[str]:
     """The grid files, which no job runs. None, if other code imports one of them."""
-    given = {f"{path}/" for each in grid_dirs for path in paths_inside(top, each)}
+    given = {f"{path}/" for each in grid_dirs for path in git.paths_inside(top, each)}
     usual = {found[0] for name in names if (found := re.match(r"(.*/)?grids/", name))}
     folders = tuple(given | usual)
-    sources = [n for n in names if n.endswith((".py", ".yaml")) and os.path.isfile(f"{top}/{n}")]
+    sources = [name for name in names if name.endswith((".py", ".yaml"))]
+
+    def read(name: str) -> bytes:
+        with suppress(OSError), open(f"{top}/{name}", "rb", buffering=0) as file:
+            return file.read()
+        return b""
+
     grids = {
         name
         for name in sources
         if name.startswith(folders)
         and name.endswith(".py")
         and not os.path.basename(name).startswith("_")
-        and b"explorer" in (source := Path(top, name).read_bytes())
+        and b"explorer" in (source := read(name))
         and not _ENTRY_POINT.search(source)
     }
-    packages = {os.fsencode(Path(folder).name) for folder in folders}
+    packages = {os.fsencode(Path(name).name) for name in folders}
+    packages |= {os.fsencode(Path(name).parent.name) for name in grids}
     stems = {os.fsencode(Path(name).stem) for name in grids}
     dotted = [os.fsencode(".".join(Path(name).with_suffix("").parts[-2:])) for name in grids]
-    # As in `import_module("proj.grids.big")`, or Hydra's `_target_: proj.grids.big.Model`.
+    # As in `import_module("proj.grids.big")` or `f"grids.{name}"`, and Hydra's `_target_`.
     by_name = re.compile(
-        rb"""(?:["']|_target_: *)(?:\w*\.)*(?:%s)\b(?!\.py)""" % b"|".join(map(re.escape, dotted))
+        rb"""(?:["']|_target_: *)(?:\w*\.)*(?:(?:%s)\b(?!\.py)|(?:%s)\.["'{%%])"""
+        % (b"|".join(map(re.escape, dotted)), b"|".join(map(re.escape, packages)))
     )
-    for name in sources if grids else []:
-        source, is_beside = Path(top, name).read_bytes(), name.startswith(folders)
-        if name not in grids and by_name.search(source):
-            return set()
-        if name in grids or not (is_beside or any(package in source for package in packages)):
-            continue
-        for statement in _IMPORT.findall(source):
-            words = set(re.findall(rb"\w+", statement))
-            if words & stems and (is_beside or words & packages):
-                return set()
-    return grids
+
+    def uses_a_grid(name: str) -> bool:
+        source, is_beside = read(name), name.startswith(folders)
+        if not (is_beside or any(package in source for package in packages)):
+            return False
+        imports = (set(re.findall(rb"\w+", statement)) for statement in _IMPORT.findall(source))
+        is_imported = any(words & stems and (is_beside or words & packages) for words in imports)
+        return is_imported or bool(by_name.search(source))
+
+    others = [name for name in sources if name not in grids] if grids else []
+    return set() if any(files.overlapped(uses_a_grid, others)) else grids
