@@ -29,7 +29,7 @@ def run(folder: str | os.PathLike[str], *arguments: str) -> bytes | None:
     except ImportError:  # It raises this if git does not start.
         return None
     with suppress(GitError, OSError):
-        return Git(folder).execute(  # type: ignore[call-overload, no-any-return]
+        return Git(folder).execute(
             [*_GIT, *arguments], stdout_as_string=False, strip_newline_in_stdout=False
         )
     return None

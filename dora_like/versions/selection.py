@@ -322,7 +322,7 @@ class _Finder:
 def _ignore_rules(path: Path) -> Any:
     from pathspec import GitIgnoreSpec
 
-    valid = []
+    valid: list[Any] = []
     for line in os.fsdecode(path.read_bytes()).splitlines():
         with suppress(ValueError, re.error):  # Git skips a line that makes no sense, too.
             valid += GitIgnoreSpec.from_lines([line]).patterns
