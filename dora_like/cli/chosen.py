@@ -17,7 +17,14 @@ from dora_like.runtime.xp import COMMAND
 
 
 def program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, list[str]]:
-    """And its arguments."""
+    """Return the program and its arguments."""
+    main, argv = _program(args, project)
+    if project.variant:
+        main.name_xps_by(project.variant)
+    return main, argv
+
+
+def _program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, list[str]]:
     if args.from_sig and COMMAND in dict((earlier := project.xp(args.from_sig)).delta):
         # Its options may have changed since it was registered.
         starts = [one.start for one in read_attempts(project.registry, earlier.sig)]
@@ -26,7 +33,10 @@ def program(args: argparse.Namespace, project: Project) -> tuple[DecoratedMain, 
         return main_for(project.host.dora, project.root, line), line.argv()
     if args.from_sig:
         main = project.main
-        return main, main.schema.merge(main.get_argv_from_sig(args.from_sig), args.argv)
+        # A new variant gets the defaults of its own code, and not those that SIG has recorded.
+        is_new_variant = getattr(args, "variant", False)
+        argv = earlier.argv if is_new_variant else main.get_argv_from_sig(args.from_sig)
+        return main, main.schema.merge(argv, args.argv)
     if not _is_command(args.argv, project):
         return project.main, args.argv
     project.start_here_if_none()

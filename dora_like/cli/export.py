@@ -9,6 +9,7 @@ import zlib
 from dora_like.errors import XPError
 from dora_like.identity.secrets import Secrets
 from dora_like.identity.sharing import public_argv
+from dora_like.identity.variants import code_of
 from dora_like.programs.project import Project
 
 
@@ -20,6 +21,8 @@ def run(args: argparse.Namespace, project: Project) -> None:
     for sig in args.sigs:
         if parent := project.main.extended_by(sig):
             raise XPError(f"XP {sig} extends {parent}, so its arguments alone do not describe it.")
+        if code_of(project.xp(sig).delta):
+            raise XPError(f"XP {sig} is a variant, so its arguments alone do not describe it.")
     secrets = Secrets.of_the_environment()
     print(encode([_public(project, sig, secrets) for sig in args.sigs]))
 

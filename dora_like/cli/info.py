@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from dora_like import console
-from dora_like.cli import options
+from dora_like.cli import options, variants
 from dora_like.errors import UsageError
 from dora_like.history.reader import History
 from dora_like.programs.project import Project
@@ -88,6 +88,8 @@ def _find(args: argparse.Namespace, project: Project) -> XP:
         return read_any_xp(project.registry, EarlierRuns(project.registry).find(sig))[0]
     if sig is not None and not args.argv:
         return project.xp(sig)
+    if sig is not None:
+        variants.enter_code_of(sig, project)
     main = project.main
     argv = main.schema.merge(main.get_argv_from_sig(sig) if sig else [], args.argv)
     return main.find(argv, main.extended_by(sig))[1]

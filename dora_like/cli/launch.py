@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dora_like import console
-from dora_like.cli import chosen, options
+from dora_like.cli import chosen, options, variants
 from dora_like.conf import SlurmConfig
-from dora_like.errors import XPError
+from dora_like.errors import UsageError, XPError
 from dora_like.grid.monitor import Monitor
 from dora_like.programs.main import DecoratedMain
 from dora_like.programs.project import Project
@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="Hydra overrides; or after `--`, flags or a command",
     )
     add("-f", "--from_sig", "--sig", metavar="SIG", help="start from this XP's arguments")
+    add("--variant", action="store_true", help="make the present code part of the XP's name")
     add("-a", "--attach", action="store_true", help="cancel the job when you press Ctrl-C")
     add("--no_tail", action="store_true", help="do not follow the log")
     add("-C", "--cancel", action="store_true", help="cancel the XP's job")
@@ -51,6 +52,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, project: Project) -> int:
+    if args.variant:
+        variants.enter_present_code(args, project)
+    elif args.from_sig:
+        variants.enter_code_of(args.from_sig, project)
+    if project.variant and args.no_git_save:
+        raise UsageError("a variant always runs from its snapshot. Leave out --no_git_save.")
     main, argv = chosen.program(args, project)
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv, extends := main.extended_by(args.from_sig))
@@ -59,10 +66,10 @@ def run(args: argparse.Namespace, project: Project) -> int:
     slurm, rules = _slurm(args, main, argv, xp.sig), options.rules(args)
     parents = tuple(sorted({*_parents(main.registry, xp.sig), extends} - {""}))
     roster = Roster(lookup, [Wanted(xp, slurm, parents, from_a_grid=False)])
-    code = ProjectCode(main, project.root, may_save=not args.no_git_save)
+    code = ProjectCode(main, project.root, may_save=not args.no_git_save, variant=project.variant)
     shepherd = Shepherd(main.registry, args.backend or "", lookup.damaged, code)
     goal = goal_of(args, rules, main, roster)
-    if goal.only_submits:
+    if goal.only_submits and not project.variant:
         warn_of_changed_scripts(main.registry, roster, project.root)
     if args.dry_run:
         return _preview(args, shepherd, roster, goal)

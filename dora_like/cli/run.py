@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from dora_like import console
 from dora_like.attempt import claim, foreground, purpose
 from dora_like.attempt.run_supervisor import RunSupervisor
-from dora_like.cli import chosen, options, run_flags
+from dora_like.cli import chosen, options, run_flags, variants
 from dora_like.conf import DoraConfig
 from dora_like.errors import UsageError, XPError
 from dora_like.process.import_path import pose_as_program
@@ -53,6 +53,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, project: Project) -> int:
     supervisor = RunSupervisor()  # From here on, we are its child.
+    if args.from_sig:
+        variants.enter_code_of(args.from_sig, project)
+    args.saved, args.git_save = project.variant, args.git_save or bool(project.variant)
     main, root, argv = _program(args, project)
     if main.schema.bypasses(argv):
         main.schema.bypass(main.main, argv)
@@ -168,7 +171,10 @@ def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path)
     from dora_like.elastic.run_spec import RunSpec
 
     dora, code = replace(main.dora, git_save=args.git_save), ""
-    if args.git_save and not args.dry_run:
+    version = args.saved.git if args.saved else git.describe(root, dora.dir)
+    if args.saved:
+        code = args.saved.snapshot
+    elif args.git_save and not args.dry_run:
         from dora_like.versions.create import snapshot
 
         code = snapshot(dora, root, [])
@@ -176,7 +182,7 @@ def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path)
     settings = {key: value for key, value in dora.to_json().items() if value != usual[key]}
     return RunSpec(
         main.target, xp.sig, xp.argv, xp.excluded, settings, str(root), os.getcwd(),
-        {**git.describe(root, dora.dir), "code": code}, code, args.force, console.verbose,
+        {**version, "code": code}, code, args.force, console.verbose,
         master_addr=args.master_addr, master_port=args.master_port, evaluates=args.evaluates,
         is_training=args.replace_done,
     )  # fmt: skip

@@ -14,7 +14,7 @@ from dora_like.identity.secrets import HIDDEN, Secrets, holds_hidden, names_a_se
 from dora_like.identity.signature import delta_text, digest
 from dora_like.identity.sources import same_code
 from dora_like.registry.records import Config, Declarations, Record
-from dora_like.runtime.xp import EXTENDS
+from dora_like.runtime.xp import CODE, EXTENDS
 
 Changes = dict[str, tuple[Any, Any]]  # Old value, new value.
 _NO_KNOWN_SECRETS = Secrets()
@@ -31,6 +31,7 @@ class Setting:
     helper_of: Callable[[str], str] = lambda _: ""
     program: str = ""
     program_file: str = ""
+    snapshot: str = ""  # Its name, if the requests are for variants.
 
     def __post_init__(self) -> None:
         # A change to `exclude` shows in the config's own digest.
@@ -51,7 +52,8 @@ class Request:
 
     def excludes(self, key: str) -> bool:
         """A command's own patterns are in its arguments, so they show in what it has left out."""
-        return key in self.description.excluded or self.setting.is_excluded(key)
+        is_ours = key in (CODE, EXTENDS)
+        return not is_ours and (key in self.description.excluded or self.setting.is_excluded(key))
 
     def resolved(self) -> str:
         if self.description.resolved is self.description.config:
@@ -77,6 +79,7 @@ class Request:
             argv, delta, today.excluded, self.config, resolved, {self.arguments: self.stamp},
             self.code, self.hidden_defaults(), exact=self.exact, basis=basis_of(config),
             program=program[0], program_file=program[1], extends=today.config.get(EXTENDS, ""),
+            snapshot=self.setting.snapshot,
         )  # fmt: skip
         return record, config
 

@@ -19,13 +19,14 @@ from dora_like.identity.signature import jsonable, signature
 from dora_like.identity.sources import Program, Sources, same_code
 from dora_like.identity.staged_records import StagedRecords
 from dora_like.identity.unrecorded import read_group_choices, read_hydra_config
+from dora_like.identity.variants import Variant, code_of
 from dora_like.process.ranks import rank
 from dora_like.registry import files, records
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.records import Declarations, flatten
 from dora_like.registry.store import Registry
 from dora_like.registry.work import has_work
-from dora_like.runtime.xp import COMMAND, EXTENDS, XP, Origin, read_xp
+from dora_like.runtime.xp import CODE, COMMAND, EXTENDS, XP, Origin, read_xp
 
 
 class Recorded:
@@ -36,6 +37,7 @@ class Recorded:
         self._schema, self._function, self._sources = schema, function, sources
         # The arguments that `from_sig` handed out. They lead back to their XP, whatever their hash.
         self.reproduced: dict[str, str] = {}
+        self.variant: Variant | None = None  # If set, the program was imported from its snapshot.
 
     @cached_property
     def _defaults(self) -> SecretDefaults:
@@ -55,9 +57,11 @@ class Recorded:
         dora, program = self._schema.dora, self.program
         declared = _declarations_of(dora)
         declared.added = jsonable(declared.added)
-        return Setting(
-            declared, dora.is_excluded, self._sources.helper_of, program.name, program.file
-        )
+        file, snapshot = program.file, ""
+        if self.variant:
+            file, snapshot = self.variant.file_in_checkout(dora, file), self.variant.snapshot_name
+        helper_of = self._sources.helper_of
+        return Setting(declared, dora.is_excluded, helper_of, program.name, file, snapshot)
 
     def refresh(self) -> None:
         """The files and the settings may have changed."""
@@ -74,17 +78,26 @@ class Recorded:
         return replace(self.setting.declared, excluded=list(self._schema.dora.exclude))
 
     def store_declarations(self) -> None:
-        if not self._schema.dora.share_xps_with:
+        if not (self._schema.dora.share_xps_with or self.variant):
             records.store_declarations(self.registry(), self.setting.program, self.for_queries)
 
     def request(self, argv: Sequence[str], extends: str = "") -> Request:
+        return self._request(argv, extends, self.variant.code if self.variant else "")
+
+    def _request_as(self, record: records.Record, argv: Sequence[str]) -> Request:
+        """Make a request with the parts of this XP's name that no argument gives."""
+        return self._request(argv, record.extends, code_of(record.delta))
+
+    def _request(self, argv: Sequence[str], extends: str, code: str) -> Request:
         if self._was_sent:
             description = hooks.load("remote", "arguments").describe_without_tree(
                 self._schema, argv
             )
         else:
             description = self._schema.describe(argv)
-        description = _extending(description, extends) if extends else description
+        description = self.variant.as_in_checkout(description) if self.variant else description
+        description = _named_by(description, EXTENDS, extends) if extends else description
+        description = _named_by(description, CODE, code) if code else description
         description = self._defaults.without(description)
         return Request(
             description, self._sources.digest() if description.computed else "", self.setting
@@ -93,10 +106,10 @@ class Recorded:
     def _request_for(self, record: records.Record, argv: Sequence[str]) -> Request:
         """A recorded XP's arguments may name a key or an option that is gone."""
         with suppress(XPError):
-            return self.request(argv, record.extends)
+            return self._request_as(record, argv)
         declared = self.setting.declared
         argv = self._schema.renamed(argv, {old: declared.new_name(old) for old in declared.renamed})
-        return self.request(self._schema.still_accepted(argv), record.extends)
+        return self._request_as(record, self._schema.still_accepted(argv))
 
     def xp(
         self,
@@ -173,7 +186,7 @@ class Recorded:
             argv = self._schema.reproduce(
                 request.description.argv, kept if found.exchanged else values
             )
-            request = self.request(argv, record.extends)
+            request = self._request_as(record, argv)
             left = self.compare(staged, sig, request)
             values = {} if left.agrees else values
         return self.xp(sig, request.description, record, values), request
@@ -268,7 +281,7 @@ class Recorded:
         kept = _kept(sig, request, config, found)
         if kept and found.exchanged:  # The recorded values may select another variant.
             argv = self._schema.reproduce(request.description.argv, kept)
-            left = self.compare(staged, sig, self.request(argv, record.extends))
+            left = self.compare(staged, sig, self._request_as(record, argv))
         else:
             left = found
         if left.exchanged and left.exchange not in record.declined:
@@ -307,7 +320,7 @@ class Recorded:
         staged, hooks = StagedRecords(self.registry()), []
         record = staged.record(xp.sig) if rank() == 0 else None
         argv = self._schema.reproduce(xp.argv, xp.values) if record else []
-        if record and (request := self.request(argv, record.extends)).exact != record.exact:
+        if record and (request := self._request_as(record, argv)).exact != record.exact:
             own = own_attempt(staged.registry, xp.sig)
             earlier = [one for one in read_attempts(staged.registry, xp.sig) if one.folder != own]
             is_first = not earlier and not has_work(staged.registry, xp.sig)
@@ -386,17 +399,16 @@ def _lost(found: Difference) -> dict[str, Any]:
     return {key: value for key, value in found.lost.items() if not holds_hidden(value)}
 
 
-def _extending(description: Description, parent: str) -> Description:
-    """The same arguments, on top of another XP's work, are another XP."""
-    config = {**description.config, EXTENDS: parent}
+def _named_by(description: Description, key: str, value: str) -> Description:
+    """The same arguments are another XP on top of another's work, or as a variant."""
     return replace(
         description,
-        delta=[*description.delta, (EXTENDS, parent)],
-        config=config,
-        resolved={**description.resolved, EXTENDS: parent},
-        named=description.named | {EXTENDS},
-        arguments=[*description.arguments, [EXTENDS, parent]],
-        sig=description.sig and signature([(EXTENDS, [parent, description.sig])]),
+        delta=[*description.delta, (key, value)],
+        config={**description.config, key: value},
+        resolved={**description.resolved, key: value},
+        named=description.named | {key},
+        arguments=[*description.arguments, [key, value]],
+        sig=description.sig and signature([(key, [value, description.sig])]),
     )
 
 

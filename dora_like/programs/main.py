@@ -20,6 +20,7 @@ from dora_like.identity.recorded_values import Recorded
 from dora_like.identity.schema import Schema
 from dora_like.identity.signature import module_name
 from dora_like.identity.sources import Sources
+from dora_like.identity.variants import Variant
 from dora_like.process.ranks import rank
 from dora_like.programs import wandb_run
 from dora_like.programs.location import configured_dir
@@ -62,6 +63,12 @@ class DecoratedMain:
         self._is_placed = True
         if folder:
             self.schema.dora.dir = folder
+
+    def name_xps_by(self, variant: Variant) -> None:
+        """Make each XP that is found from now on a variant. Its arguments alone do not give it, so
+        it is never published."""
+        self._recorded.variant, self.schema.dora.shared = variant, None
+        self._recorded.refresh()
 
     def _place_by_default(self) -> None:
         """Outside `xp`, use the registry that it would, or that of the program that started us."""

@@ -25,6 +25,7 @@ from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.runtime.xp import read_xp
 
 if TYPE_CHECKING:
+    from dora_like.identity.variants import Variant
     from dora_like.programs.main import DecoratedMain
     from dora_like.runtime.xp import XP
 
@@ -103,6 +104,7 @@ class Project:
 
     def __init__(self, package: str = "", main_module: str = "") -> None:
         self._asked = (package or "", main_module or "")
+        self.variant: Variant | None = None
 
     def flags(self) -> list[str]:
         """Those that name this project to another `xp`."""
@@ -145,6 +147,8 @@ class Project:
         if not self._location.module:
             locate(*self._asked, self.typed_in)  # Raises NoProject.
         memory = self._memory
+        if self.variant:
+            return self._main_in_snapshot(self.variant)
         # From the root, so that a relative `dir` is the same registry in every subfolder.
         os.chdir(self.root)
         try:
@@ -160,6 +164,29 @@ class Project:
         main.store_declarations()
         if sent := sent_code(self.root):
             sent.keep_for(dora.dir)
+        return main
+
+    def enter_variant(self, variant: "Variant", dora: DoraConfig) -> None:
+        """Take `main` from the variant's snapshot, for the registry of `dora`. Call it before
+        anything has imported the checkout."""
+        self.start_here_if_none()
+        self.variant, self._dora_for_reading = variant, dora
+
+    def _main_in_snapshot(self, variant: "Variant") -> "DecoratedMain":
+        from dora_like.versions.enter import enter_snapshot
+
+        inherited = os.environ["PYTHONPATH"]
+        os.chdir(enter_snapshot(str(self.root), variant.snapshot))
+        os.environ["PYTHONPATH"] = inherited  # A job enters its snapshot by itself.
+        try:
+            with console.Progress(f"Importing {self._location.module}"):
+                main = self._import()
+        finally:
+            os.chdir(self.typed_in)
+        todays = self._dora_for_reading
+        main.place(todays.dir)
+        main.dora.xps, main.dora.history = todays.xps, todays.history
+        main.name_xps_by(variant)
         return main
 
     @property

@@ -35,6 +35,15 @@ def snapshot_of(registry: Registry, sig: str) -> str | None:
     return None
 
 
+def first_snapshot_of(registry: Registry, sig: str) -> str | None:
+    """Return the snapshot that a variant was registered from, if it is still there."""
+    with suppress(files.DamagedFile):
+        if (record := records.read_record(registry, sig)) and record.snapshot:
+            folder = f"{codes.codes_folder(registry.dora)}/{os.path.basename(record.snapshot)}"
+            return folder if disk.refresh(folder) else None
+    return None
+
+
 def snapshots(registry: Registry) -> list[str]:
     top = codes.codes_folder(registry.dora)
     folders = (f"{top}/{name}" for name in sorted(files.list_folder(top)))

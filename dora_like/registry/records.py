@@ -124,6 +124,7 @@ class Record:
     program_file: str = ""  # Relative to the registry.
     helpers: dict[str, str] = field(default_factory=dict)  # Of each machine-dependent key.
     extends: str = ""  # The XP whose work it starts from.
+    snapshot: str = ""  # For a variant: the name of the snapshot that it was registered from.
 
 
 @dataclass

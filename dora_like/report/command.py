@@ -23,7 +23,7 @@ from dora_like.registry.records import Record
 from dora_like.registry.runs import number_of, sig_of
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
-from dora_like.runtime.xp import COMMAND
+from dora_like.runtime.xp import CODE, COMMAND
 
 _MAY_HOLD_DEFAULTS = (".py", ".yaml", ".yml", ".toml", ".json")
 _NOT_SOURCES = ("__pycache__", "grids", "node_modules", "site-packages", "wandb", "lightning_logs")
@@ -73,7 +73,9 @@ def reproducing_line(registry: Registry, sig: str, for_others: bool = False) -> 
         words = None
         if root and _last_edit(root, str(registry.dir), now) < record.created:
             words = ["--"] * any(word.startswith("-") for word in record.argv) + record.argv
-    is_plain = sig == signature(record.delta) and not (record.extends or record.choices)
+    is_plain = sig == signature(record.delta) and not (
+        record.extends or record.choices or CODE in delta
+    )
     if for_others and words is not None and not _is_public(record, config):
         words = None
     if words is None or not is_plain or not all(map(str.isprintable, words)):

@@ -25,6 +25,7 @@ _is_joining = False
 
 
 EXTENDS = "xp.extends"  # In the delta and the config of an XP that starts from another's work.
+CODE = "xp.code"  # In those of a variant, whose code is part of its name.
 COMMAND = "xp.command"  # In those of an XP whose program is a command line.
 
 

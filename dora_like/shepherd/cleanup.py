@@ -195,6 +195,7 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     starts = [start for starts in _each(starts_in, kept_runs) for start in starts]
     tokens = set().union(*referred.values(), (start.token for start in starts))
     used = _each(lambda sig: garbage.snapshot_of(registry, sig), staying)
+    used += _each(lambda sig: garbage.first_snapshot_of(registry, sig), staying)
     used += [start.git.get("code") for start in starts]
     used += [code for codes in _each(survey.codes, staying) for code in codes]
     used += [job.code for sig in staying if (job := survey.flock[sig].job)]

@@ -21,12 +21,14 @@ from dora_like.errors import XPError
 from dora_like.graphs import all_parents
 from dora_like.identity import messages
 from dora_like.identity.lookup import Lookup
+from dora_like.identity.variants import Variant
 from dora_like.programs.command.files import check_exists, warn_of_changes
 from dora_like.programs.command.line import CommandLine
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, files, grids, packages
 from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.causes import Cause
+from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Hold
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -173,6 +175,13 @@ class ProjectCode:
     root: Path
     may_save: bool = True  # Otherwise there is no snapshot, whatever the settings say.
     grid_folders: Sequence[Path] = ()
+    variant: Variant | None = None  # Then they get its snapshot, whatever the checkout holds.
+
+    @property
+    def folder(self) -> Path:
+        """Return where the files that the jobs will run can be found now."""
+        saved = self.variant and self.variant.snapshot
+        return Path(saved, read_place(saved)) if saved else self.root
 
 
 class Shepherd:
@@ -273,7 +282,7 @@ class Shepherd:
         """Raise if the programs, the backend or the guard on cost refuse. Write nothing."""
         _check_owners(actions)
         sent = list(map(wanted_of, coming(actions)))
-        check_commands(sent, self.code.root)
+        check_commands(sent, self.code.folder)
         self.sender.check(actions, seen.observed)
         if goal.max_gpu_hours is not None:
             shares = [*cost.shares_of(sent), *roster.later_shares(sent)]
@@ -286,7 +295,7 @@ class Shepherd:
         root, defaults = str(self.code.root), main.defaults_digest()
         if main.target.startswith("__main__:"):
             raise XPError("a job imports `main` by name. Define it in a module of your project.")
-        saves = self.code.may_save and main.dora.git_save
+        saves = bool(self.code.variant) or (self.code.may_save and main.dora.git_save)
         self.registry.dora = replace(self.registry.dora, git_save=saves)
         codebase = Codebase(main.target, main.package, root, typed_in, defaults)
         return Sender(self.registry, self.backend, codebase)
@@ -298,7 +307,11 @@ class Shepherd:
         sender, registry, root = self.sender, self.registry, self.code.root
         # Until a ticket names it, `xp gc` takes a snapshot for unused.
         is_gone = sender.codebase.code and not disk.exists(sender.codebase.code)
-        if is_gone or not sender.codebase.git:
+        if variant := self.code.variant:
+            read_place(variant.snapshot)  # It raises if the snapshot has gone meanwhile.
+            version = {**variant.git, "packages": packages.record(registry.dir)}
+            sender.codebase = replace(sender.codebase, git=version, code=variant.snapshot)
+        elif is_gone or not sender.codebase.git:
             version = git.describe(root, registry.dir, git.run)
             version["packages"], saved = packages.record(registry.dir), ""
             if registry.dora.git_save:

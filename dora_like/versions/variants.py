@@ -1,0 +1,157 @@
+"""The code of a variant: which files of a snapshot name it, and which snapshot it runs from.
+
+A missed edit would show old numbers for new code, and a needless one only costs a run. So every
+source and config file counts, unless it is plainly something else.
+"""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from hashlib import sha256
+from pathlib import Path
+
+from dora_like.conf import DoraConfig
+from dora_like.errors import XPError
+from dora_like.hooks import lasting_path
+from dora_like.identity.variants import Variant, code_of
+from dora_like.registry import codes, disk, files, garbage
+from dora_like.registry.attempts import read_attempts
+from dora_like.registry.by_tickets import read_or_recover_job
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
+from dora_like.versions import git, syntax
+from dora_like.versions.create import snapshot
+from dora_like.versions.selection import grid_files
+
+_SOURCE = re.compile(
+    r"(?i).*\.(?:py|pyx|pxd|(?:ba|z|k|c)?sh|fish|sbatch|slurm|[ch](?:c|h|pp|xx)?|cuh?|hip|cl|metal"
+    r"|f(?:9[05])?|rs|go|jl|r|m|lua|pl|rb|java|scala|m?js|ts|stan|sql|jinja2?|j2|mk|smk|so)"
+    r"|(?:.*/)?(?:Makefile|Snakefile|CMakeLists\.txt)"
+)
+_CONFIG = re.compile(r"(?i).*\.(?:ya?ml|toml|json[5c]?|(?:jso|libso)nnet|ini|cfg|conf|gin|xml)")
+_OF_CONFIGS = re.compile(r"(?i)conf(?:ig\w*)?|cfgs?|settings")
+# Other tools keep their own records in these folders, with copies of the code among them.
+_OF_OTHER_TOOLS = re.compile(r"\.(?!config$).*|wandb|mlruns|lightning_logs|multirun")
+_RESULTS = r"results?|outputs?|out|logs?|runs|checkpoints|ckpts?|reports?|figures|plots"
+_RESULTS_FOLDER = re.compile(rf"(?i){_RESULTS}")
+_RESULTS_FILE = re.compile(
+    rf"(?i)(?:.*[._-])?(?:results?(?:[._\d-].*)?\.\w+"
+    rf"|(?:{_RESULTS}|metrics?|scores?|stats|summary|history|preds|predictions)(?:[._\d-].*)?\.json)"
+)
+_LARGEST_CONFIG = 1 << 20  # Bytes. A larger file is data.
+_DIGITS = 10
+
+
+def save(
+    dora: DoraConfig, root: Path, grid_folders: list[Path], scripts: Sequence[Path] = ()
+) -> Variant:
+    """Save the checkout. `scripts` are files that a command may run, whatever their names."""
+    version = git.describe(root, dora.dir)
+    folder, top = os.path.realpath(snapshot(dora, root, grid_folders)), git.top_of(root)
+
+    def inside(paths: Sequence[Path]) -> list[str]:
+        return [name for path in paths for name in git.paths_inside(top, path)]
+
+    code = _digest(folder, dora, inside(grid_folders), inside(scripts))
+    return Variant(code, folder, lasting_path(top), version)
+
+
+def _digest(folder: str, dora: DoraConfig, grids: list[str], scripts: list[str]) -> str:
+    saved = codes.read_snapshot(folder)
+    of_grids = _of_grids(folder, sorted(saved.files), grids)
+    patterns = [
+        os.path.normpath(os.path.join(saved.place, pattern))
+        for pattern in (*dora.outputs, *dora.caches, *dora.harmless)
+    ]
+    described = {}
+    for name in sorted(saved.files):
+        is_declared = any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}/*") for p in patterns)
+        if name in scripts or not (name in of_grids or is_declared):
+            path = f"{folder}/{name}"
+            if name in scripts or is_code(name, path):
+                described[name] = syntax.normal_digest(name, Path(path).read_bytes())
+    # A file with nothing but comments or our own settings is as good as none.
+    described = {name: d for name, d in described.items() if d != syntax.normal_digest(name, b"")}
+    # A link to a saved file may choose between two models.
+    described |= {
+        name: target
+        for name, target in saved.links.items()
+        if any(one == os.path.normpath(f"{name}/../{target}") for one in described)
+        or any(one.startswith(os.path.normpath(f"{name}/../{target}") + "/") for one in described)
+    }
+    digits = sha256(json.dumps(sorted(described.items())).encode()).hexdigest()
+    # With a letter first, no filter or spreadsheet takes it for a number.
+    return "abcdef"[int(digits[-8:], 16) % 6] + digits[: _DIGITS - 1]
+
+
+def is_code(name: str, path: str) -> bool:
+    """Return True for a source or config file. `name` is its place in the checkout."""
+    *folders, leaf = name.split("/")
+    if any(map(_OF_OTHER_TOOLS.fullmatch, folders)):
+        return False
+    if _SOURCE.fullmatch(name):
+        return True
+    if not _CONFIG.fullmatch(name):
+        with open(path, "rb") as file:
+            return "." not in leaf and file.read(2) == b"#!"
+    if leaf.startswith(".") or os.path.getsize(path) > _LARGEST_CONFIG:
+        return False
+    for folder in folders:
+        if _OF_CONFIGS.fullmatch(folder) or _RESULTS_FOLDER.fullmatch(folder):
+            return bool(_OF_CONFIGS.fullmatch(folder))
+    if _RESULTS_FILE.fullmatch(leaf):
+        return False
+    return not leaf.endswith(".json") or _may_be_a_config(Path(path).read_bytes())
+
+
+def _may_be_a_config(text: bytes) -> bool:
+    """A list of rows is none, and neither is what `xp info --json` prints."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        return bool(text.strip())
+    return isinstance(found, dict) and not {"sig", "state"} <= found.keys()
+
+
+def _of_grids(folder: str, names: list[str], given: list[str]) -> Collection[str]:
+    """Return the grid files, and their helpers too if no other code mentions their folder."""
+    grids = grid_files(folder, names, [Path(folder, name) for name in given])
+    usual = {found[0] for name in names if (found := re.match(r"(.*/)?grids/", name))}
+    homes = tuple({f"{name}/" for name in given} | usual)
+    helpers = {n for n in names if n.startswith(homes) and re.fullmatch(r".*/_[^/]*\.py", n)}
+    if helpers:
+        words = b"|".join(re.escape(os.fsencode(Path(home).name)) for home in homes)
+        mention = re.compile(rb"(?m)^[^#\n]*(?:import\b.*\b(?:%b)\b|\b(?:%b)\.\w)" % (words, words))
+        others = (n for n in names if n.endswith((".py", ".yaml")) and n not in {*grids, *helpers})
+        if not any(n.startswith(homes) or mention.search(Path(folder, n).read_bytes()) for n in others):
+            return grids | helpers
+    return grids
+
+
+def of_xp(registry: Registry, xp: XP, root: Path) -> Variant:
+    """Return the code that a variant was last sent with."""
+    for name, version in _snapshots_of(registry, xp.sig):
+        folder = os.path.realpath(f"{codes.codes_folder(registry.dora)}/{os.path.basename(name)}")
+        if name and disk.refresh(f"{folder}/{codes.RECORD}"):
+            place = codes.read_place(folder)
+            top = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
+            kept = {key: version[key] for key in ("commit", "dirty") if key in version}
+            return Variant(code_of(xp.delta), folder, lasting_path(top), kept)
+    raise XPError(
+        f"XP {xp.sig} is a variant, and its snapshot is gone from {codes.codes_folder(registry.dora)}. "
+        "It cannot run other code.\nRestore its code in the checkout, and use `xp launch --variant`."
+    )
+
+
+def _snapshots_of(registry: Registry, sig: str) -> Iterator[tuple[str, dict[str, object]]]:
+    """Yield the newest first, each with its commit. They all have the same `xp.code`."""
+    with suppress(files.DamagedFile):
+        if job := read_or_recover_job(registry, sig):
+            yield job.code, job.git
+    with suppress(files.DamagedFile):
+        for attempt in reversed(read_attempts(registry, sig)):
+            yield str(attempt.start.git.get("code") or ""), attempt.start.git
+    yield garbage.first_snapshot_of(registry, sig) or "", {}
