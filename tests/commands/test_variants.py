@@ -1,0 +1,206 @@
+"""`xp launch --variant`: the code is part of the XP's name."""
+
+import re
+import shutil
+
+import pytest
+from harness import in_full, wait_until
+from trouble import preempt
+
+from dora_like.conf import DoraConfig
+from dora_like.shepherd import retry
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import read_xp
+from dora_like.versions import variants
+
+BODY = """
+def work(cfg):
+    if os.path.exists(os.environ["SCRATCH"] + "/fail"):
+        raise ValueError("asked to")
+    get_xp().link.push_metrics({"score": SCALE * cfg.width + cfg.seed})
+"""
+HEAD = "import os\nfrom dora_like import *\nfrom .model import SCALE\n" + BODY
+MAINS = {
+    "argparse": """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--width", type=int, default=WIDTH)
+parser.add_argument("--home", default=os.path.dirname(__file__))
+@argparse_main(parser)
+def main():
+    work(get_xp().cfg)
+""",
+    "typed": """
+from dataclasses import dataclass
+@dataclass
+class Config:
+    seed: int = 0
+    width: int = WIDTH
+@typed_main(Config)
+def main(cfg):
+    work(cfg)
+""",
+    "hydra": """
+@hydra_main(config_name="config", config_path="conf")
+def main(cfg):
+    work(cfg)
+""",
+}
+
+
+def write(project, kind="argparse", scale=1, width=10):
+    project.train(HEAD + MAINS[kind].replace("WIDTH", str(width)))
+    project.write("proj/model.py", f"SCALE = {scale}\n")
+    if kind == "hydra":
+        project.write("proj/conf/config.yaml", f"seed: 0\nwidth: {width}\n")
+
+
+def launch(project, *args, **options):
+    return project.json("launch", "-g", "0", *args, **options)
+
+
+def finish(project, *args, **options):
+    return launch(project, "--attach", "--no_tail", *args, **options)
+
+
+def code(row):
+    return re.search(r"xp\.code=([a-f][0-9a-f]{9})\b", row["name"])[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["argparse", in_full("typed"), in_full("hydra")])
+def test_edits_run_side_by_side_and_each_keeps_its_code(project, kind):
+    seed = ["seed=1"] if kind == "hydra" else ["--", "--seed=1"]
+    rows = []
+    for scale, width in (1, 10), (2, 10), (1, 30):
+        write(project, kind, scale, width)
+        rows.append(launch(project, "--variant"))
+    assert len(set(map(code, rows))) == 3
+    first, second, third = (project.wait_for(row["sig"], "COMPLETED") for row in rows)
+    assert [row["metrics"]["score"] for row in (first, second, third)] == [10, 20, 30]
+    assert third["command"] == f"xp run -f {third['sig']}"
+
+    write(project, kind, "1  # As it was.")
+    project.grid("launcher()")
+    project.write("results.json", '{"score": 10}')
+    assert launch(project, "--variant")["job_id"] == first["job_id"]
+    again = finish(project, "--variant", *seed)
+    assert (code(again), again["metrics"]["score"]) == (code(first), 11)
+
+    project.write("proj/train.py", "from dora_like import argparse_main\nmain = 1 / 0")
+    project.write("pyproject.toml", '[tool.xp]\ndir = "outputs"')
+    project.xp("gc", "--yes")
+    assert finish(project, "-f", second["sig"], *seed)["metrics"]["score"] == 21
+    project.xp("run", "-f", third["sig"], *seed)
+    means = project.xp("ls", "--mean_over", "seed", "--sort", "score", "--csv").stdout.splitlines()
+    assert means[0].startswith("xp.code,width,") and "version" not in means[0]
+    for line, row, width, mean in zip(
+        means[1:], rows, (10, 10, 30), (10.5, 20.5, 30.5), strict=True
+    ):
+        assert line.startswith(f"{code(row)},{width},") and f",{mean}," in line
+    listed = project.json("ls", "--where", f"xp.code={code(second)}")
+    assert [row["stale"] for row in listed] == [False, False]
+    assert "-SCALE = 1\n+SCALE = 2" in project.xp("diff", first["sig"], second["sig"]).stdout
+
+
+@pytest.mark.slow
+def test_a_variant_never_runs_todays_code(project):
+    write(project)
+    project.open_gate("fail")
+    failed = finish(project, "--variant")
+    sig, registry = failed["sig"], Registry(DoraConfig(dir=project.outputs))
+    assert failed["state"] == "FAILED"
+    write(project, scale=5, width=7)
+    (project.scratch / "fail").unlink()
+    [ticket] = retry.prepare(registry, {sig: read_xp(registry, sig)}).tickets.values()
+    assert ticket.code == failed["code"]  # What `xp top` would send.
+    assert finish(project, "-f", sig, "--retry")["metrics"]["score"] == 10
+    project.xp("launch", "-f", sig, "--clear", "--cancel", "--yes")
+    project.xp("gc", "--yes")
+    assert finish(project, "-f", sig)["metrics"]["score"] == 10
+    todays = finish(project, "-f", sig, "--variant")
+    assert todays["metrics"]["score"] == 35 and code(todays) != code(failed)
+
+    assert "always runs from" in project.xp("launch", "-f", sig, "--no_git_save", code=2).stderr
+    assert "is a variant" in project.xp("export", sig, code=1).stderr
+    shutil.rmtree(failed["code"])
+    assert "snapshot is gone" in project.xp("run", "-f", sig, "--rerun", code=1).stderr
+    assert project.info(sig)["metrics"]["score"] == 10
+
+
+@pytest.mark.slow
+def test_an_edit_to_a_shell_script_is_a_variant_and_data_is_not(project):
+    project.write("pyproject.toml", "[tool.xp]\nmetrics = 'score (?P<score>\\S+)'")
+    project.write("start", "exec sh inner.sh")
+    project.write("inner.sh", "echo score 1")
+    first = launch(project, "--variant", "--", "sh", "start")
+    project.write("inner.sh", "echo score 2")
+    second = finish(project, "--variant", "--", "sh", "start")
+    project.write("start", "echo score 3")
+    assert finish(project, "--variant", "--", "sh", "start")["metrics"] == {"score": 3}
+    (project.root / "start").unlink()
+    assert finish(project, "-f", second["sig"], "--", "again")["metrics"] == {"score": 2}
+    assert project.wait_for(first["sig"], "COMPLETED")["metrics"] == {"score": 1}
+
+
+@pytest.mark.full
+def test_a_requeue_runs_the_snapshot(slurm_project):
+    project = slurm_project.train()
+    words = "--variant", "-p", "scavenge", "--", "--gate=gate", "--polite"
+    row = launch(project, *words)
+    wait_until(lambda: project.events("looping"), what=project.logs)
+    project.write("proj/train.py", "raise SystemExit('the checkout')")
+    project.write("pyproject.toml", '[tool.xp]\nmain = "proj.train"\ndir = "outputs"')
+    preempt(project.cluster)
+    project.open_gate()
+    assert project.wait_for(row["sig"], "COMPLETED")["attempts"] == 2
+
+
+FILES = {
+    "pyproject.toml": '[project]\nname = "p"\n',
+    "p/model.py": "def f(x):\n    return f'{x!r:>4} a' + 'b'\n",
+    "p/conf/results/top.json": '{"k": 1}',
+    "p/conf/config.yaml": "lr: 0.1\n",
+    "grids/g.py": "def explorer(launcher): pass",
+    "kernel.cu": "int a;",
+    "bin/start": "#!/bin/sh\ntrue",
+    "model.json": '{"depth": 2}',
+}
+
+
+def test_what_counts_as_code(project, tmp_path):
+    def digest(root=project.root):
+        dora = DoraConfig(dir=tmp_path / "outputs", outputs=["sweeps"], harmless=["plot_*.py"])
+        return variants.save(dora, root, []).code
+
+    for name, text in FILES.items():
+        project.write(name, text)
+    first = digest()
+    assert first == "c000000000"  # Users keep this name, in every Python and every release.
+    assert digest(shutil.copytree(project.root, tmp_path / "elsewhere")) == first
+    others = {
+        "pyproject.toml": '[project]\nname = "p"\n[tool.xp]\ndir = "out"\n',
+        "p/model.py": 'def f(x):\n  "Doc."\n  return (f"{x!r:>4} a" + "b")  # So.\n',
+        "p/conf/config.yaml": "lr: 0.1  # So.\nslurm: {gpus: 2}\n",
+        "grids/g.py": "def explorer(launcher): launcher()",
+        "grids/_helpers.py": "SEEDS = 3",
+        "p/__init__.py": "# Nothing.",
+        "table.json": '[{"sig": "a"}]',
+        "plot_all.py": "x = 1",
+        **dict.fromkeys(["README.md", "slurm-1.out", "scores.tsv", "nohup", "data/a.csv"], "1"),
+        **dict.fromkeys(["eval_results.json", "metrics.json", "runs/1/args.json"], '{"a": 1}'),
+        **dict.fromkeys(["wandb/run/code/t.py", "sweeps/1/t.py", ".vscode/t.py"], "x = 1"),
+    }
+    for name, text in others.items():
+        project.write(name, text)
+        assert digest() == first, name
+    seen = {first}
+    edits = {name: re.sub("1|2|'b'|true|int|\"p\"", '"9"', text) for name, text in FILES.items()}
+    del edits["grids/g.py"]
+    for name, text in {**edits, "p/uses.py": "from grids._helpers import SEEDS"}.items():
+        project.write(name, text)
+        assert (new := digest()) not in seen, name
+        seen.add(new)
+    project.write("grids/_helpers.py", "SEEDS = 4")
+    assert digest() not in seen
