@@ -7,9 +7,8 @@ source and config file counts, unless it is plainly something else.
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from hashlib import sha256
 from pathlib import Path
 
@@ -24,7 +23,8 @@ from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.versions import git, syntax
 from dora_like.versions.create import snapshot
-from dora_like.versions.selection import grid_files
+from dora_like.versions.selection import folders_of, grid_files, select
+from dora_like.versions.startup.fingerprints import is_secret_name, matches
 
 _SOURCE = re.compile(
     r"(?i).*\.(?:py|pyx|pxd|(?:ba|z|k|c)?sh|fish|sbatch|slurm|[ch](?:c|h|pp|xx)?|cuh?|hip|cl|metal"
@@ -49,41 +49,48 @@ def save(
     dora: DoraConfig, root: Path, grid_folders: list[Path], scripts: Sequence[Path] = ()
 ) -> Variant:
     """Save the checkout. `scripts` are files that a command may run, whatever their names."""
-    version = git.describe(root, dora.dir)
-    folder, top = os.path.realpath(snapshot(dora, root, grid_folders)), git.top_of(root)
+    version, top = git.describe(root, dora.dir, git.run), git.top_of(root)
+    folder = os.path.realpath(snapshot(dora, root, grid_folders))
+    saved = codes.read_snapshot(folder)
+    if saved is None or saved.files is None:
+        raise XPError(f"the code snapshot {folder} has just been deleted. Run the command again.")
+    names = set(saved.files)
+    if dora.post_git_save_commands:  # What they build may hold a comment, a path or the time.
+        names &= select(top, dora, saved.place).files.keys()
 
     def inside(paths: Sequence[Path]) -> list[str]:
         return [name for path in paths for name in git.paths_inside(top, path)]
 
-    code = _digest(folder, dora, inside(grid_folders), inside(scripts))
-    return Variant(code, folder, lasting_path(top), version)
-
-
-def _digest(folder: str, dora: DoraConfig, grids: list[str], scripts: list[str]) -> str:
-    saved = codes.read_snapshot(folder)
-    of_grids = _of_grids(folder, sorted(saved.files), grids)
-    patterns = [
-        os.path.normpath(os.path.join(saved.place, pattern))
-        for pattern in (*dora.outputs, *dora.caches, *dora.harmless)
-    ]
-    described = {}
-    for name in sorted(saved.files):
-        is_declared = any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}/*") for p in patterns)
-        if name in scripts or not (name in of_grids or is_declared):
-            path = f"{folder}/{name}"
-            if name in scripts or is_code(name, path):
-                described[name] = syntax.normal_digest(name, Path(path).read_bytes())
-    # A file with nothing but comments or our own settings is as good as none.
-    described = {name: d for name, d in described.items() if d != syntax.normal_digest(name, b"")}
-    # A link to a saved file may choose between two models.
-    described |= {
-        name: target
-        for name, target in saved.links.items()
-        if any(one == os.path.normpath(f"{name}/../{target}") for one in described)
-        or any(one.startswith(os.path.normpath(f"{name}/../{target}") + "/") for one in described)
+    declared = [os.path.normpath(os.path.join(saved.place, one)) for one in dora.harmless]
+    counted = {
+        name
+        for name in names.difference(_of_grids(folder, sorted(names), inside(grid_folders)))
+        if is_code(name, f"{folder}/{name}") and not any(matches(name, one) for one in declared)
     }
-    digits = sha256(json.dumps(sorted(described.items())).encode()).hexdigest()
-    # With a letter first, no filter or spreadsheet takes it for a number.
+    counted |= names.intersection(inside(scripts))
+    described = _described(folder, counted, saved.links)
+    return Variant(
+        _name([described, dora.post_git_save_commands]), folder, lasting_path(top), version
+    )
+
+
+def _described(folder: str, names: set[str], links: Mapping[str, str]) -> list[tuple[str, str]]:
+    found = {}
+    for name in names:
+        digest = syntax.normal_digest(name, Path(folder, name).read_bytes())
+        # A file with nothing but comments or our own settings is as good as none.
+        if digest != syntax.normal_digest(name, b""):
+            found[name] = digest
+    targets = {*found, *folders_of(found)}
+    for name, target in links.items():  # Such a link may choose between two models.
+        if os.path.normpath(os.path.join(os.path.dirname(name), target)) in targets:
+            found[name] = target
+    return sorted(found.items())
+
+
+def _name(described: object) -> str:
+    """With a letter first, no filter or spreadsheet takes it for a number."""
+    digits = sha256(json.dumps(described).encode()).hexdigest()
     return "abcdef"[int(digits[-8:], 16) % 6] + digits[: _DIGITS - 1]
 
 
@@ -97,7 +104,7 @@ def is_code(name: str, path: str) -> bool:
     if not _CONFIG.fullmatch(name):
         with open(path, "rb") as file:
             return "." not in leaf and file.read(2) == b"#!"
-    if leaf.startswith(".") or os.path.getsize(path) > _LARGEST_CONFIG:
+    if leaf.startswith(".") or is_secret_name(leaf) or os.path.getsize(path) > _LARGEST_CONFIG:
         return False
     for folder in folders:
         if _OF_CONFIGS.fullmatch(folder) or _RESULTS_FOLDER.fullmatch(folder):
@@ -126,7 +133,9 @@ def _of_grids(folder: str, names: list[str], given: list[str]) -> Collection[str
         words = b"|".join(re.escape(os.fsencode(Path(home).name)) for home in homes)
         mention = re.compile(rb"(?m)^[^#\n]*(?:import\b.*\b(?:%b)\b|\b(?:%b)\.\w)" % (words, words))
         others = (n for n in names if n.endswith((".py", ".yaml")) and n not in {*grids, *helpers})
-        if not any(n.startswith(homes) or mention.search(Path(folder, n).read_bytes()) for n in others):
+        if not any(
+            n.startswith(homes) or mention.search(Path(folder, n).read_bytes()) for n in others
+        ):
             return grids | helpers
     return grids
 
@@ -138,11 +147,13 @@ def of_xp(registry: Registry, xp: XP, root: Path) -> Variant:
         if name and disk.refresh(f"{folder}/{codes.RECORD}"):
             place = codes.read_place(folder)
             top = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
-            kept = {key: version[key] for key in ("commit", "dirty") if key in version}
+            kept: dict[str, object] = {
+                key: version[key] for key in ("commit", "dirty") if key in version
+            }
             return Variant(code_of(xp.delta), folder, lasting_path(top), kept)
     raise XPError(
-        f"XP {xp.sig} is a variant, and its snapshot is gone from {codes.codes_folder(registry.dora)}. "
-        "It cannot run other code.\nRestore its code in the checkout, and use `xp launch --variant`."
+        f"XP {xp.sig} is a variant, and its snapshot is gone. It cannot run other code.\n"
+        "Restore its code in the checkout, and use `xp launch --variant`."
     )
 
 
