@@ -37,6 +37,7 @@ from dora_like.registry.history_files import writer_of
 from dora_like.registry.jobs import Job, read_ticket
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
+from dora_like.versions import kept_work
 
 KILLED = "its process was killed"
 _FIRST_PAUSE = 0.2
@@ -127,6 +128,7 @@ def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) ->
         if has_a_result and not (start.forced or attempts[-1].start.token):
             close_killed(registry, attempts[-1], KILLED)  # What it changed must be on record.
     start.started, start.registry = time.time(), str(registry.dir)
+    start.builds_on = [] if attempts else kept_work.found_at_first(registry, sig)
     attempt = create_attempt(registry, sig, attempts[-1].number + 1 if attempts else 1, start)
     if attempt:
         env.ATTEMPT.set(attempt.folder)
@@ -220,6 +222,7 @@ def inherited(registry: Registry, sig: str) -> Attempt | None:
 def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
     readers().copy_the_rest(registry, attempt, completed=outcome.end == "completed")
     effects.settle(registry, attempt, outcome)
+    kept_work.note_in_outcome(registry, attempt, outcome)
     history = History(f"{registry.folder(attempt.sig)}/{registry.dora.history}")
     try:
         if _has_unlogged_rows(attempt, history):

@@ -4,13 +4,14 @@ import os
 import re
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from dora_like.errors import XPError
 from dora_like.history import provenance
 from dora_like.history.reader import History
 from dora_like.process import permissions
 from dora_like.registry import disk, files
-from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.attempts import Attempt, own_attempt, read_attempts
 from dora_like.registry.progress import progress
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
@@ -44,9 +45,20 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
                 _copy(source, target, name)
     except OSError as error:
         raise files.cannot_write(target, error) from None
+    _note_versions(registry, sig, parent, attempts)
     provenance.note_inherited(
         registry, sig, provenance.spans(registry, parent, attempts, history.summary())
     )
+
+
+def _note_versions(registry: Registry, sig: str, parent: str, attempts: list[Attempt]) -> None:
+    """The parent's work is now this XP's too, and stays so when the parent is run again."""
+    from dora_like.versions.staleness import Versions
+
+    if folder := own_attempt(registry, sig):
+        versions, own = Versions(registry), Attempt.read(folder)
+        theirs = versions.of(parent, versions.key(parent, attempts))
+        own.amend(replace(own.start, builds_on=theirs.to_inherit()))
 
 
 def _pushers(registry: Registry, sig: str) -> list[Attempt]:

@@ -75,7 +75,10 @@ class Recorded:
     @property
     def for_queries(self) -> Declarations:
         """A table must not split XPs by a key that only the older ones have on record."""
-        return replace(self.setting.declared, excluded=list(self._schema.dora.exclude))
+        dora = self._schema.dora
+        return replace(
+            self.setting.declared, excluded=list(dora.exclude), harmless=list(dora.harmless)
+        )
 
     def store_declarations(self) -> None:
         if not (self._schema.dora.share_xps_with or self.variant):

@@ -63,6 +63,7 @@ class Start:
     evaluates: bool = False  # Then it saves no checkpoint, and never completes the XP.
     secrets: list[str] = field(default_factory=list)  # See identity/secret_digests.py.
     is_training: bool = False  # A grid or `--replace_done` says so, even if it trains nothing.
+    builds_on: list[str] = field(default_factory=list)  # Versions of work that no attempt here did.
 
 
 @dataclass
@@ -115,6 +116,8 @@ class Outcome:
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
     closed_late: float = 0.0  # When this was written, if its job had left without doing so.
     used: str = ""  # The digest of what it used. See used.py.
+    left_files: bool = True  # False if it is known to have written no file that counts as work.
+    started_afresh: bool = False  # It read no file of earlier work, and replaced them all.
 
     def __post_init__(self) -> None:
         self.cause = self.cause or (Cause.OTHER if self.reason else Cause.NONE)
@@ -277,6 +280,8 @@ class Attempt:
 
     def amend(self, start: Start) -> None:
         """For the holder alone. An elastic run learns its size only after it has the claim."""
+        if stored := files.read_if_sound(Start, f"{self.folder}/start.json"):
+            start.builds_on = start.builds_on or stored.builds_on  # The program's process sets it.
         files.write_record(f"{self.folder}/start.json", vars(start))
         self.start = start
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -29,7 +30,11 @@ class _Made:
 
 def stamps(registry: Registry, sig: str) -> Stamps:
     """Return those of the XP's work. Logs, empty files and what we derive are no part of it."""
-    top, found = registry.folder(sig), {}
+    return dict(each_stamp(registry, sig))
+
+
+def each_stamp(registry: Registry, sig: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    top = registry.folder(sig)
     names = [name for name in work.program_names(registry, sig) if name != registry.dora.history]
     while names:
         name = names.pop()
@@ -40,8 +45,7 @@ def stamps(registry: Registry, sig: str) -> Stamps:
             if stat.S_ISDIR(mode):
                 names += [f"{name}/{inner}" for inner in disk.listing(f"{top}/{name}")]
             elif stat.S_ISREG(mode) and (status := disk.status(f"{top}/{name}")).st_size:
-                found[name] = status.st_size, status.st_mtime_ns
-    return found
+                yield name, (status.st_size, status.st_mtime_ns)
 
 
 def of_the_training(registry: Registry, sig: str, attempt_folder: str, now: Stamps) -> Stamps:

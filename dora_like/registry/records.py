@@ -28,11 +28,13 @@ ARGV_FILE = ".argv.json"  # Dora's, in the XP's folder.
 
 @dataclass
 class Declarations:
-    """What a program says about its older XPs: the settings `added`, `renamed` and `exclude`."""
+    """What a program says about its older XPs: the settings `added`, `renamed`, `exclude` and
+    `harmless`."""
 
     added: dict[str, Any] = field(default_factory=dict)  # What XPs without the key amount to.
     renamed: dict[str, str] = field(default_factory=dict)  # Old name to new. Sections too.
     excluded: list[str] = field(default_factory=list)  # For queries, which pass over such keys.
+    harmless: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.added or self.renamed)

@@ -27,6 +27,8 @@ class Used:
     # The version of each package. If two environments gave two, the second is `NAME@PLACE`.
     packages: dict[str, str] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # Each package's `site-packages`.
+    # The files that Hydra merged, in order, each with the package that it went under.
+    hydra: list[tuple[str, str]] = field(default_factory=list)
 
     def fingerprints(self, path: str) -> list[str]:
         """Return every version of this file that the attempt used."""

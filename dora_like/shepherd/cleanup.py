@@ -15,6 +15,7 @@ from dora_like.attempt import claim
 from dora_like.history import provenance
 from dora_like.history.reader import History
 from dora_like.registry import (
+    accepted,
     changes,
     disk,
     files,
@@ -309,6 +310,8 @@ def _forget(registry: Registry, sigs: set[str]) -> None:
     garbage.unlist(registry, sigs)
     with suppress(files.DamagedFile):  # Every list warns of that.
         labels.forget(registry, sigs)
+    with suppress(files.DamagedFile):
+        accepted.forget(registry, sigs)
 
 
 def _destroy(trash: list[str]) -> None:

@@ -28,7 +28,7 @@ def load(name: str, content: bytes, as_hydra: bool = False) -> list[Any] | None:
         if kind == "json":
             documents = [json.loads(content)]
         elif kind == "toml":
-            documents = [_toml(name, content.decode("utf-8-sig"))]
+            documents = [_toml(name, content)]
         elif kind in ("yaml", "yml"):
             documents = _yaml(content, as_hydra)
         else:
@@ -95,12 +95,17 @@ def _scalars(value: Any) -> Iterator[str]:
         yield ascii(value)
 
 
-def _toml(name: str, text: str) -> dict[str, Any]:
+def parse_toml(content: bytes) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
-    tree: dict[str, Any] = tomllib.loads(text)
+    tree: dict[str, Any] = tomllib.loads(content.decode("utf-8-sig"))
+    return tree
+
+
+def _toml(name: str, content: bytes) -> dict[str, Any]:
+    tree = parse_toml(content)
     if name.rpartition("/")[2] == "pyproject.toml" and isinstance(tree.get("tool"), dict):
         tree["tool"].pop("xp", None)
         if not tree["tool"]:

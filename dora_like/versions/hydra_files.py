@@ -1,5 +1,6 @@
 """Which edits of Hydra's YAML files reach an XP's config. Hydra itself is not imported."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Layer:
                 yield "", ascii(entry)
 
     def sections(self) -> dict[str, list[str]]:
-        """Return the sections within each section, in order. They may be the steps of a pipeline."""
+        """Return the sections within each section, in order. They may be steps of a pipeline."""
         found, trees = {}, [(self._prefix, self._tree)]
         while trees:
             path, tree = trees.pop()
@@ -72,6 +73,13 @@ class Layer:
             if path:
                 found[".".join(path)] = list(inner)
         return found
+
+
+def group_of(path: str, layers: Iterable[Sequence[str]]) -> str:
+    """Return the config group of a file. The primary config lies above all the groups."""
+    top = min((os.path.dirname(name) for name, _ in layers), key=len)
+    folder = f"{os.path.dirname(path)}/"
+    return folder.removeprefix(f"{top}/").strip("/") if folder.startswith(top) else ""
 
 
 def changes(old: Layer, new: Layer) -> list[KeyChange]:
@@ -91,9 +99,7 @@ def changes(old: Layer, new: Layer) -> list[KeyChange]:
 def _changed_defaults(old: list[tuple[str, str]], new: list[tuple[str, str]]) -> list[KeyChange]:
     before, after = dict(old), dict(new)
     groups = [one for one in {**after, **before} if one and before.get(one) != after.get(one)]
-    first, second = (
-        [entry for entry in side if entry[0] not in groups] for side in (old, new)
-    )
+    first, second = ([entry for entry in side if entry[0] not in groups] for side in (old, new))
     if not (old and new) and first + second == [("", "'_self_'")]:  # It had nothing to precede.
         first = second
     found = [KeyChange(group, is_group=True) for group in groups]

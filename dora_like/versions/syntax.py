@@ -40,7 +40,7 @@ def normal_digest(name: str, content: bytes) -> str:
     """
     if is_python(name):
         source = parse(content)
-        meaning = source and " ".join(one.digest for one in source.statements)
+        meaning = " ".join(one.digest for one in source.statements) if source else None
     else:
         meaning = config_text.meaning(name, content)
     return _digest(content if meaning is None else meaning.encode())

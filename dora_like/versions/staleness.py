@@ -1,0 +1,345 @@
+"""A run's version: whether it is stale, and which other runs it conflicts with.
+
+A run is stale if something that it used differs today. Two runs conflict if something that both
+used differs. In either case a difference counts only if it can reach the run, and is neither
+harmless nor accepted. What cannot be seen from here has not changed.
+
+Nothing of the user's is imported. A file is parsed only if it differs, or for a version's name.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from dora_like import console
+from dora_like.errors import XPError
+from dora_like.history.summary import Summary
+from dora_like.registry import accepted, files, records, used
+from dora_like.registry.attempts import Attempt
+from dora_like.registry.runs import sig_of
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import CODE, XP, read_xp
+from dora_like.versions import kept_work
+from dora_like.versions.contents import MISSING
+from dora_like.versions.kept_work import UNKNOWN
+from dora_like.versions.today import Checkouts
+from dora_like.versions.usage import Item, Usage
+
+if TYPE_CHECKING:
+    from dora_like.versions.reach import Reach
+
+DELETED = "deleted"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One difference. A file has one for each definition or key that differs."""
+
+    kind: str  # "code", "input" or "package".
+    name: str  # The path or the package.
+    detail: str = ""  # Such as "Attention.forward" or "1.5 -> 2.0".
+
+
+# One version of an item that a run used, and the others that were accepted as its equals.
+_Equals = list[tuple[Usage, str]]
+
+
+class RunVersion:
+    """What one run used. Everything is worked out when it is first asked for."""
+
+    def __init__(self, versions: "Versions", sig: str, key: Sequence[str], xp: XP | None) -> None:
+        self.versions, self.sig, self._xp = versions, sig, xp
+        self.began, *self.digests = key or [""]
+        self._details: dict[tuple[str, Item, str, str], list[str]] = {}
+
+    def __repr__(self) -> str:
+        return f"RunVersion({self.sig}, {self.digests})"
+
+    @cached_property
+    def name(self) -> str:
+        """Such as "3fa9c1", "3fa9c1 -> 77be02" or "unknown". It is empty if there is no work."""
+        names = self.versions.reach.names(self._stages()) if self.usages else []
+        return " -> ".join([UNKNOWN] * self.is_unknown + names)
+
+    @cached_property
+    def changed(self) -> tuple[Edit, ...]:
+        """What differs between the run and today's project."""
+        edits = tuple(dict.fromkeys(edit for some in self._edits.values() for edit in some))
+        return () if edits and CODE in dict(self.xp.delta) else edits
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self.changed)
+
+    @cached_property
+    def is_unknown(self) -> bool:
+        """Whether it holds work whose version is neither on record nor accepted."""
+        unread = (digest for digest in self.digests if not self.versions.usage(digest))
+        return any(not (self.acceptance and one in self.acceptance.used) for one in unread)
+
+    @cached_property
+    def xp(self) -> XP:
+        try:
+            return self._xp or read_xp(self.versions.registry, self.sig)
+        except XPError:
+            return XP(self.versions.registry.dora, self.sig, [], [])
+
+    @cached_property
+    def acceptance(self) -> accepted.Acceptance | None:
+        return self.versions.acceptances.get(sig_of(self.sig), {}).get(self.began)
+
+    @cached_property
+    def _accepted(self) -> list[Usage]:
+        digests = self.acceptance.used if self.acceptance else ()
+        return list(filter(None, map(self.versions.usage, digests)))
+
+    @cached_property
+    def own(self) -> list[Usage]:
+        """What its attempts used."""
+        return list(filter(None, map(self.versions.usage, self.digests)))
+
+    @cached_property
+    def usages(self) -> list[Usage]:
+        """What its attempts used, and the project as it was last accepted."""
+        return [*self.own, *(one for one in self._accepted[-1:] if one not in self.own)]
+
+    def _standing(self) -> list[Usage]:
+        """Return the usages, with the last accepted one in place of all that it stands for."""
+        return [*self._accepted[-1:], *(one for one in self.own if one not in self._accepted)]
+
+    def to_inherit(self) -> list[str]:
+        """Return the digests that an XP that extends this run takes over."""
+        return [UNKNOWN] * self.is_unknown + [one.digest for one in self._standing()]
+
+    @cached_property
+    def _edits(self) -> dict[Item, list[Edit]]:
+        found: dict[Item, list[Edit]] = {}
+        for usage in self.usages:
+            for item, then, now in usage.differences:
+                if self._is_harmless(item) or (now == MISSING and self._only_accepted(item)):
+                    continue
+                each = [self.details(*one, item, now) for one in self._equals(usage, item, then)]
+                if all(each):
+                    edits = (Edit(usage.kind(item), item.name, detail) for detail in each[-1])
+                    found.setdefault(item, []).extend(edits)
+        return found
+
+    def _only_accepted(self, item: Item) -> bool:
+        """Return True for a file that came with an accepted edit, and so goes with its revert."""
+        is_known = self.own and UNKNOWN not in self.digests
+        return bool(is_known) and not any(item in usage.values for usage in self.own)
+
+    def _is_harmless(self, item: Item) -> bool:
+        return self._harmless(item.name, item.is_package)
+
+    @cached_property
+    def _harmless(self) -> Callable[[str, bool], bool]:
+        return self.versions.reach.harmless(self.xp, self.usages[-1])
+
+    def _equals(self, usage: Usage, item: Item, value: str) -> _Equals:
+        if not self._accepted:
+            return [(usage, value)]
+        equals = [(one, its) for one in self._accepted for its in one.values.get(item, ())]
+        return equals if any(its == value for _, its in equals) else [(usage, value)]
+
+    def details(self, usage: Usage, then: str, item: Item, now: str) -> list[str]:
+        """Return what would differ for this run if the item were `now`. Nothing may."""
+        if then == now:
+            return []
+        if item.is_package:
+            return [f"{then} -> {'removed' if now == MISSING else now}".replace(MISSING, "none")]
+        if (key := (usage.digest, item, then, now)) not in self._details:
+            reach = self.versions.reach
+            found = (
+                [DELETED] if now == MISSING else reach.details(self.xp, usage, item.name, then, now)
+            )
+            self._details[key] = found
+        return self._details[key]
+
+    def _stages(self) -> list[dict[Item, tuple[Usage, str]]]:
+        """Return its versions in turn. Attempts that agree make one."""
+        stages: list[dict[Item, tuple[Usage, str]]] = [{}]
+        for usage in self._standing():
+            for end in (0, -1) if usage.record.later else (0,):
+                values = {item: (usage, each[end]) for item, each in usage.values.items()}
+                agree = all(
+                    not self.details(*stages[-1][item], item, value) or self._is_harmless(item)
+                    for item, (_, value) in values.items()
+                    if item in stages[-1]
+                )
+                stages[-1:] = [{**values, **stages[-1]}] if agree else [stages[-1], values]
+        return stages
+
+    @cached_property
+    def shape(self) -> tuple[bool, bool]:
+        """Whether it has work of an unknown version, and whether it has work of a known one."""
+        return self.is_unknown, bool(self.usages)
+
+    @cached_property
+    def values(self) -> dict[Item, list[str]]:
+        """Every value that each item had for it."""
+        if len(self.usages) == 1:
+            return self.usages[0].values
+        found: dict[Item, list[str]] = {}
+        for usage in self.usages:
+            for item, values in usage.values.items():
+                found[item] = list(dict.fromkeys([*found.get(item, ()), *values]))
+        return found
+
+    def disagreements(self, other: "RunVersion", item: Item) -> list[Edit]:
+        """Return how the two differ in an item that both used, unless that cannot matter."""
+        if self.values[item] == other.values[item]:
+            return []
+        if any(run._is_harmless(item) for run in (self, other)):
+            return []
+        if all(run._agrees_with_today(item) for run in (self, other)):
+            return []
+        for run in (self, other):  # The texts may be in the other's registry.
+            run.versions.reach.also_look_in(self.versions.registry, other.versions.registry)
+        ours, theirs = self._versions_of(item), other._versions_of(item)
+        table = [[self._apart(other, item, a, b) for b in theirs] for a in ours]
+        # Each version that one of them used needs its equal in the other.
+        lone = [line[-1] for line in (*table, *zip(*table, strict=True)) if all(line)]
+        kind = ours[0][0][0].kind(item)
+        return [Edit(kind, item.name, detail) for details in lone[:1] for detail in details]
+
+    def _agrees_with_today(self, item: Item) -> bool:
+        is_seen = all(one.can_see(item) for one in self.usages if item in one.values)
+        return is_seen and item not in self._edits and not item.is_package
+
+    def _versions_of(self, item: Item) -> list[_Equals]:
+        return [
+            self._equals(usage, item, value)
+            for usage in self.usages
+            for value in usage.values.get(item, ())
+        ]
+
+    def _apart(self, other: "RunVersion", item: Item, ours: _Equals, theirs: _Equals) -> list[str]:
+        """Return nothing if either run would have been the same with the other's version."""
+        details: list[str] = []
+        for usage, value in ours:
+            for their_usage, their_value in theirs:
+                details = self.details(usage, value, item, their_value)
+                if not (details and other.details(their_usage, their_value, item, value)):
+                    return []
+        return details
+
+
+class _Group:
+    """Runs of which no two conflict, with an index so that few pairs need comparing."""
+
+    def __init__(self, shape: tuple[bool, bool]) -> None:
+        self.shape = shape
+        self._by_value: dict[Item, dict[tuple[str, ...], list[RunVersion]]] = {}
+
+    def add(self, run: RunVersion) -> None:
+        for item, values in run.values.items():
+            self._by_value.setdefault(item, {}).setdefault(tuple(values), []).append(run)
+
+    def admits(self, run: RunVersion) -> bool:
+        return run.shape == self.shape and not any(
+            run.disagreements(member, item) for item, member in self._rivals(run)
+        )
+
+    def _rivals(self, run: RunVersion) -> Iterator[tuple[Item, RunVersion]]:
+        for item, values in run.values.items():
+            for theirs, members in self._by_value.get(item, {}).items():
+                if list(theirs) != values and not _is_indifferent(run, item, theirs):
+                    yield from ((item, member) for member in members)
+
+
+def _is_indifferent(run: RunVersion, item: Item, values: Sequence[str]) -> bool:
+    """Return True if the run would be the same with each of these values, whoever used them."""
+    return run._is_harmless(item) or all(
+        any(not run.details(*one, item, value) for one in equals)
+        for equals in run._versions_of(item)
+        for value in values
+    )
+
+
+class Versions:
+    """The versions of one registry's runs. It remembers what it has seen, so make a new one for
+    each command and each refresh. `root` is today's project or a snapshot. By default it is found.
+    """
+
+    def __init__(self, registry: Registry, root: files.PathLike | None = None) -> None:
+        self.registry = registry
+        self.checkouts = None if registry.remote else Checkouts(registry, root)
+        self.usage = cache(self._usage)
+
+    def _usage(self, digest: str) -> Usage | None:
+        record = used.read(self.registry, digest)
+        return Usage(digest, record, self.checkouts) if record else None
+
+    @cached_property
+    def reach(self) -> "Reach":
+        from dora_like.versions.reach import Reach  # Most commands find nothing that differs.
+
+        return Reach(self.registry, records.read_declarations(self.registry))
+
+    @cached_property
+    def acceptances(self) -> dict[str, dict[str, accepted.Acceptance]]:
+        try:
+            return accepted.read(self.registry)
+        except files.DamagedFile as error:
+            console.warn(f"{error} Until it is restored or deleted, nothing counts as accepted.")
+            return {}
+
+    def accepted_at(self, sig: str) -> float:
+        """Return the time of the XP's last `xp accept`, or 0."""
+        return max((one.time for one in self.acceptances.get(sig_of(sig), {}).values()), default=0)
+
+    def key(
+        self, sig: str, attempts: Sequence[Attempt], summary: Summary | None = None
+    ) -> list[str]:
+        """Return all that `of` needs, as plain JSON. It holds until the XP's own files change."""
+        return kept_work.key_of(self.registry, sig, attempts, summary)
+
+    def of(self, sig: str, key: Sequence[str], xp: XP | None = None) -> RunVersion:
+        """`sig` may be SIG@N. Without `xp`, its record is read if something differs."""
+        return RunVersion(self, sig, key, xp)
+
+    def conflicts(self, one: RunVersion, other: RunVersion) -> list[Edit]:
+        """Return why the two must not share a mean. They may be of different registries."""
+        if not (one.digests and other.digests):
+            return []
+        if one.shape != other.shape:
+            return [Edit("code", "the version", UNKNOWN)]
+        shared = (item for item in one.values if item in other.values)
+        return [edit for item in shared for edit in one.disagreements(other, item)]
+
+    def groups(self, versions: Sequence[RunVersion]) -> list[int]:
+        """Return a number for each run. Runs with the same number never conflict.
+
+        Conflict is not transitive, so each run joins the first group that admits it. The runs that
+        are current go first, and the order does not depend on the caller's.
+        """
+        groups: list[_Group] = []
+        numbers = [0] * len(versions)
+        worked = [index for index, run in enumerate(versions) if run.digests]
+        if len({(versions[index].shape, *versions[index].usages) for index in worked}) < 2:
+            return numbers
+        for index in sorted(worked, key=lambda index: _precedence(versions[index])):
+            run = versions[index]
+            number = next((n for n, one in enumerate(groups) if one.admits(run)), len(groups))
+            groups += [_Group(run.shape)] * (number == len(groups))
+            groups[number].add(run)
+            numbers[index] = number
+        return numbers
+
+    def labels(self, versions: Sequence[RunVersion]) -> list[str]:
+        """Return a label for each of `groups`: the name of its first run's version."""
+        numbers, names = self.groups(versions), dict[int, str]()
+        pairs = sorted(zip(numbers, versions, strict=True), key=lambda p: (p[0], _precedence(p[1])))
+        for number, run in pairs:
+            if number not in names:
+                is_taken = run.name in names.values()
+                names[number] = f"{run.name} ({number + 1})" if is_taken else run.name
+        return [names[number] for number in numbers]
+
+
+def _precedence(run: RunVersion) -> tuple[object, ...]:
+    digests = [usage.digest for usage in run.usages]
+    place = str(run.versions.registry.dir)
+    return not run.digests, run.is_unknown, bool(run._edits), len(digests), digests, run.sig, place
