@@ -20,7 +20,7 @@ from dora_like.history import provenance, writer
 from dora_like.history.reader import History
 from dora_like.identity import secret_digests
 from dora_like.process import machine
-from dora_like.registry import disk
+from dora_like.registry import codes, disk
 from dora_like.registry.attempts import (
     UNKNOWN_TOKEN,
     Attempt,
@@ -132,6 +132,7 @@ def _try(registry: Registry, sig: str, start: Start, attempts: list[Attempt]) ->
     attempt = create_attempt(registry, sig, attempts[-1].number + 1 if attempts else 1, start)
     if attempt:
         env.ATTEMPT.set(attempt.folder)
+        codes.link_code(registry, sig, start.git.get("code") or "")
         if attempts and attempts[-1].outcome is None:  # Before the program can rewrite its files.
             readers().copy_the_rest(registry, attempts[-1], completed=False)
         readers().begin(registry, attempt)

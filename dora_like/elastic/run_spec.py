@@ -18,9 +18,7 @@ from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.process import devices
 from dora_like.process.import_path import expose_dora, import_folders, pose_as_program, put_first
-from dora_like.process.ranks import get_distrib_spec
 from dora_like.registry.attempts import Attempt
-from dora_like.registry.codes import link_code
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
@@ -65,8 +63,6 @@ class RunSpec:
     def run_program(self) -> Any:
         """Enter the code, import the program and call it. The XP has been claimed."""
         dora = self.xp.dora
-        if self.code and get_distrib_spec().rank == 0:
-            link_code(Registry(dora), self.sig, self.code)
         module, _, name = self.main.partition(":")
         root = enter_snapshot(self.root, self.code, dora.local_code) if self.code else self.root
         env.ORIGINAL_DIR.set(self.typed_in)

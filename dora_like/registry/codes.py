@@ -22,17 +22,22 @@ def codes_folder(dora: DoraConfig) -> str:
     return os.path.join(dora.dir, "codes")
 
 
-def link_code(registry: Registry, sig: str, folder: str) -> None:
-    """Point the XP's `code` link at this snapshot."""
-    link = f"{registry.folder(sig)}/code"
-    target = os.path.relpath(folder, registry.folder(sig))
+def link_code(registry: Registry, sig: str, code: str) -> None:
+    """Point the XP's `code` link at this snapshot. With none, the link is removed."""
+    folder = registry.folder(sig)
+    link, target = f"{folder}/code", code and os.path.relpath(code, folder)
+    if code and os.path.islink(folder):  # The XP lies on a larger disk.
+        target = code
     try:
-        try:
-            os.symlink(target, link)
-        except FileExistsError:
-            if os.path.islink(link):  # Anything else is the program's own.
-                os.symlink(target, temporary := files.temporary_name(link))
-                os.replace(temporary, link)
+        if not os.path.islink(link):
+            with suppress(FileExistsError):  # That is the program's own.
+                if code:
+                    os.symlink(target, link)
+        elif not code:
+            os.unlink(link)
+        elif os.readlink(link) != target:
+            os.symlink(target, temporary := files.temporary_name(link))
+            os.replace(temporary, link)
     except OSError as error:
         raise files.cannot_write(link, error) from None
 

@@ -338,12 +338,19 @@ class Final:
     stopped_by: list[str] = field(default_factory=list)
 
 
-def read_final(registry: Registry, sig: str) -> Final | None:
-    return files.read_if_sound(Final, registry.own_file(sig, "final.json"))
+def final_in_ticket(registry: Registry, sig: str, job: Job) -> str:
+    """Return where the end of a first attempt is cached, to keep its XP's folder small."""
+    return f"{registry.tickets}/{job.token}/final-{sig.partition('@')[0]}.json"
 
 
-def write_final(registry: Registry, sig: str, final: Final) -> None:
+def read_final(registry: Registry, sig: str, path: str = "") -> Final | None:
+    return files.read_if_sound(Final, path or registry.own_file(sig, "final.json"))
+
+
+def write_final(registry: Registry, sig: str, final: Final, path: str = "") -> None:
     """Any reader may write it, and one that cannot loses only time."""
+    if not (path and disk.refresh(os.path.dirname(path))):
+        path = registry.own_file(sig, "final.json")
     if disk.refresh(registry.folder(sig)):
         with suppress(files.CannotWrite):
-            files.write_record(registry.own_file(sig, "final.json"), vars(final))
+            files.write_record(path, vars(final))

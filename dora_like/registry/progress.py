@@ -149,6 +149,8 @@ def progress_as_known(
 def _known_end(registry: Registry, sig: str, job: Job, attempts: list[Attempt]) -> State | None:
     """Return the end that a command learnt from the backend, or that Dora's logs show."""
     final, since = jobs.read_final(registry, sig), attempts_since(job, attempts)
+    if final is None and job.token and len(attempts) == 1 and attempts[0].outcome:
+        final = jobs.read_final(registry, sig, jobs.final_in_ticket(registry, sig, job))
     is_current = final and all(one.number <= final.last_attempt for one in since)
     if final and is_current and final.token == final_key(job):
         return final.state

@@ -158,7 +158,7 @@ class _Proposals:
         position = [*sigs, trial.sig].index(trial.sig)
         job = jobs.job_of(ticket, position)
         job.attempts_before = max(attempt_numbers(registry, trial.sig), default=0)
-        if ticket.code:
+        if ticket.code and not job.attempts_before:
             link_code(registry, trial.sig, ticket.code)
         jobs.write_job(registry, trial.sig, job)
         return position

@@ -126,11 +126,14 @@ class Survey:
             return found | {UNKNOWN_TOKEN}
 
     def codes(self, sig: str) -> list[str]:
-        """The snapshots that made its metrics, which `xp diff` shows."""
+        """The snapshots that made its metrics, which `xp diff` shows, and those still in use."""
         with suppress(files.DamagedFile):
             summary = History(f"{self.registry.folder(sig)}/{self.registry.dora.history}").summary()
-            found = provenance.spans(self.registry, sig, read_attempts(self.registry, sig), summary)
-            return [str(span.git.get("code") or "") for span in found]
+            attempts = read_attempts(self.registry, sig)
+            found = [span.git for span in provenance.spans(self.registry, sig, attempts, summary)]
+            if sig in self.busy:
+                found += [attempt.start.git for attempt in claim.unfinished(attempts)]
+            return [str(git.get("code") or "") for git in found]
         return []
 
     def deleting(self, sigs: Iterable[str], kept: dict[str, str], named: Collection[str]) -> Plan:
@@ -213,9 +216,6 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
             used.append(ticket.code)
     names = {os.path.basename(folder) for folder in used if folder}
     unused = [path for path in garbage.snapshots(registry) if os.path.basename(path) not in names]
-    # Only the `code` link tells where an `xp run` runs, and a later one may have moved that.
-    if any(survey.flock[s].in_foreground and garbage.snapshot_of(registry, s) for s in survey.busy):
-        unused = []
     idle = [sig for sig in staying if sig not in survey.busy]
     plan.items += [
         *sorted({Item("earlier", path) for path in aside}.difference(plan.items)),

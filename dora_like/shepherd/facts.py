@@ -102,6 +102,11 @@ class Facts:
         return bool(own[0].outcome and own[0].outcome.is_success)
 
     @property
+    def ended_at_first_attempt(self) -> bool:
+        """Return True if the XP has had one attempt, whose job has recorded how it ended."""
+        return self.last_attempt == 1 and self.has_last_word
+
+    @property
     def has_last_word(self) -> bool:
         """Whether the job itself has recorded how it ended."""
         last = self.last

@@ -111,6 +111,11 @@ class Observer:
                 facts.attempts = [Attempt.read(f"{folder}/{number}") for number in numbers]
             if job:
                 facts.was_sent = job.sent_by is SentBy.DORA or self._add_receipt(job)
+            if job and not final and not facts.outcome_says_all and facts.ended_at_first_attempt:
+                final = jobs.read_final(
+                    registry, xp.sig, jobs.final_in_ticket(registry, xp.sig, job)
+                )
+                final = final if final and final.token == final_key(job) else None
             since = attempts_since(job, facts.attempts) if final else []
             if final and all(attempt.number <= final.last_attempt for attempt in since):
                 facts.final = final
@@ -243,7 +248,9 @@ class Observer:
             is_spared = self._caches_successes and facts.outcome and facts.outcome.is_success
             is_needless = is_spared or is_left_open or self._leaving or facts.outcome_says_all
             if not is_needless and (final := final_of(facts)):
-                jobs.write_final(registry, facts.xp.sig, final)
+                path = jobs.final_in_ticket(registry, facts.xp.sig, _job(facts))
+                path = path if facts.ended_at_first_attempt else ""
+                jobs.write_final(registry, facts.xp.sig, final, path)
 
     def _close_presumed(self, facts: Facts) -> bool:
         """Do a job's lost last step. Return True if that is left to a later look."""

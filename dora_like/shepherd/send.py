@@ -363,8 +363,10 @@ def _write_intent(registry: Registry, ticket: jobs.Ticket, flock: Flock) -> None
 
     def write_one(position: int) -> None:
         sig = ticket.members[position]["sig"]
-        flock[sig] = _supersede(registry, flock[sig], jobs.job_of(ticket, position))
-        if ticket.code:
+        before = flock[sig]
+        flock[sig] = _supersede(registry, before, jobs.job_of(ticket, position))
+        has_run = before.last_attempt or (before.job and before.job.sent_by is jobs.SentBy.DORA)
+        if not has_run and (ticket.code or before.job):  # Otherwise its next attempt moves it.
             link_code(registry, sig, ticket.code)
 
     files.overlapped(write_one, range(len(ticket.members)))

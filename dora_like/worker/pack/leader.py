@@ -156,7 +156,7 @@ class _Leader:
                 self._on_signal(self._signal, None)
 
     def _start_fields(self, number: int) -> dict[str, Any]:
-        code = self._code if self._program else provenance(self._ticket)
+        code = provenance(self._ticket, self._code if self._program else None)
         size = self._ranks * self._nodes
         return {
             "code": code,
