@@ -15,7 +15,7 @@ parser.add_argument("--imports", default="proj.model")
 parser.add_argument("--gate", default="")
 
 
-@argparse_main(parser, git_save=True, **json.loads(os.environ.get("SETTINGS", "{}")))
+@argparse_main(parser, **json.loads(os.environ.get("SETTINGS", "{}")))
 def main():
     xp = get_xp()
     read = f"[__import__('importlib').import_module(m).VALUE for m in {xp.cfg.imports.split()}]"

@@ -10,7 +10,6 @@ from dora_like.registry import files
 from dora_like.registry.store import Registry
 
 RECORD = ".xp-snapshot.json"
-DIGESTS_PREFIX = "checkout-"  # In `cache/`, of a file with the digests of a checkout's files.
 _OURS = (
     "cache", "codes", "grid_records", "grids", "nodes", "on_done", "packages", "remotes",
     "searches", "stop_rules", "tickets", "used", "xp_logs", "accepted.json",

@@ -17,7 +17,7 @@ from dora_like.registry import files
 from dora_like.remote import script, sent
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.versions import git, private
-from dora_like.versions.selection import select
+from dora_like.versions.selection import folders_of, select
 
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
 _TRIES = 3
@@ -55,7 +55,7 @@ class Code:
 
     def record(self) -> sent.SentRecord:
         found, record = self._selection, sent.SentRecord([], {}, [], self._git)
-        folders = found.folders()
+        folders = folders_of([*found.files, *found.symlinks])
         inside = Counter(
             os.path.dirname(name) for name in (*found.files, *found.symlinks, *folders)
         )

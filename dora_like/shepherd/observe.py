@@ -112,9 +112,8 @@ class Observer:
             if job:
                 facts.was_sent = job.sent_by is SentBy.DORA or self._add_receipt(job)
             if job and not final and not facts.outcome_says_all and facts.ended_at_first_attempt:
-                final = jobs.read_final(
-                    registry, xp.sig, jobs.final_in_ticket(registry, xp.sig, job)
-                )
+                path = jobs.final_in_ticket(registry, xp.sig, job)
+                final = jobs.read_final(registry, xp.sig, path)
                 final = final if final and final.token == final_key(job) else None
             since = attempts_since(job, facts.attempts) if final else []
             if final and all(attempt.number <= final.last_attempt for attempt in since):

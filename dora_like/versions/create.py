@@ -63,7 +63,7 @@ class _Checkout:
         linked = "A snapshot gets a link to it, and no copy."
         private.say_once(top, found.private, f"may hold secrets. {linked}")
         private.say_once(top, [*found.large, *found.bulky], f"is too big to be code. {linked}")
-        self.folders = found.folders() | folders_of([f"{place}/", *found.large])
+        self.folders = found.folders() | folders_of([f"{place}/"])
         self.links = self._links()
         self.grids = selection.grid_files(top, list(found.files), grid_dirs)
 
@@ -282,7 +282,7 @@ class _KnownDigests:
 def _digests(found: selection.Selection, dora: DoraConfig, listed_at: int) -> dict[str, str]:
     """Return the digest of each file. Only those that have changed since last time are read."""
     owner = _short_hash(ascii([os.geteuid(), lasting_path(found.top)]))
-    path, known = f"{dora.dir}/cache/{codes.DIGESTS_PREFIX}{owner}.json", _KnownDigests()
+    path, known = f"{dora.dir}/cache/checkout-{owner}.json", _KnownDigests()
     with suppress(files.DamagedFile):
         known = files.read_as(_KnownDigests, path) or known
     was_sent = bool(sent_code(found.top))  # Each new hard link then moves a file's ctime.

@@ -48,11 +48,13 @@ class Selection:
     bulky: list[str] = field(default_factory=list)  # Untracked files, and folders, too big to copy.
     environments: list[str] = field(default_factory=list)
     private: list[str] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)  # Untracked ones, which may never stop growing.
 
     def folders(self) -> set[str]:
         """Return the folders that are copied. The top is the empty name."""
-        copied = folders_of([*self.files, *self.symlinks, *self.empty_folders])
-        return copied.union(self.empty_folders)
+        linked = (*self.large, *self.bulky, *self.private, *self.logs)
+        above = folders_of([*self.files, *self.symlinks, *self.empty_folders, *linked])
+        return above.union(self.empty_folders)
 
     def link_target(self, name: str, folders: set[str]) -> str | None:
         """Return the relative target of a link to copied code, which follows it into the tree."""
@@ -93,7 +95,9 @@ def _sorted_out(found: Selection, is_tracked: dict[str, bool], largest_mb: float
             found.files[name] = status
         elif is_tracked[name]:
             (found.large if status.st_size > largest_mb * 1e6 else found.files)[name] = status
-        elif not (name.endswith(".log") or is_job_log(name)):  # A log may never stop growing.
+        elif name.endswith(".log") or is_job_log(name):
+            found.logs.append(name)
+        else:
             untracked.append((name, status))
     room = max(_MOST_UNTRACKED_MB, 4 * largest_mb) * 1e6
     for name, status in sorted(untracked, key=lambda pair: pair[1].st_size):

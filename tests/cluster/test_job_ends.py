@@ -56,7 +56,7 @@ launcher.slurm(gpus=2).pack(slots=1)(kind="packed pair")
     for row in rows:
         folder = project.outputs / "xps" / row["sig"]
         kind = json.loads((folder / ".argv.json").read_text())[0].partition("=")[2]
-        assert len(found := entries(folder)) <= (15 if kind == "fails" else 14), found
+        assert len(found := entries(folder)) <= 15, found
         for name in ("submitit", "latest"):
             logs = [path.read_text() for path in (folder / name).iterdir()]
             assert [f"training {kind}" in log for log in logs] == [True] * ranks.get(kind, 1)

@@ -19,7 +19,7 @@ IMPATIENT = {"XP_SLURM_PATIENCE": "0"}
 
 
 def forget_final_states(project):
-    for cache in project.outputs.glob("xps/*/.xp/final.json"):
+    for cache in list(project.outputs.rglob("final*.json")):
         cache.unlink()
 
 

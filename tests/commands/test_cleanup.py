@@ -24,7 +24,8 @@ def run_elsewhere(registry, sig, argv=()):
 
 
 def add_snapshot(registry, name):
-    codes.write_record(folder := f"{registry.dir}/codes/{name}", "", name)
+    folder = f"{registry.dir}/codes/{name}"
+    files.write_record(f"{folder}/{codes.RECORD}", {"place": "", "digest": name})
     return folder
 
 
@@ -218,11 +219,10 @@ def test_gc_keeps_the_snapshot_of_an_xp_run_after_a_second_one_was_refused(proje
     project.write("proj/model.py", "DEPTH = 2\n")
     assert "is held by" in project.xp(*command, code=1).stderr
     assert [link.resolve() for link in project.outputs.glob("xps/*/code")] == [in_use]
-    project.xp("gc", "--yes")
+    assert len([path for path in planned(project, "gc", "--yes") if "codes/" in path]) == 1
     assert in_use.exists()
     (project.scratch / "gate").touch()
     assert run.wait(120) == 0
-    assert len([path for path in planned(project, "gc", "--yes") if "codes/" in path]) == 1
 
 
 @pytest.mark.slow

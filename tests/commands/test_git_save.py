@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,13 +59,65 @@ def test_snapshot_that_was_killed_half_way_is_never_used(project):
     assert project.events()[0]["values"] == [1]
 
 
-def test_large_untracked_file_stops_a_grid_unless_no_git_save(project):
-    saving_project(project, max_untracked_mb=0.01).grid("launcher.slurm(gpus=0)()")
-    project.write("dump.bin", "x" * 20_000)
-    assert "dump.bin" in project.xp("grid", "g", code=1).stderr
-    assert not list(project.outputs.glob("tickets/*"))
-    assert states(project.finish("--no_git_save")) == ["COMPLETED"]
-    assert project.events()[0]["cwd"] == str(project.root)
+def test_commands_outside_git_run_as_submitted_and_gc_leaves_what_they_wrote(project):
+    project.env["XP_LOCAL_CORES"] = "1"
+    project.write("pyproject.toml", "[tool.xp]\ndir = 'outputs'\nmax_untracked_mb = 0.01")
+    project.write("data/dump.bin", "x" * 20_000)
+    project.write("outputs/vocabulary/words", "abc")
+    project.write(".venv/pyvenv.cfg", "")
+    project.write(".venv/bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"').chmod(0o755)
+    script = """
+        import os, time
+        while not os.path.exists(os.environ["SCRATCH"] + "/gate"):
+            time.sleep(0.1)
+        size = sum(map(os.path.getsize, ["data/dump.bin", "outputs/vocabulary/words"]))
+        print("score", size + 0)
+    """
+    project.write("t.py", script)
+    project.grid("""
+        command = launcher.program(".venv/bin/python t.py", metrics=r"score (?P<score>\\d+)")
+        for seed in 1, 2:
+            command.slurm(gpus=0)(seed=seed)
+    """)
+    sig = project.submit()[0]["sig"]
+    project.write("t.py", script.replace("+ 0", "+ 1"))
+    project.open_gate()
+    assert [row["metrics"]["score"] for row in project.finish()] == [20_003] * 2
+
+    link = project.outputs / "xps" / sig / "code"
+    (link / "cache.npy").write_text("a job's")
+    saved = sum(p.lstat().st_size for p in link.resolve().rglob("*") if p.suffix == ".py")
+    assert not [item for item in project.json("gc", "--yes")["items"] if "codes/" in item["path"]]
+    project.xp("run", "-f", sig, "--clear", "--yes", "--git_save")
+    assert "+ 1" in (link / "t.py").read_text()
+    project.xp("run", "-f", sig)
+    assert not link.is_symlink()
+
+    project.xp("rm", "g", "--yes")
+    assert project.json("gc", "--yes")["bytes"] > saved
+    [left] = (project.outputs / "codes").iterdir()
+    assert [path.read_text() for path in left.rglob("*")] == ["a job's"]
+    assert (project.root / "data/dump.bin").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--no_git_save"]])
+def test_each_xp_of_a_pack_is_credited_to_the_commit_that_it_ran(project, flags):
+    saving_project(project).grid("""
+        launcher.slurm_(gpus=0).pack_(slots=1)
+        launcher(gate="gate")
+        launcher(seed=1)
+    """)
+    project.write(".gitignore", "outputs")
+    old = commit_all(project.root)
+    project.submit(*flags)
+    wait_until(project.events)
+    project.write("proj/model.py", "VALUE = 'later'")
+    new = commit_all(project.root)
+    project.open_gate()
+    infos = [project.info(row["sig"]) for row in project.finish(*flags)]
+    ran = [(project.events("ran", i["sig"])[0]["values"], i["commit"], i["dirty"]) for i in infos]
+    first = (["committed"], old, False)
+    assert ran == [first, (["later"], new, True) if flags else first]
 
 
 def test_copies_of_the_program_in_a_snapshot_use_the_real_registry(project):

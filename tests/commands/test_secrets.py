@@ -136,7 +136,7 @@ def test_private_files_stay_in_the_checkout_and_copies_are_no_more_readable(proj
     links = {str(path.relative_to(code)) for path in code.rglob("*") if path.is_symlink()}
     assert links == {".env", ".env.local", "keys/prod.env", "deploy.pem"}
     names = ".", "closed", "mine.txt", "tracked.env", ".env.example"
-    assert [mode(code / name) for name in names] == [0o750, 0o700, 0o600, 0o640, 0o640]
+    assert [mode(code / name) for name in names] == [0o750, 0o700, 0o400, 0o440, 0o440]
 
     (code / ".env").unlink()
     (code / ".env").write_text("KEY=madeUP, as an earlier release copied it")

@@ -21,14 +21,15 @@ def test_any_one_wrong_field_spoils_its_own_row_at_most(project, monkeypatch, ca
     monkeypatch.setattr("os.environ", dict(project.env))
     monkeypatch.setattr("sys.path", list(sys.path))
     own = project.outputs / "xps" / spoilt["sig"] / ".xp"
-    before = {path: path.read_text() for path in own.rglob("*.json")}
-    assert {"final.json", "job.json", "outcome.json"} < {p.name for p in before}
+    [final] = project.outputs.glob(f"tickets/*/final-{spoilt['sig']}.json")
+    before = {path: path.read_text() for path in (final, *own.rglob("*.json"))}
+    assert {"job.json", "outcome.json"} < {p.name for p in before}
     for path, text in before.items():
         for key, value in sample((key, value) for key in json.loads(text) for value in WRONG):
             for other, original in before.items():
                 other.write_text(original)
-            if path.name != "final.json":  # Or it would hide the attempts.
-                (own / "final.json").unlink()
+            if path != final:  # Or it would hide the attempts.
+                final.unlink()
             path.write_text(json.dumps({**json.loads(text), key: value}))
             statuses = main(["ls"]), main(["cancel", "g"]), main(["info", "-f", spoilt["sig"]])
             shown, said = capsys.readouterr()
