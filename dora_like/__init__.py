@@ -31,11 +31,16 @@ _HOMES = {
     "XPError": "errors",
     "_import_main": "programs.main",  # The pickle of a `main` calls it.
 }
+_OF_A_PROGRAM = ("argparse_main", "hydra_main", "typed_main", "get_xp", "is_xp")
+_RECORDING = "dora_like.versions.recording"
 __all__ = ["distrib"]
 __all__ += [name for name in _HOMES if not name.startswith("_")]
 
 
 def __getattr__(name: str) -> "Any":
+    if name in _OF_A_PROGRAM and sys.modules.keys().isdisjoint(("dora_like.cli", _RECORDING)):
+        loaded = set(sys.modules)
+        importlib.import_module(_RECORDING).notice_program(loaded)
     if name == "distrib":
         return importlib.import_module("dora_like.distrib")
     if name not in _HOMES:

@@ -114,6 +114,9 @@ PACK_FRESH = Variable(
 ATTEMPT = Variable(
     "XP_ATTEMPT", str, "", "The folder of the attempt that this process belongs to.", internal=True
 )
+OBSERVED: Variable[dict[str, Any]] = Variable(
+    "XP_OBSERVED", table, {}, "How an attempt's Pythons record what they use.", internal=True
+)
 CODE = Variable("XP_CODE", str, "", "For a remote's `setup`: the sent code.", internal=True)
 SITE: Variable[dict[str, Any]] = Variable(
     "XP_SITE", table, {}, "On a remote: its `slurm` settings, as JSON.", internal=True

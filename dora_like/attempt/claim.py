@@ -37,7 +37,7 @@ from dora_like.registry.history_files import writer_of
 from dora_like.registry.jobs import Job, read_ticket
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
-from dora_like.versions import kept_work
+from dora_like.versions import closing, kept_work
 
 KILLED = "its process was killed"
 _FIRST_PAUSE = 0.2
@@ -235,6 +235,7 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
         outcome.reason = "its last run pushed no metrics, so they are those of an earlier one"
         advice = "`xp grid --rerun` or `xp launch --rerun` starts from nothing"
         console.say(f"XP {attempt.sig}: {outcome.reason}. {advice}.", "note: ")
+    outcome.used = closing.close(registry, attempt)
     attempt.end(outcome)
 
 
@@ -285,6 +286,7 @@ def close_killed(registry: Registry, run: Attempt, why: str) -> None:
     """Give an outcome to an attempt outside a job, whose process is known to be gone."""
     run.outcome = Outcome("failed", why, ended=run.last_sign_of_life(registry))
     effects.settle(registry, run, run.outcome)
+    run.outcome.used = closing.close(registry, run)
     with suppress(CannotWrite):
         run.end(run.outcome)
 

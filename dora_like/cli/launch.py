@@ -28,7 +28,6 @@ from dora_like.shepherd.submit import (
     Shepherd,
     goal_of,
     submit,
-    warn_of_changed_scripts,
 )
 
 
@@ -69,8 +68,6 @@ def run(args: argparse.Namespace, project: Project) -> int:
     code = ProjectCode(main, project.root, may_save=not args.no_git_save, variant=project.variant)
     shepherd = Shepherd(main.registry, args.backend or "", lookup.damaged, code)
     goal = goal_of(args, rules, main, roster)
-    if goal.only_submits and not project.variant:
-        warn_of_changed_scripts(main.registry, roster, project.root)
     if args.dry_run:
         return _preview(args, shepherd, roster, goal)
     monitor = Monitor(shepherd, roster, submit(shepherd, roster, goal))

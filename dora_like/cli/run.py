@@ -24,7 +24,7 @@ from dora_like.registry import labels
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.versions import git
+from dora_like.versions import git, recording
 
 if TYPE_CHECKING:
     from dora_like.elastic.hosts import Host
@@ -53,6 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, project: Project) -> int:
     supervisor = RunSupervisor()  # From here on, we are its child.
+    recording.start()
     if args.from_sig:
         variants.enter_code_of(args.from_sig, project)
     args.saved, args.git_save = project.variant, args.git_save or bool(project.variant)
@@ -83,6 +84,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
     elif restarts:
         args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
     if not (elastic or args.git_save):
+        recording.locate(main.dora, root)
         pose_as_program(xp.argv)
         attempt = partial(
             foreground.run, main.registry, xp, partial(main.run_xp, xp), force=args.force,

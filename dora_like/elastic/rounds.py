@@ -11,6 +11,7 @@ from dora_like.elastic.run_spec import RunSpec
 from dora_like.errors import XPError
 from dora_like.registry.attempts import Attempt, Outcome, attempt_numbers, create_attempt
 from dora_like.registry.store import Registry
+from dora_like.versions import closing
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Rounds:
         following = create_attempt(self._registry, self._run.sig, number, start)
         if following is None:
             raise XPError(f"another run of XP {self._run.sig} started during a restart.")
+        self._outcome.used = closing.close(self._registry, self.attempt)
         self.attempt.end(self._outcome)
         self.attempt, self._outcome = following, None
         self.number += 1

@@ -22,6 +22,7 @@ from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
+from dora_like.versions import recording
 from dora_like.versions.enter import enter_snapshot
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
@@ -70,6 +71,7 @@ class RunSpec:
         put_first(*import_folders(root, module))
         expose_dora()
         pose_as_program(self.argv)
+        recording.locate(dora, self.root)
         main = getattr(import_module(module), name)
         main.dora.update(self.settings)  # Flags have changed some, and a plain script has none.
         if not self.code and not main.schema.program:  # A command goes by the project's root.

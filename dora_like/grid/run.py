@@ -31,7 +31,6 @@ from dora_like.shepherd.submit import (
     Shepherd,
     goal_of,
     submit,
-    warn_of_changed_scripts,
 )
 
 
@@ -126,8 +125,6 @@ def run(
         return _open(shepherd.look(roster, ()).flock, args)
 
     goal = goal_of(args, rules, main, roster)
-    if goal.only_submits:
-        warn_of_changed_scripts(main.registry, roster, root)
     if args.dry_run:
         return _preview(shepherd, roster, goal, view(), args)
     for node, why in main.registry.avoided_nodes().items():

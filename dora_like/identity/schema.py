@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -91,6 +91,10 @@ class Schema(ABC):
     def slurm_changes(self, argv: Sequence[str]) -> SlurmChanges:
         """Return the Slurm settings in which these arguments depart from the project's."""
         return NO_SLURM_CHANGES
+
+    def all_values(self, xp: XP) -> Iterable[tuple[str, Any]]:
+        """Return what the program gets under each key, excluded or not. Some may be paths."""
+        return ()
 
     def without_excluded(self, argv: Sequence[str]) -> list[str]:
         """Return these valid arguments without any that is excluded, even at its default value."""

@@ -12,6 +12,7 @@ from dora_like import env
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError, did_you_mean
 from dora_like.hooks import sent_code
+from dora_like.identity.signature import module_name
 
 _SETTINGS = ("main", "grids", "dir")
 _HOW_TO_NAME = 'pass -P PACKAGE, or set main = "PACKAGE.train" under [tool.xp] in pyproject.toml'
@@ -94,6 +95,15 @@ def locate_commands(here: Path) -> Location | None:
 def settings_home(here: Path) -> Path | None:
     """Return the folder of the nearest pyproject.toml that has our settings."""
     return _nearest_settings(_upwards(here))[0]
+
+
+def root_of_loaded(module: str, here: Path) -> Path:
+    """Return the project's root, for a program that `xp` did not start."""
+    path = getattr(sys.modules.get(module), "__file__", None)
+    if not path or "-packages/" in path:
+        return settings_home(here) or here
+    name, folders = module_name(module), _upwards(Path(path).absolute().parent)
+    return _nearest_settings(folders)[0] or _root_of(name, folders) or here
 
 
 def _upwards(here: Path) -> list[Path]:

@@ -23,11 +23,12 @@ from dora_like.identity.sources import Sources
 from dora_like.identity.variants import Variant
 from dora_like.process.ranks import rank
 from dora_like.programs import wandb_run
-from dora_like.programs.location import configured_dir
+from dora_like.programs.location import configured_dir, root_of_loaded
 from dora_like.registry import disk, files, records
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.runtime import evaluation, stop
-from dora_like.runtime.xp import COMMAND, EXTENDS, XP, watch_for_a_resume
+from dora_like.runtime.xp import COMMAND, EXTENDS, XP
+from dora_like.versions import recording
 
 
 class DecoratedMain:
@@ -254,15 +255,22 @@ class DecoratedMain:
             try:
                 with self._recorded.starting(xp) if xp.has_program_cfg else nullcontext():
                     self._inherit(xp)
-                    watch_for_a_resume(xp)
-                    with wandb_run.joined(xp), evaluation.guarding(self.registry, xp.sig):
-                        return self.schema.call(self.main, xp, xp.values)
+                    return self._call(xp, before)
             finally:
                 if "link" in vars(xp):
                     xp.link._settle()
                 stop.finish_callbacks()  # They may call `get_xp`, or write in its folder.
                 if self.dora.work_in_folder:
                     os.chdir(before)
+
+    def _call(self, xp: XP, started_in: str) -> Any:
+        module = self.main.__module__
+        find_root = functools.partial(root_of_loaded, module, Path(started_in))
+        with recording.observing(self.registry, xp, module, find_root) as is_first:
+            if is_first:
+                recording.note_named(self.schema.all_values(xp), self.dora, started_in)
+            with wandb_run.joined(xp), evaluation.guarding(self.registry, xp.sig):
+                return self.schema.call(self.main, xp, xp.values)
 
     def _inherit(self, xp: XP) -> None:
         parent = dict(xp.delta).get(EXTENDS)

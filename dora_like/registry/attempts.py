@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from dora_like import env
-from dora_like.registry import disk, files
+from dora_like.registry import disk, files, used
 from dora_like.registry.causes import ECHOES, Cause
 from dora_like.registry.history_files import HistoryFiles
 from dora_like.registry.store import Registry
@@ -351,6 +351,7 @@ class Attempt:
         if not (self.outcome and self.absorbed):
             return
         patterns = [_ABSORBED, *[_EVIDENCE] * self.outcome.is_success]
+        patterns += [used.JOURNAL] if self.outcome.used else []
         # Outside a job, a rank that has not reported may still be running.
         if self.start.token or len(self.absorbed.reports) == self.start.world_size:
             patterns.append(_BETWEEN_RANKS)

@@ -3,13 +3,16 @@
 While it runs, its processes append to a journal, of which each host has its own. So the record can
 be read at any time, and outlives a kill. When the attempt ends, the journals become one `Used`. It
 is stored in the registry under its digest, and the outcome holds only that digest.
+
+docs/format.md lists the lines of a journal, which versions/startup/ writes.
 """
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Protocol
+from typing import Any, Protocol
 
 from dora_like.registry import disk, files
 from dora_like.registry.store import Registry
@@ -24,7 +27,7 @@ class Used:
     inputs: list[str] = field(default_factory=list)  # Those of `files` that are not code.
     # The other fingerprints of a file that changed during the attempt, and that it used again.
     later: dict[str, list[str]] = field(default_factory=dict)
-    # The version of each package. If two environments gave two, the second is `NAME@PLACE`.
+    # The version of each package. If two environments gave it, the second is `NAME@PLACE`.
     packages: dict[str, str] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # Each package's `site-packages`.
     # The files that Hydra merged, in order, each with the package that it went under.
@@ -48,6 +51,11 @@ class _Attempt(Protocol):
 
 
 _DIGEST = re.compile(r"[0-9a-f]{16}")
+JOURNAL = re.compile(r"used-.*\.jsonl")
+_LENGTHS = {
+    "begin": 1, "code": 5, "input": 5, "folder": 4, "crowd": 6, "declared": 3, "wrote": 2,
+    "package": 4, "hydra": 2,
+}  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 
 
@@ -56,7 +64,71 @@ def digest_of(registry: Registry, attempt: _Attempt) -> str:
 
     It is empty for an attempt of an earlier release, and for one that never reached its program.
     """
-    return attempt.outcome.used if attempt.outcome else ""
+    if attempt.outcome and attempt.outcome.used:
+        return attempt.outcome.used
+    with suppress(files.DamagedFile):
+        lines = lines_of(attempt.folder)
+        if not attempt.outcome:  # It may have ended, and taken some of its journals, meanwhile.
+            ended = files.read_record(f"{attempt.folder}/outcome.json") or {}
+            if digest := ended.get("used"):
+                return str(digest)
+        return store(registry.dir, fold(lines)) if lines else ""
+    return ""
+
+
+def lines_of(attempt: str) -> list[list[Any]]:
+    """Return the lines of an attempt's journals, except any that was cut short."""
+    lines = []
+    for name in sorted(filter(JOURNAL.fullmatch, files.list_folder(attempt))):
+        for text in filter(None, (files.read_bytes(f"{attempt}/{name}") or b"").splitlines()):
+            with suppress(ValueError, TypeError, LookupError):
+                line = files.decode(text)
+                if _LENGTHS[line[0]] == len(line):
+                    lines.append(line)
+    return lines
+
+
+def fold(lines: list[list[Any]]) -> Used:
+    """Return what these lines amount to. What the attempt wrote is no input, unless declared."""
+    by_kind: dict[str, list[list[Any]]] = {kind: [] for kind in _LENGTHS}
+    for kind, *rest in lines:
+        by_kind[kind].append(rest)
+    written = {name for (name,) in by_kind["wrote"]}
+    crowds = [one for one in by_kind["crowd"] if not any(_covers(one, name) for name in written)]
+    whole = [
+        one
+        for one in by_kind["folder"]
+        if not any(f"{name}/".startswith(f"{one[0]}/") for name in written)
+    ]
+    seen: dict[str, dict[str, None]] = {}
+    for name, fingerprint, *_ in (*whole, *by_kind["code"], *by_kind["input"], *crowds):
+        if name not in written:
+            seen.setdefault(name, {})[fingerprint] = None
+    code = {name for name, *_ in by_kind["code"]}
+    # Which files of a crowd were read first is a matter of chance.
+    for name in [name for name, found in seen.items() if len(found) == 1 and name not in code]:
+        if any(name != one[0] and _covers(one, name) for one in crowds):
+            del seen[name]
+    for name, fingerprint in by_kind["declared"]:
+        seen[name] = {fingerprint: None, **seen.get(name, {})}
+
+    used = Used(inputs=sorted(seen.keys() - code))
+    for name in sorted(seen):
+        used.files[name], *later = seen[name]
+        used.later |= {name: later} if later else {}
+    for name, version, place in sorted(by_kind["package"], key=lambda one: (one[0], one[2])):
+        if used.places.get(name, place) != place:
+            name = f"{name}@{place}"
+        used.packages.setdefault(name, version)
+        used.places.setdefault(name, place)
+    used.hydra = [(name, package) for (some,) in by_kind["hydra"][:1] for name, package in some]
+    return used
+
+
+def _covers(crowd: list[Any], name: str) -> bool:
+    _, _, folder, suffix, is_deep = crowd
+    is_inside = name.startswith(f"{folder}/") if is_deep else name.rpartition("/")[0] == folder
+    return is_inside and name.endswith(suffix)
 
 
 def read(registry: Registry, digest: str) -> Used | None:
@@ -65,10 +137,16 @@ def read(registry: Registry, digest: str) -> Used | None:
     return _unstored.get(digest) or files.read_if_sound(Used, f"{registry.dir}/used/{digest}.json")
 
 
+def is_stored(digest: str) -> bool:
+    """Return False if `store` could only keep it in this process's memory."""
+    return digest not in _unstored
+
+
 def store(registry_dir: files.PathLike, used: Used) -> str:
     """Store it if it is new, and return its digest."""
     record = {name: value for name, value in vars(used).items() if value}
     digest = sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
+    _unstored.pop(digest, None)
     if not disk.refresh(path := f"{registry_dir}/used/{digest}.json"):
         try:
             files.write_record(path, record)

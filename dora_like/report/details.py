@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from dora_like import hooks
@@ -9,7 +10,7 @@ from dora_like.console import plural, printable
 from dora_like.errors import XPError
 from dora_like.history import provenance
 from dora_like.history.reader import History
-from dora_like.programs.command.files import read_versions
+from dora_like.registry import used
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.runs import EarlierRuns, number_of, sig_of
 from dora_like.registry.states import State
@@ -76,9 +77,21 @@ def details(sheep: Sheep) -> dict[str, Any]:
         "earlier": list(map(registry.folder, earlier)),
         "earlier_runs": list(map(_earlier_run, entries.load(registry, earlier) if earlier else ())),
         "attempt_list": [_attempt(sheep, one, one is attempts[-1]) for one in attempts],
-        "scripts": read_versions(registry, xp.sig),
+        **_used(registry, attempts),
         "problems": list(filter(None, problems)),
     }
+
+
+def _used(registry: Registry, attempts: Sequence[Attempt]) -> dict[str, Any]:
+    """Return each version of the files and packages that the attempts used, in turn."""
+    found: dict[str, dict[str, list[str]]] = {"files": {}, "imported": {}}
+    records = (used.read(registry, used.digest_of(registry, one)) for one in attempts)
+    for record in filter(None, records):
+        pairs = [("files", name, one) for name in record.files for one in record.fingerprints(name)]
+        for kind, name, version in [*pairs, *(("imported", *p) for p in record.packages.items())]:
+            if (seen := found[kind].setdefault(name, []))[-1:] != [version]:
+                seen.append(version)
+    return found
 
 
 def _earlier_run(entry: entries.Entry) -> dict[str, Any]:
@@ -130,7 +143,6 @@ def describe(info: dict[str, Any]) -> str:
         ],
         "Commit": describe_code(info),
         "Code": [info["code"]],
-        "Scripts": [f"{name}: {' -> '.join(seen)}" for name, seen in info["scripts"].items()],
         "Folder": [info["folder"]],
         "Earlier": list(map(_describe_earlier_run, info["earlier_runs"])),
         "Log": [info["log"]],

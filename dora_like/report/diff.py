@@ -17,7 +17,7 @@ from dora_like.report.marks import Marked, is_unfinished
 from dora_like.report.rows import is_number, row_json
 from dora_like.versions.private import is_private_file
 
-_OF_THE_CODE = ("commit", "dirty", "made_by", "scripts")
+_OF_THE_CODE = ("commit", "dirty", "made_by")
 _LARGEST_TEXT = 1 << 20
 _NOT_CODE = (".git", "__pycache__", ".xp-imports", codes.RECORD)
 
@@ -143,12 +143,6 @@ def describe(found: dict[str, Any], colored: bool) -> str:
     if found["packages"]:
         versions = [[name, v.get("a"), v.get("b")] for name, v in found["packages"].items()]
         lines += section("Packages", versions, "")
-    if scripts := [
-        [name, *(" -> ".join(versions.get(side, ())) for side in "ab")]
-        for name, versions in _sides(a["scripts"], b["scripts"]).items()
-        if versions.get("a") != versions.get("b")
-    ]:
-        lines += section("Scripts", scripts, "")
     for side in (a, b):
         first, *spans = describe_code(side)
         if spans:

@@ -166,20 +166,9 @@ def _join_ancestors_xp() -> bool:
         _is_joining = True  # The program's import may ask too.
         try:
             _entered.extend(filter(None, [running_main().running_xp()]))
-            for xp in _entered:
-                watch_for_a_resume(xp)
         finally:
             _is_joining = False
     return bool(_entered)
-
-
-def watch_for_a_resume(xp: XP) -> None:
-    """Note from now on if this process reads what an earlier attempt of the XP has written."""
-    from dora_like.history import resuming
-
-    shep, stem = xp.dora.shep, os.path.splitext(xp.dora.history)[0]
-    ours = f"{stem}.", "code/", shep.submitit_folder, shep.latest_submitit, xp.dora.rendezvous_file
-    resuming.watch(xp.folder, ours)
 
 
 class NotInXP(XPError, RuntimeError):

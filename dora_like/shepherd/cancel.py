@@ -24,6 +24,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import Action, Verb, can_cancel
 from dora_like.shepherd.sheep import Sheep
+from dora_like.versions import closing
 
 _GIVEN_UP = "given up with `xp cancel --force`"
 _MOST_LISTED = 5
@@ -237,6 +238,7 @@ def _give_up(registry: Registry, sheep: Sheep) -> bool:
         ended = attempt.last_sign_of_life(registry) or time.time()
         outcome = Outcome("cancelled", _GIVEN_UP, ended=ended)
         effects.settle(registry, attempt, outcome)
+        outcome.used = closing.close(registry, attempt)
         attempt.end(outcome)
     return bool(lost)
 

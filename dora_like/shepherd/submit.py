@@ -22,7 +22,7 @@ from dora_like.graphs import all_parents
 from dora_like.identity import messages
 from dora_like.identity.lookup import Lookup
 from dora_like.identity.variants import Variant
-from dora_like.programs.command.files import check_exists, warn_of_changes
+from dora_like.programs.command.files import check_exists
 from dora_like.programs.command.line import CommandLine
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, files, grids, packages
@@ -451,9 +451,3 @@ def check_commands(wanted: Sequence[Wanted], root: Path) -> None:
     for line, some in _commands_of(wanted):
         if not all(one.slurm.setup or one.slurm.python for one in some):
             check_exists(line, root)
-
-
-def warn_of_changed_scripts(registry: Registry, roster: Roster, root: Path) -> None:
-    for line, some in _commands_of(roster.wanted):
-        sigs = [*(one.xp.sig for one in some), *roster.evidence_for(some)]
-        warn_of_changes(registry, line, root, sigs)

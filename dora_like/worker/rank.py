@@ -26,6 +26,7 @@ from dora_like.process.tracebacks import show_error
 from dora_like.registry import files, logs
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
+from dora_like.versions import recording
 from dora_like.versions.enter import enter_code
 from dora_like.worker import take
 from dora_like.worker.job import RunningJob
@@ -86,6 +87,7 @@ def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[
         if stop.is_requested():
             raise SystemExit  # The signal came before the program has begun.
         prepare()
+        recording.locate(dora, job.ticket.root)
         devices.restrict(dora.devices)
         if job.slurm.one_task_per_node:
             env.GPUS_OF_TASK.set(max(job.slurm.gpus // get_distrib_spec().world_size, 1))

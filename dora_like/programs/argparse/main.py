@@ -5,7 +5,7 @@ import os
 import sys
 from abc import ABC
 from argparse import Action, ArgumentParser
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -153,6 +153,10 @@ class ArgparseSchema(FlagSchema):
             flag for a in all_actions(self.parser) if a.dest == key for flag in a.option_strings
         )
         return next((flag[2:] for flag in flags if flag.startswith("--")), key)
+
+    def all_values(self, xp: XP) -> Iterable[tuple[str, Any]]:
+        argv = self.reproduce(xp.argv, xp.values)
+        return vars(parse(self.parser, argv, open_files=False).namespace).items()
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with program_arguments(xp.argv):

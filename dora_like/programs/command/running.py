@@ -18,11 +18,11 @@ from dora_like.identity.secrets import Secrets, named_words
 from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
 from dora_like.process.signals import wait_for_child
-from dora_like.programs.command import files
 from dora_like.programs.command.line import CommandLine
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
+from dora_like.versions import closing, named, recording
 
 RUNNING = "xp: running "
 _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
@@ -32,16 +32,18 @@ def run_command(xp: XP, root: Path) -> None:
     line = CommandLine.parse(xp.argv)
     words = line.to_run(str(xp.folder), xp.sig)
     if get_distrib_spec().rank == 0:
-        for name in files.note_versions(Registry(xp.dora), xp.sig, files.digests(line, root)):
-            console.warn(f"{name} has changed since the last attempt of XP {xp.sig}.")
         console.say(announcement(xp))
+    cwd = line.options.cwd
+    values = named.in_command(words, f"{recording.project_view()}/{cwd}")
+    recording.note_named(values, line.options, str(root / cwd), cwd)
     environment = _environment(xp)
     stop.note_unseen_handler()
     warning = signal.Signals[line.options.signal] if line.options.signal else None
     with tempfile.TemporaryDirectory(prefix="xp-stop-") as folder:
         environment[env.STOP_FOLDER.name] = folder
         command = _Command(warning, Path(folder))
-        status = command.run(words, root / line.options.cwd, environment)
+        with closing.keeping_texts(Registry(xp.dora)):
+            status = command.run(words, root / cwd, environment)
         was_cut_short = command.was_signalled or Path(folder, stop.HEEDED).exists()
     if was_cut_short and command.interrupted:
         raise KeyboardInterrupt

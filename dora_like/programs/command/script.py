@@ -4,7 +4,7 @@ import os
 import runpy
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dora_like import distrib
@@ -13,6 +13,7 @@ from dora_like.errors import XPError
 from dora_like.identity.schema import Description, Schema
 from dora_like.programs.main import DecoratedMain
 from dora_like.runtime.xp import XP
+from dora_like.versions import named
 
 
 class ScriptSchema(Schema):
@@ -42,6 +43,9 @@ class ScriptSchema(Schema):
 
     def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
         return SlurmConfig()
+
+    def all_values(self, xp: XP) -> Iterable[tuple[str, Any]]:
+        return named.in_command([os.path.join(self.root, xp.argv[0]), *xp.argv[1:]], os.getcwd())
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         return function(os.path.join(self.root, xp.argv[0]), xp.argv[1:])

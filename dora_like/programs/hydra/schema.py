@@ -1,7 +1,9 @@
 """The arguments of a Hydra program."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from threading import RLock
@@ -10,6 +12,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from dora_like import env
 from dora_like.conf import DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.identity.schema import NO_SLURM_CHANGES, Description, Schema, SlurmChanges
@@ -19,6 +22,7 @@ from dora_like.programs.hydra.describe import Reading
 from dora_like.programs.hydra.settings import ALWAYS_EXCLUDED, Settings, section, with_variables
 from dora_like.runtime.xp import XP
 
+_VARIABLE = re.compile(r"""\$\{(?:oc\.)?env: *(\w+) *(?:, *['"]?([^${}'"]*)['"]?)?\}""")
 _one_at_a_time = RLock()  # Composing borrows Hydra's globals, and the configs that we remember.
 
 
@@ -133,6 +137,12 @@ class HydraSchema(Schema):
                 self._slurm_changes[text] = SlurmChanges({k: values.pop(k) for k in named}, values)
             return self._slurm_changes.get(text, NO_SLURM_CHANGES)
 
+    def all_values(self, xp: XP) -> Iterable[tuple[str, Any]]:
+        with _one_at_a_time:
+            argv, values = recorded.adapt(self._composer, xp.argv, xp.values, self._is_excluded)
+            resolved = {**Reading(self._composer, argv).tree.flat[1], **values}
+        return [(key, _as_a_path(value)) for key, value in resolved.items()]
+
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with run.running(self._app):
             cfg = self._build(self._composer.compose, xp.argv, values)
@@ -153,6 +163,16 @@ class HydraSchema(Schema):
 
 def _without_secrets(slurm: dict[str, Any]) -> dict[str, Any]:
     return {**slurm, "setup": with_variables(slurm["setup"])} if slurm.get("setup") else slurm
+
+
+def _as_a_path(value: Any) -> Any:
+    """Fill in what a tree leaves unresolved, and a path often starts with."""
+    if isinstance(value, list):
+        return list(map(_as_a_path, value))
+    if not isinstance(value, str) or "${" not in value:
+        return value
+    value = _VARIABLE.sub(lambda found: os.environ.get(found[1], found[2] or "\0"), value)
+    return value.replace("${hydra:runtime.cwd}", env.ORIGINAL_DIR.get() or ".")
 
 
 @lru_cache(maxsize=16)

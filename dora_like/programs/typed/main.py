@@ -4,7 +4,7 @@ import json
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, reduce
 from types import ModuleType
@@ -176,6 +176,9 @@ class TypedSchema(FlagSchema):
                 raise XPError(f"its argument {path} is a secret. Add the key to `exclude`")
         kept = {path: words for path, words in flags.items() if path not in dropped}
         return _written(kept) if dropped else list(argv)
+
+    def all_values(self, xp: XP) -> Iterable[tuple[str, Any]]:
+        return leaves_of(self.build(xp.argv, xp.values))
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with program_arguments(xp.argv):

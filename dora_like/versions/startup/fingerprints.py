@@ -20,6 +20,7 @@ from zlib import crc32
 MISSING = "missing"
 LISTING = "list-"  # It starts the fingerprint of a folder or a pattern.
 SAMPLE = "sample-"
+EMPTY = LISTING + sha256(b"").hexdigest()[:24]
 _WHOLE = 16 << 20  # Bytes. A larger file is sampled.
 _PIECES, _PIECE = 64, 1 << 16
 _MOST_NAMES = 20_000  # After this many, a listing enters no more folders.
@@ -84,6 +85,9 @@ def of(root: str, name: str, cache: str = "", before: float = float("inf")) -> s
             return _of_listing(path, [], cache, before)
         if not stat.S_ISREG(status.st_mode):
             return ""  # Reading a pipe would take the program's input.
+        if status.st_size > _WORTH_REMEMBERING:
+            with open(path, "rb") as file:  # NFS answers `stat` from its memory, but not this.
+                status = os.fstat(file.fileno())
         memory = _Memory(cache, [status], "", status.st_size)
         return memory.recall() or memory.keep(_of_file(path, _WHOLE, _PIECES * _PIECE))
     except (OSError, ValueError):
@@ -163,6 +167,11 @@ def _list(top: str, parts: list[str], before: float) -> tuple[list[str], list[st
     else:  # Code counts when it is imported, and then by its syntax.
         found = [name for name in found if not name.endswith(".py")]
     return found, [*unlisted, *waiting]
+
+
+def files_in(folder: str) -> list[str]:
+    """Return the files of a folder's listing, by their paths from it."""
+    return _list(folder, [], float("inf"))[0]
 
 
 def _of_listing(top: str, parts: list[str], cache: str, before: float) -> str:

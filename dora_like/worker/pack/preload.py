@@ -16,6 +16,7 @@ from dora_like import hooks
 from dora_like.process.import_path import editable_modules
 from dora_like.registry.jobs import Ticket
 from dora_like.runtime import stop
+from dora_like.versions import recording
 from dora_like.versions.enter import enter_code
 from dora_like.worker.pack.hazards import ImportWatch
 
@@ -33,6 +34,7 @@ class Preloaded:
 
     def __init__(self, ticket: Ticket) -> None:
         enter_code(ticket)
+        recording.locate(ticket.dora_config(), ticket.root)
         module, _, name = ticket.main.partition(":")
         argv = ticket.members[0]["argv"]
         handlers = {number: signal.getsignal(number) for number in stop.SIGNALS}

@@ -1,0 +1,69 @@
+"""The part of recording that the program's own Pythons cannot do, since they may lack dora_like."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from dora_like import env
+from dora_like.registry import disk, files, used
+from dora_like.registry.attempts import Attempt
+from dora_like.registry.store import Registry
+from dora_like.versions import contents, folders
+from dora_like.versions.startup.journal import Journal
+from dora_like.versions.startup.places import Place
+
+_PAUSE = 0.5  # Seconds between two looks at a command's journal.
+
+
+@contextmanager
+def keeping_texts(registry: Registry) -> Iterator[None]:
+    """Store the sources that a command uses while it runs, before anyone edits them."""
+    journal, has_ended = Journal(env.ATTEMPT.get()), threading.Event()
+
+    def follow() -> None:
+        for count in range(1, 1 << 62):  # Most sources are imported at the start.
+            is_last = has_ended.wait(min(_PAUSE * max(count / 20, 1), 10))
+            _keep_texts(registry, journal.news())
+            if is_last:
+                return
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+
+
+def close(registry: Registry, attempt: Attempt) -> str:
+    """Store what an attempt has used, once its program has ended, and return the digest.
+
+    That is empty if nothing was stored. Any journals then stay, and readers go by them.
+    """
+    with suppress(files.DamagedFile):
+        if lines := used.lines_of(attempt.folder):
+            lines += _in_place_of_grown_folders(registry, attempt, lines)
+            _keep_texts(registry, lines)
+            digest = used.store(registry.dir, used.fold(lines))
+            return digest if used.is_stored(digest) else ""
+    return attempt.outcome.used if attempt.outcome else ""
+
+
+def _in_place_of_grown_folders(
+    registry: Registry, attempt: Attempt, lines: list[list[Any]]
+) -> list[list[Any]]:
+    written, more = {line[1] for line in lines if line[0] == "wrote"}, []
+    cache = contents.cache_folder(registry)
+    for _, name, fingerprint, root in (line for line in lines if line[0] == "folder"):
+        began = disk.modified(f"{attempt.folder}/start.json")
+        with suppress(OSError):
+            more += folders.without_additions(Place(name, root), fingerprint, began, written, cache)
+    return more
+
+
+def _keep_texts(registry: Registry, lines: Iterable[list[Any]]) -> None:
+    for line in lines:
+        if line[0] in ("code", "input") and line[3]:
+            contents.keep_text(registry, line[3], line[2])

@@ -1,0 +1,271 @@
+"""Recording what an attempt uses, from the process that runs its program.
+
+`start` comes before the program's import, and `observing` is entered once the attempt is known.
+versions/startup/ does the observing, in this process and in each Python that it starts.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+from dora_like import env
+from dora_like.conf import DoraConfig
+from dora_like.history.resuming import marker_of
+from dora_like.process.import_path import inherited_path
+from dora_like.process.ranks import rank
+from dora_like.registry import codes, disk, files, used
+from dora_like.registry.attempts import own_attempt, read_attempts
+from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
+from dora_like.versions import contents, folders, named
+from dora_like.versions.startup import child, fingerprints, resuming
+from dora_like.versions.startup.imports import is_standard
+from dora_like.versions.startup.journal import Journal
+from dora_like.versions.startup.ledger import Ledger, RunTimes
+from dora_like.versions.startup.observer import Observer
+from dora_like.versions.startup.places import IGNORED, OUTSIDE, Place, Places
+
+STARTUP_PATH = os.path.join(os.path.dirname(os.path.abspath(child.__file__)), "path")
+_MOST_KNOWN_INPUTS = 200  # They go into a variable, whose size is limited.
+_MOST_NAMED_OUTSIDE = 100
+_observer: list[Observer] = []
+_located: list[tuple[str, DoraConfig]] = []  # The project's root and settings, as `xp` gave them.
+
+
+def start(loaded: Collection[str] = ()) -> Observer:
+    """Begin to observe this process. `loaded` names the modules that the program has imported."""
+    if not _observer:
+        _observer.append(Observer())
+        _observer[0].start(loaded)
+    return _observer[0]
+
+
+def notice_program(loaded: Collection[str]) -> None:
+    """A program that `xp` did not start is importing us, so observe it as early as we can."""
+    if "_xp_startup" not in sys.modules and not child.start(loaded):
+        start(loaded)
+
+
+def locate(dora: DoraConfig, root: files.PathLike) -> None:
+    """Say where the project is, once its code has been entered. Files are fingerprinted from now
+    on, which matters in a pack: an XP may begin hours after the import."""
+    if not _located:
+        _located.append((os.fspath(root), dora))
+        start()
+        _use_places(Registry(dora), os.fspath(root))
+
+
+def _patterns(name: str, *settings: Any) -> list[str]:
+    """Return a list of paths from these settings and from the ticket, which has a command's."""
+    every = (one for each in (*settings, *(d for _, d in _located)) for one in getattr(each, name))
+    return list(dict.fromkeys(os.path.normpath(os.path.expanduser(one)) for one in every))
+
+
+def _use_places(registry: Registry, root: str) -> Ledger:
+    observer, dora = start(sys.modules), registry.dora
+    owned = [registry.xps, codes.codes_folder(dora), f"{registry.dir}/{dora.shep.arrays}"]
+    owned += [f"{registry.dir}/xp_logs", registry.cache]
+    owned = list(dict.fromkeys([*owned, *map(os.path.realpath, owned)]))
+    places = Places(_tops(root), owned, [*_patterns("caches", dora), *_patterns("outputs", dora)])
+    ledger = observer.ledger or Ledger(places, "")
+    ledger.places, ledger.cache = places, contents.cache_folder(registry)
+    ledger.keep_text = partial(contents.keep_text, registry)
+    observer.use(ledger)
+    return ledger
+
+
+@cache
+def _tops(root: str) -> dict[str, list[str]]:
+    """Return the place of the checkout, of this process's snapshot, and of the checkout's links."""
+    real, tops = os.path.realpath(root), {}
+    with suppress(OSError):
+        for entry in os.scandir(real):  # A program may resolve `data` before it reads there.
+            target = os.path.realpath(entry.path) if entry.is_symlink() else real
+            if not (f"{real}/".startswith(f"{target.rstrip('/')}/") or target.startswith(real)):
+                tops[target] = [entry.name, real]
+    above = [folder for folder in _upwards(real) if folder != os.path.expanduser("~")]
+    checkout = next((folder for folder in above if os.path.exists(f"{folder}/.git")), real)
+    views = [(checkout, real)]
+    if snapshot := _snapshot_in_use():
+        views.append((snapshot, os.path.normpath(f"{snapshot}/{codes.read_place(snapshot)}")))
+    for top, view in views:
+        for folder in _upwards(view):
+            if len(folder) >= len(top):
+                tops[folder] = ["" if folder == view else os.path.relpath(folder, view), view]
+    return {os.path.abspath(root): ["", real], **tops}
+
+
+def _snapshot_in_use() -> str:
+    """It may be a copy on this node, so the import path is what shows it."""
+    entries = [entry for entry in sys.path if not is_standard(f"{entry}/")]
+    for folder in dict.fromkeys(one for entry in entries for one in _upwards(entry)):
+        if os.path.exists(record := f"{folder}/{codes.RECORD}"):
+            return os.path.dirname(os.path.realpath(record))
+    return ""
+
+
+def _upwards(folder: str) -> Iterator[str]:
+    while len(folder) > 1:
+        yield folder
+        folder = os.path.dirname(folder)
+
+
+@contextmanager
+def observing(
+    registry: Registry, xp: XP, module: str, find_root: Callable[[], files.PathLike]
+) -> Iterator[bool]:
+    """Record what the attempt uses meanwhile. Yield False if an ancestor has seen to that.
+
+    `module` holds the program's function. `find_root` is for a program that `xp` did not start.
+    """
+    attempt = own_attempt(registry, xp.sig)
+    if not attempt or env.OBSERVED.get().get("attempt") == attempt:
+        yield False
+        return
+    before = env.OBSERVED.get()
+    ledger = _use_places(registry, _located[0][0] if _located else os.fspath(find_root()))
+    ledger.places.owned.append(os.path.realpath(xp.folder))
+    outer = ledger.journal, ledger.times  # A program may call another XP's `main`.
+    start().imports.named([module])
+    ledger.attach(Journal(attempt), _times(registry, xp.sig, attempt))
+    work = _earlier_work(xp, attempt)
+    resuming.watch(work)
+    _export(ledger, earlier_work=work)
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP_PATH, *inherited_path()]))
+    try:
+        yield True
+    finally:
+        resuming.watch(None)
+        ledger.detach()
+        if outer[0] and outer[1]:
+            ledger.attach(outer[0], outer[1])
+        if before:
+            env.OBSERVED.set(json.dumps(before))
+        else:
+            os.environ.pop(env.OBSERVED.name, None)
+            rest = [entry for entry in inherited_path() if entry != STARTUP_PATH]
+            os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+
+
+def _export(ledger: Ledger, **more: Any) -> None:
+    """Tell each Python that this process starts what versions/startup/child.py needs."""
+    assert ledger.journal and ledger.times
+    places, times = ledger.places, ledger.times
+    settings = {
+        **env.OBSERVED.get(), "attempt": ledger.journal.attempt, "cache": ledger.cache,
+        "places": [places.tops, places.owned, places.ignored],
+        "times": [times.began, times.earlier, times.inputs], **more,
+    }  # fmt: skip
+    env.OBSERVED.set(json.dumps(settings))
+
+
+def _times(registry: Registry, sig: str, attempt: str) -> RunTimes:
+    began = disk.modified(f"{attempt}/start.json")
+    spans, inputs = [], []
+    with suppress(files.DamagedFile):
+        attempts = [] if attempt.endswith("/1") else read_attempts(registry, sig)
+        for one, following in pairwise(attempts):
+            # The end of an attempt that was killed is only a guess.
+            has_ended = one.outcome and len(one.reports()) == one.start.world_size
+            end = one.outcome.ended if one.outcome and has_ended else following.start.started
+            spans.append([one.start.started, end])
+            if record := used.read(registry, used.digest_of(registry, one)):
+                inputs += record.inputs
+    return RunTimes(began, spans[-100:], list(dict.fromkeys(inputs))[:_MOST_KNOWN_INPUTS])
+
+
+def _earlier_work(xp: XP, attempt: str) -> resuming.EarlierWork | None:
+    # Both times come from the disk's clock. An XP that extends another gets its files late.
+    inherited = disk.modified(f"{xp.folder}/.xp/inherited.json")
+    if attempt.endswith("/1") and not inherited:
+        return None
+    shep, stem = xp.dora.shep, os.path.splitext(xp.dora.history)[0]
+    ours = [f"{stem}.", "code/", shep.submitit_folder, shep.latest_submitit]
+    began = max(disk.modified(f"{attempt}/start.json"), inherited)
+    folder = os.path.realpath(xp.folder)
+    ours.append(xp.dora.rendezvous_file)
+    return resuming.EarlierWork(xp.sig, folder, ours, began, marker_of(attempt))
+
+
+def _attached() -> Ledger | None:
+    ledger = _observer[0].ledger if _observer else None
+    return ledger if ledger and ledger.journal else None
+
+
+def project_view() -> str:
+    """Return the project's root as this process sees it, which may be in a snapshot."""
+    ledger = _attached()
+    roots = [root for name, root in ledger.places.tops.values() if not name] if ledger else []
+    return roots[-1] if roots else os.getcwd()
+
+
+def note_named(
+    values: Iterable[tuple[str, Any]], settings: Any, here: str, folder: str = ""
+) -> None:
+    """Record the paths among the values of a config or a command, and the declared `inputs`.
+
+    `settings` has those, the `caches` and the `outputs`. `here` is where the program starts, and
+    `folder` is where a command works, from the project's root.
+    """
+    if not (ledger := _attached()):
+        return
+    view = project_view()
+    bases = [] if ledger.places.is_owned(os.path.realpath(here)) else [here]
+    bases += [os.path.normpath(f"{view}/{folder}"), env.ORIGINAL_DIR.get() or view]
+    paths = named.paths(values, list(dict.fromkeys(bases)))
+    outside = [path for path in paths if ledger.places.of(path) is OUTSIDE]
+    outside = [path for path in outside if "-packages/" not in path][:_MOST_NAMED_OUTSIDE]
+    tops = {spelt(path): [path, ""] for path in outside for spelt in (os.path.realpath, str)}
+    ignored = [*ledger.places.ignored, *_patterns("caches", settings)]
+    ignored = list(dict.fromkeys([*ignored, *_patterns("outputs", settings)]))
+    ledger.places = Places(tops | ledger.places.tops, ledger.places.owned, ignored)
+    _export(ledger)
+    if rank() != 0:
+        return
+    for path in paths:
+        with suppress(OSError):
+            _note_path(ledger, ledger.places.of(path), path)
+    for name in _patterns("inputs", settings):
+        if fingerprint := fingerprints.of(view, name, ledger.cache):
+            if ledger.keep_text:
+                ledger.keep_text(os.path.join(view, name), fingerprint)
+            ledger.write(["declared", name, fingerprint])
+
+
+def _note_path(ledger: Ledger, place: Place, path: str) -> None:
+    if place is OUTSIDE or place is IGNORED or ledger.places.is_no_input(place.name):
+        return
+    if not os.path.isdir(path):
+        (ledger.code if path.endswith(".py") else ledger.input)(place, path)
+    elif ledger.places.of(f"{path}/_") is IGNORED or ledger.places.is_owned(os.path.realpath(path)):
+        return
+    elif ledger.places.holds_no_inputs(place):
+
+        def is_left_out(name: str) -> bool:
+            inside = ledger.places.of(os.path.join(place.root, name))
+            return inside is IGNORED or ledger.places.is_no_input(name)
+
+        for line in folders.parts(place, is_left_out, ledger.cache):
+            ledger.write(line)
+    elif (found := fingerprints.of(place.root, place.name, ledger.cache)) != fingerprints.EMPTY:
+        ledger.write(["folder", place.name, found, place.root])
+
+
+def note_configs(configs: Sequence[tuple[str, str]]) -> None:
+    """Record the YAML files that Hydra has composed, each with its package, in their order."""
+    if not (ledger := _attached()) or rank() != 0:
+        return
+    entries = []
+    for path, package in configs:
+        place = ledger.places.of(path)
+        if place is not IGNORED and "-packages/" not in path:
+            place = Place(os.path.realpath(path)) if place is OUTSIDE else place
+            with suppress(OSError):
+                ledger.code(place, path)
+                entries.append([place.name, package])
+    ledger.write(["hydra", entries])

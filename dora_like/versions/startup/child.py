@@ -1,0 +1,30 @@
+"""Observing a Python that an attempt has started, such as a command or a spawned worker."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection
+
+from . import resuming
+from .journal import Journal, is_open
+from .ledger import Ledger, RunTimes
+from .observer import Observer
+from .places import Places
+
+SETTINGS = "XP_OBSERVED"  # versions/recording.py sets this variable.
+
+
+def start(loaded: Collection[str] = ()) -> Observer | None:
+    """`loaded` names the modules that it has imported already, if PYTHONPATH did not lead to us."""
+    settings = json.loads(os.environ.get(SETTINGS) or "{}")
+    if not (settings and is_open(settings["attempt"])):
+        return None
+    ledger = Ledger(Places(*settings["places"]), settings["cache"])
+    ledger.attach(Journal(settings["attempt"]), RunTimes(*settings["times"]))
+    observer = Observer()
+    observer.use(ledger)
+    observer.start(loaded)
+    if settings["earlier_work"]:
+        resuming.watch(resuming.EarlierWork(*settings["earlier_work"]))
+    return observer

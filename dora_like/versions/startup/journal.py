@@ -1,0 +1,69 @@
+"""The journal of one host for one attempt. registry/used.py says what its lines mean."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+
+class Journal:
+    """Processes of one host can append to one file, even on NFS. Those of several hosts cannot.
+
+    It holds no descriptor, since a program may close them all. It never raises.
+    """
+
+    def __init__(self, attempt: str) -> None:
+        self.attempt = attempt
+        host = os.uname().nodename.replace("/", "")
+        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+            host += f"-{file.read(8)}"  # Containers on several hosts may have one name.
+        self._path = f"{attempt}/used-{host}.jsonl"
+        self._unwritten: list[str] = []
+        self._offset = 0
+
+    def append(self, lines: list[list[Any]]) -> None:
+        """Lines that a full disk refuses are tried again with the next ones."""
+        self._unwritten += map(json.dumps, lines)
+        waiting, self._unwritten = self._unwritten, []
+        if not waiting:
+            return
+        content = "\n".join(["", *waiting, ""]).encode()  # The last line may have been cut short.
+        try:
+            try:
+                descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            except FileNotFoundError:
+                if not is_open(self.attempt):
+                    return
+                descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            try:
+                is_whole = os.write(descriptor, content) == len(content)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            is_whole = False
+        if not is_whole:
+            self._unwritten += waiting
+
+    def news(self) -> list[list[Any]]:
+        """Return the lines that any process of this host has added since the last call."""
+        offset = self._offset
+        try:
+            with open(self._path, "rb") as file:
+                file.seek(offset)
+                content = file.read()
+        except OSError:
+            return []
+        content = content[: content.rfind(b"\n") + 1]
+        self._offset = offset + len(content)
+        lines = []
+        for line in filter(None, content.splitlines()):
+            with suppress(ValueError):
+                lines.append(json.loads(line))
+        return lines
+
+
+def is_open(attempt: str) -> bool:
+    """Return True until the attempt's outcome has absorbed its other records."""
+    return os.path.exists(f"{attempt}/start.json")

@@ -1,0 +1,194 @@
+"""Turning the files that a process touches into lines of its journal, at a bounded cost."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from . import fingerprints
+from .journal import Journal
+from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
+
+_CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
+_WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
+_MOST_WRITES = 1000
+_MOST_VERSIONS = 5  # Of one file in one attempt.
+# Libraries write these in native code, which raises no audit event.
+_NATIVELY_WRITTEN = (
+    ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".h5", ".hdf5", ".keras", ".onnx", ".db",
+    ".sqlite",
+)  # fmt: skip
+
+
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+class RunTimes:
+    """Tells which files the run has written without our seeing it, by when they were written.
+
+    `began` is when this attempt began, and `earlier` has the start and the end of the run's other
+    attempts. `inputs` are the files that those used, and did not write.
+    """
+
+    def __init__(self, began: float, earlier: list[list[float]], inputs: list[str]) -> None:
+        self.began, self.earlier, self.inputs = began, earlier, inputs
+
+    def has_written(self, name: str, path: str, status: os.stat_result) -> bool:
+        written = min(status.st_mtime, status.st_ctime)  # An archive may hold a future time.
+        if name in self.inputs:
+            return False
+        if any(start <= written <= end for start, end in self.earlier):
+            return True
+        if written < self.began:
+            return False
+        # A file whose folder has not changed was there before, and someone has rewritten it.
+        folder = os.path.dirname(os.path.realpath(path))
+        return name.endswith(_NATIVELY_WRITTEN) or os.stat(folder).st_mtime >= self.began
+
+
+class Ledger:
+    """Keeps its lines until it has a journal. Methods raise OSError if a file is not there."""
+
+    def __init__(self, places: Places, cache: str) -> None:
+        self.places, self.cache = places, cache
+        self.keep_text: Callable[[str, str], None] | None = None
+        self.journal: Journal | None = None
+        self.times: RunTimes | None = None
+        self._lasting: dict[tuple[str, ...], list[Any]] = {}  # It holds for every later attempt.
+        self._forget()
+
+    def _forget(self) -> None:
+        self._versions: dict[str, set[str]] = {}
+        self._stamps: dict[str, str] = {}
+        self._written: set[str] = set()
+        self._packages: set[tuple[str, ...]] = set()
+        self._crowds: set[tuple[str, str, bool]] = set()
+        self._counts: dict[tuple[str, str], int] = {}
+
+    def attach(self, journal: Journal, times: RunTimes) -> None:
+        """Write what is known so far, and from now on each line at once."""
+        self.journal, self.times = journal, times
+        self._forget()
+        self._catch_up()
+        is_no_input = self.places.is_no_input
+        lines = [n for n in self._lasting.values() if n[0] == "package" or not is_no_input(n[1])]
+        journal.append([["begin"], *filter(self._is_new, lines)])
+
+    def detach(self) -> None:
+        if self.journal:
+            self.journal.append([])
+        self.journal = self.times = None
+        self._forget()
+
+    def _catch_up(self) -> None:
+        """Each epoch may have new workers, which need not repeat the work of the last ones."""
+        for line in self.journal.news() if self.journal else ():
+            self._is_new(line)
+
+    def _is_new(self, line: list[Any]) -> bool:
+        """Remember the line, and return True if it says more than those before it."""
+        kind, *rest = line
+        if kind in ("code", "input", "folder", "crowd"):
+            name, fingerprint = rest[:2]
+            if kind == "crowd":
+                self._crowds.add((rest[2], rest[3], rest[4]))
+            elif kind != "folder":
+                self._stamps[name] = rest[3]
+            return _add(self._versions.setdefault(name, set()), fingerprint)
+        if kind == "wrote":
+            return _add(self._written, rest[0])
+        return kind != "package" or _add(self._packages, tuple(rest))
+
+    def write(self, line: list[Any]) -> None:
+        is_new = self._is_new(line)
+        if not self.journal or line[0] in ("code", "package"):  # A module stays loaded.
+            self._lasting[line[0], line[1], line[3] if line[0] == "package" else ""] = line
+        if self.journal and is_new:
+            self.journal.append([line])
+
+    def package(self, name: str, version: str, site: str) -> None:
+        site = os.path.realpath(site)
+        for top, (start, _) in sorted(self.places.tops.items(), reverse=True):
+            if site.startswith(f"{top}/") and not start.startswith("/"):
+                site = os.path.join(start, site[len(top) + 1 :])
+                break
+        self.write(["package", name, version, site])
+
+    def wrote(self, place: Place) -> None:
+        is_wanted = len(self._written) < _MOST_WRITES or place.name in self._versions
+        if is_wanted and place.name not in self._written and place is not IGNORED:
+            self.write(["wrote", place.name])
+
+    def code(self, place: Place, path: str, stamp: str = "") -> None:
+        if place is not IGNORED and not self.places.is_no_input(place.name):
+            self._file("code", place, path, os.stat(path), stamp)
+
+    def input(self, place: Place, path: str, stamp: str = "") -> None:
+        name = place.name
+        if place is OUTSIDE or name in self._written or self.is_in_a_crowd(name):
+            return
+        if self.places.is_no_input(name) or not stat.S_ISREG((status := os.stat(path)).st_mode):
+            return
+        if name not in self._stamps:
+            if self.times and self.times.has_written(name, path, status):
+                return
+            self._catch_up()
+            if name in self._written or self.is_in_a_crowd(name):
+                return
+            if self.places.is_owned(os.path.realpath(path)):
+                return
+            if name not in self._stamps and self._joins_a_crowd(place):
+                return
+        self._file("input", place, path, status, stamp)
+
+    def _file(self, kind: str, place: Place, path: str, status: os.stat_result, then: str) -> None:
+        """`then` is its stamp when it was used, if that was before we knew the project's places."""
+        now = stamp_of(status)
+        is_settled = len(self._versions.get(place.name, ())) >= _MOST_VERSIONS
+        if self._stamps.get(place.name) == now or (is_settled and self.journal):
+            return
+        if then and then.split()[:2] != now.split()[:2]:  # What was used is lost.
+            self.write([kind, place.name, f"lost-{fingerprints.of_bytes(then.encode())}", "", ""])
+        elif fingerprint := fingerprints.of("", path, self.cache):
+            if self.keep_text:
+                self.keep_text(path, fingerprint)
+            self.write([kind, place.name, fingerprint, "" if self.keep_text else path, now])
+
+    def is_in_a_crowd(self, name: str) -> bool:
+        if not self._crowds:
+            return False
+        folder, suffix = name.rpartition("/")[0], suffix_of(name)
+        if (folder, suffix, False) in self._crowds:
+            return True
+        while folder and (folder, suffix, True) not in self._crowds:
+            folder = folder.rpartition("/")[0]
+        return bool(folder)
+
+    def _joins_a_crowd(self, place: Place) -> bool:
+        """Count a new file in each folder above it, and take the deepest full one as a pattern."""
+        parts, suffix = place.name.split("/")[:-1], suffix_of(place.name)
+        folders = ["/".join(parts[:end]) for end in range(len(parts), 0, -1)] or [""]
+
+        for folder in folders:
+            count = self._counts[folder, suffix] = self._counts.get((folder, suffix), 0) + 1
+            if count < _CROWD:
+                continue
+            is_inside = self.places.of(os.path.join(place.root, folder, "_")) is not OUTSIDE
+            is_deep = is_inside and not self.places.holds_no_inputs(Place(folder, place.root))
+            if is_deep or folder == folders[0]:
+                pattern = pattern_of(folder, suffix, is_deep)
+                if fingerprint := fingerprints.of(place.root, pattern, self.cache):
+                    self.write(["crowd", pattern, fingerprint, folder, suffix, is_deep])
+                for above in folders[folders.index(folder) + 1 :]:
+                    self._counts[above, suffix] += _WEIGHT_OF_A_CROWD - count + 1
+                return True
+        return False
+
+
+def _add(known: set[Any], item: Any) -> bool:
+    size = len(known)
+    known.add(item)
+    return len(known) > size

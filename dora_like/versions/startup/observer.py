@@ -1,0 +1,217 @@
+"""Seeing which files and packages this process uses, from Python's audit events.
+
+Nothing that goes wrong here reaches the program.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from types import CodeType, FrameType
+from typing import Any
+
+from . import hook
+from .imports import Imports, callers, is_ours, is_standard, names_in
+from .ledger import Ledger, stamp_of
+from .places import IGNORED, OUTSIDE, Place
+
+_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
+_MOST_WAITING = 20_000
+_WE_READ_THROUGH = ("hydra", "omegaconf", "git")
+# Python's start loads some of these, and we may have loaded the others.
+_NOT_THE_PROGRAMS = ("_distutils_hack", "_virtualenv", "__editable__", "sitecustomize", "msgspec")
+_QUOTED_PATH = re.compile(r"""["']([\w./~+@ -]{1,200}\.\w{1,10})["']""")
+
+
+class Observer:
+    """It can start before the project is known, and holds what it sees until it gets a ledger."""
+
+    def __init__(self) -> None:
+        self.ledger: Ledger | None = None
+        self.imports = Imports(self._package, self._file_of_no_package)
+        self._waiting: dict[tuple[str, ...], None] = {}
+
+    def start(self, loaded: Collection[str]) -> None:
+        """`loaded` names the modules that the program has imported already. The rest are ours."""
+        listeners = {
+            "open": self._on_open, "exec": self._on_exec, "import": self._on_import,
+            "os.rename": self._on_rename, "os.link": self._on_rename,
+            "sqlite3.connect": self._on_native_read, "ctypes.dlopen": self._on_native_read,
+            "subprocess.Popen": self._on_command, "os.system": self._on_command,
+        }  # fmt: skip
+        for event, listener in listeners.items():
+            hook.listen(event, _harmless(listener))
+        for name, module in list(sys.modules.items()):
+            with suppress(Exception):
+                known = object.__getattribute__(module, "__dict__")  # A lazy module stays lazy.
+                is_a_grid = type(known.get("explorer")).__name__.endswith("Explorer")
+                if not (is_a_grid or is_standard(known["__file__"])):
+                    is_the_programs = name in loaded and not name.startswith(_NOT_THE_PROGRAMS)
+                    self._loaded_before(os.path.abspath(known["__file__"]), is_the_programs)
+
+    def _loaded_before(self, path: str, is_the_programs: bool) -> None:
+        if is_ours(path):
+            return
+        if module := self.imports.module_of(path):
+            self.imports.loaded(module, path, (), None)
+            if is_the_programs:
+                self.imports.count(module)
+        elif is_the_programs:
+            self.note("imported", path)
+            self.note("unseen", path)
+
+    def use(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        waiting, self._waiting = self._waiting, {}
+        for event in waiting:
+            with suppress(OSError, ValueError):
+                self._enter(*event)
+
+    def note(self, kind: str, path: str) -> None:
+        if self.ledger:
+            self._enter(kind, path)
+        elif len(self._waiting) < _MOST_WAITING or kind == "imported":
+            stamp = "" if kind == "wrote" else stamp_of(os.stat(path))
+            self._waiting[kind, path, stamp] = None
+
+    def _package(self, name: str, version: str, site: str) -> None:
+        if self.ledger:
+            self.ledger.package(name, version, site)
+        else:
+            self._waiting["package", name, version, site] = None
+
+    def _file_of_no_package(self, path: str) -> None:
+        with suppress(OSError):
+            self.note("imported", path)
+
+    def _enter(self, kind: str, path: str, *more: str) -> None:
+        assert self.ledger
+        if kind == "package":
+            self.ledger.package(path, *more)
+            return
+        place = self.ledger.places.of(path)
+        is_python = path.endswith(".py")
+        if place is IGNORED:
+            return
+        if place is OUTSIDE:
+            is_code = kind == "imported" and not os.path.dirname(path).endswith("/bin")
+            if not (is_code or (kind == "wrote" and is_python)):
+                return
+            if is_code and self.imports.count_if_installed(path):
+                return
+            place = Place(os.path.realpath(path))
+        if kind == "wrote":
+            self.ledger.wrote(place)
+        elif kind == "unseen":
+            self._guess_reads(path, place)
+        elif kind == "imported" or is_python:
+            self.ledger.code(place, path, *more)
+        else:
+            self.ledger.input(place, path, *more)
+
+    def _guess_reads(self, module: str, place: Place) -> None:
+        """It ran before we could watch, so take each file that it names for one that it read."""
+        with open(module, errors="replace") as file:
+            names = set(_QUOTED_PATH.findall(file.read()))
+        for folder in {os.getcwd(), place.root, os.path.dirname(module)}:
+            for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
+                self._enter("read", path)
+
+    def _on_open(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        if isinstance(arguments[0], int):
+            return
+        path, writes = _absolute(arguments[0]), arguments[2] & _WRITING
+        if "-packages/" in path or "/__pycache__/" in path:
+            return
+        if self.ledger:
+            place = self.ledger.places.of(path)
+            if place is IGNORED or (place is OUTSIDE and not (writes and path.endswith(".py"))):
+                return
+            if not writes and self.ledger.is_in_a_crowd(place.name):
+                return
+        elif is_standard(path) or path.startswith(("/proc/", "/sys/", "/dev/")):
+            return
+        if writes:
+            self.note("wrote", path)
+        elif not (is_ours(path) or self._is_no_use(frame, path)):
+            self.note("read", path)
+
+    def _is_no_use(self, frame: FrameType | None, path: str) -> bool:
+        """Return True if we are the reader, or if a source is read for a traceback or an import."""
+        inner = frame
+        while path.endswith(".py") and inner and is_standard(name := inner.f_code.co_filename):
+            if name.endswith(("/linecache.py", "_bootstrap_external>")):
+                return inner.f_code.co_name != "get_data" or _is_loading_code(inner)
+            inner = inner.f_back
+        for caller in callers(frame):
+            module = self.imports.module_of(caller)
+            if not (module and module.name in _WE_READ_THROUGH):
+                return is_ours(caller)
+        return False
+
+    def _on_exec(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        if isinstance(code := arguments[0], CodeType):
+            self._on_code(code.co_filename, code, frame)
+
+    def _on_import(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        if arguments[1]:  # It is an extension module. Any other has its code executed.
+            self._on_code(arguments[1], None, frame)
+
+    def _on_code(self, path: str, code: CodeType | None, frame: FrameType | None) -> None:
+        if path.startswith("<") or is_standard(path):
+            return
+        path = _absolute(path)
+        if is_ours(path):
+            return
+        if module := self.imports.module_of(path):
+            self.imports.loaded(module, path, code.co_names if code else (), frame)
+            return
+        importer = next(callers(frame), "")
+        if importer.endswith("/grid/explorer.py") and is_ours(importer):
+            return
+        # A library may execute what it has generated, as torch.compile does.
+        is_executed = frame and frame.f_code.co_filename == importer
+        self.imports.named(names_in(code) if code else ())
+        self.note("read" if is_executed else "imported", path)
+
+    def _on_rename(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        if "/__pycache__/" not in (path := _absolute(arguments[1])):
+            self.note("wrote", path)
+
+    def _on_native_read(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        self.note("read", _absolute(arguments[0]))
+
+    def _on_command(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        """We cannot see into a program that is not Python, so note the files that it is given."""
+        if self._is_no_use(frame, ""):
+            return
+        words, folder = (arguments[1], arguments[2]) if len(arguments) > 1 else (arguments, None)
+        for word in map(os.fsdecode, words[:100]):
+            for part in {word, *re.split(r"""[\s='"<>;|]+""", word[:4000])} - {""}:
+                with suppress(OSError, ValueError):
+                    self.note("read", os.path.join(_absolute(folder or "."), part))
+
+
+def _is_loading_code(frame: FrameType) -> bool:
+    """The `exec` event that follows says who imports it."""
+    return bool(frame.f_back and frame.f_back.f_code.co_name in ("get_code", "get_source"))
+
+
+def _absolute(path: Any) -> str:
+    text = os.fsdecode(path)
+    return text if text.startswith("/") else f"{os.getcwd()}/{text}"
+
+
+def _harmless(
+    listener: Callable[[tuple[Any, ...], FrameType | None], None],
+) -> Callable[[tuple[Any, ...]], None]:
+    def call(arguments: tuple[Any, ...]) -> None:
+        try:  # noqa: SIM105 (`suppress` is gone while Python shuts down.)
+            listener(arguments, sys._getframe(1).f_back)
+        except Exception:
+            pass
+
+    return call

@@ -1,0 +1,49 @@
+"""Seeing that a program resumes by itself: it reads a file that an earlier attempt wrote."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from . import hook
+
+_NO_WORK = (".log", "_log.out", ".lock", ".py", ".pyc", "/checkpoint.json")
+
+
+class EarlierWork(NamedTuple):
+    sig: str
+    folder: str  # The real path of the XP's folder.
+    ours: list[str]  # A name in that folder that starts as one of these is no work.
+    began: float
+    marker: str  # The file that tells all the attempt's processes.
+
+    def includes(self, opened: str) -> bool:
+        """Outside the XP's folder, only a path that holds its signature is taken for its own."""
+        path = os.path.abspath(opened).replace(f"{self.folder}/", f"/{self.sig}/", 1)
+        _, is_inside, inside = path.partition(f"/{self.sig}/")
+        if self.sig not in path or path.endswith(_NO_WORK):
+            return False
+        if is_inside and inside.startswith((".", *self.ours)):
+            return False
+        status = os.stat(opened)
+        return stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_mtime <= self.began
+
+
+_watched: list[EarlierWork] = []
+
+
+def watch(work: EarlierWork | None) -> None:
+    """Watch what this process opens from now on, or with None stop doing so."""
+    _watched[:] = [work] if work else []
+    if work:
+        hook.listen("open", _on_open)
+
+
+def _on_open(arguments: tuple[Any, ...]) -> None:
+    if not _watched or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+        return
+    with suppress(OSError, ValueError, IndexError, TypeError):
+        if _watched[0].includes(os.fsdecode(arguments[0])):
+            os.close(os.open(_watched.pop().marker, os.O_WRONLY | os.O_CREAT, 0o666))
