@@ -10,7 +10,6 @@ from dora_like.grid import run as running
 from dora_like.grid.explorer import grid_folders, list_grids, load_explorer
 from dora_like.grid.run import opens_a_row
 from dora_like.programs.project import Project
-from dora_like.registry.states import SUCCEEDED
 from dora_like.report.features import searches_of_grid
 from dora_like.report.rows import print_json
 
@@ -36,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     switch("--clear", help="cancel the jobs, delete their work, and start again; asks first")
     switch("--no_monitoring", help="print the table once, and leave")
     add("-i", "--interval", type=options.positive, metavar="MIN", help="the slowest refresh")
-    switch("--check", help="exit 1 unless every XP ended COMPLETED or STOPPED")
+    switch("--check", help="exit 1 if an XP is stale, or did not end COMPLETED or STOPPED")
     switch("--init", help="with --dry_run: also link the XPs under grids/NAME")
     add("-T", "--trim", type=int, metavar="INDEX", help="show metrics at this row's last step")
     switch("-L", "--trim_last", help="show metrics at the last step that all XPs reached")
@@ -64,14 +63,14 @@ def run(args: argparse.Namespace, project: Project) -> int:
     flags = {f.name: getattr(args, f.name) for f in fields(running.RunGridArgs) if f.name in args}
     flags.update(monitor=not args.no_monitoring, git_save=not args.no_git_save)
     folders = tuple(grid_folders(project, main.dora.grid_package).values())
-    flock = running.run(
+    ending = running.run(
         main, explorer, args.name, options.rules(args), slurm, running.RunGridArgs(**flags),
         project.root, folders, typed=resources,
     )  # fmt: skip
     if not args.check:
         return 0
     is_short = any(one.has_fallen_short for one in searches_of_grid(main.registry, args.name))
-    return int(is_short or any(sheep.status not in SUCCEEDED for sheep in flock))
+    return int(not ending.passes_check() or is_short)
 
 
 def _list(args: argparse.Namespace, project: Project) -> int:

@@ -15,7 +15,7 @@ from dora_like.report.details import describe, details
 from dora_like.report.entries import read_any_xp
 from dora_like.report.rows import print_json
 from dora_like.runtime.xp import XP
-from dora_like.shepherd.earlier import observe_run
+from dora_like.shepherd.earlier import observe_run, with_freshness
 from dora_like.shepherd.observe import Observer
 
 _SIGNATURE_OR_RUN = re.compile(r"[0-9a-f]{4,40}|[0-9a-f]{1,40}@[0-9]+")
@@ -55,9 +55,9 @@ def run(args: argparse.Namespace, project: Project) -> None:
         result.check()
         console.say("Cancelled." if result.ended else "It has no live job.")
     if number_of(xp.sig) is None:
-        [sheep] = Observer(project.registry).observe([xp])
+        [sheep] = Observer(project.registry).observe([xp], with_freshness=True)
     else:
-        sheep = observe_run(project.registry, xp)
+        [sheep] = with_freshness(project.registry, [observe_run(project.registry, xp)])
     if args.log or args.tail:
         from dora_like.report import logs
 

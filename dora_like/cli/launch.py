@@ -1,6 +1,7 @@
 """`xp launch`: submit one XP, outside any grid."""
 
 import argparse
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from dora_like import console
 from dora_like.cli import chosen, options, variants
 from dora_like.conf import SlurmConfig
 from dora_like.errors import UsageError, XPError
+from dora_like.grid.ending import Ending
 from dora_like.grid.monitor import Monitor
 from dora_like.programs.main import DecoratedMain
 from dora_like.programs.project import Project
@@ -45,7 +47,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--no_tail", action="store_true", help="do not follow the log")
     add("-C", "--cancel", action="store_true", help="cancel the XP's job")
     add("--clear", action="store_true", help="delete the XP's work first; asks first")
-    add("--check", action="store_true", help="exit 1 unless the XP ended COMPLETED or STOPPED")
+    add(
+        "--check",
+        action="store_true",
+        help="exit 1 if the XP is stale, or did not end COMPLETED or STOPPED",
+    )
     options.add_json(parser)
     options.add_submission(parser)
 
@@ -57,6 +63,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
         variants.enter_code_of(args.from_sig, project)
     if project.variant and args.no_git_save:
         raise UsageError("a variant always runs from its snapshot. Leave out --no_git_save.")
+    started = time.time()
     main, argv = chosen.program(args, project)
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv, extends := main.extended_by(args.from_sig))
@@ -75,7 +82,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
         [sheep] = monitor.seen.flock
         console.say(describe(details(sheep)))
         if sheep.is_done() and goal.only_submits and not (args.retry or args.replace_done):
-            flag = "--replace_done" if sheep.status in SUCCEEDED else "--retry"
+            again = "--rerun" if sheep.is_stale else "--replace_done"
+            flag = again if sheep.status in SUCCEEDED else "--retry"
             console.say(f"It has ended. {flag} submits it again.")
     follows = args.attach or not (args.no_tail or args.json)
     if follows and not args.cancel and monitor.may_progress():
@@ -83,7 +91,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
     [sheep] = monitor.seen.flock
     if args.json:
         print_json(details(sheep))
-    return int(args.check and sheep.status not in SUCCEEDED)
+    return int(args.check and not Ending([sheep], shepherd, started, goal).passes_check())
 
 
 def _slurm(args: argparse.Namespace, main: DecoratedMain, argv: list[str], sig: str) -> SlurmConfig:

@@ -50,14 +50,18 @@ def run(args: argparse.Namespace, project: Project) -> None:
         console.say("No XP matches." if args.where else f"No XP is in {project.registry.dir}.")
     elif args.latex:
         print("\n".join(latex.as_latex(listed)))
+    elif args.markdown:
+        print("\n".join(formats.as_markdown(listed)))
     else:
-        print("\n".join(formats.as_markdown(listed) if args.markdown else _table(listed, found)))
+        print("\n".join(_table(listed, found, query_flags.why_stale(args, found.matching))))
+    if args.json or args.csv or args.latex or args.markdown:
+        query_flags.say_why_stale(args, found.matching)
     for note in listed.notes:
         console.say(note)
     query_flags.warn_of_problems(found.matching)
 
 
-def _table(listed: listing.Listing, found: Found) -> list[str]:
+def _table(listed: listing.Listing, found: Found, stale: list[str]) -> list[str]:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     lines = formats.as_table(listed, width)
     if console.is_fancy(sys.stdout):
@@ -67,4 +71,4 @@ def _table(listed: listing.Listing, found: Found) -> list[str]:
     flock = [entry.sheep for entry in found.matching]
     searched = features.searches_of(found.matching)
     totals = table.totals(flock, earlier_cost(found.matching))
-    return [*lines, *table.notes(flock), totals, *(one.line for one in searched)]
+    return [*lines, *table.notes(flock), *stale, totals, *(one.line for one in searched)]

@@ -84,6 +84,7 @@ def _in_terminal(panels: Panels) -> str:
 
 def _panels(args: argparse.Namespace, found: Found) -> Panels:
     chosen = found.matching if args.mean_over else found.shown  # --top then counts means.
+    query_flags.say_why_stale(args, chosen)
     query_flags.warn_of_problems(chosen)
     sorted_by = found.order.name if found.order and found.order.is_metric else None
     usual = sorted_by or curves.usual_metric(curves.numeric_metrics(chosen))

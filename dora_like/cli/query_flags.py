@@ -11,8 +11,8 @@ from dora_like.errors import UsageError
 from dora_like.registry.store import Registry
 from dora_like.report import entries, features
 from dora_like.report.filters import parse_filter
-from dora_like.report.means import name_some
 from dora_like.report.query import Found, Query
+from dora_like.shepherd.stale import stale_notes
 
 _MOST_WARNINGS = 8
 
@@ -67,11 +67,20 @@ def find(args: argparse.Namespace, registry: Registry) -> Found:
     return found
 
 
+def why_stale(args: argparse.Namespace, shown: Sequence[entries.Entry]) -> list[str]:
+    """Return the lines that say so. They name the grid if the query is of just one."""
+    grid = args.targets[0] if len(args.targets) == 1 else ""
+    flock = [entry.sheep for entry in shown if entry.sheep.is_stale]
+    is_a_grid = flock and grid and any(grid in entry.grids for entry in shown)
+    return stale_notes(flock, grid if is_a_grid else "")
+
+
+def say_why_stale(args: argparse.Namespace, shown: Sequence[entries.Entry]) -> None:
+    for line in why_stale(args, shown):
+        console.say(line)
+
+
 def warn_of_problems(shown: Sequence[entries.Entry]) -> None:
-    if stale := [entry.sig for entry in shown if entry.sheep.out_of_date]:
-        console.warn(
-            f"a parent has been submitted again since {name_some(stale, 'out-of-date')} ran."
-        )
     problems = entries.problems(shown)
     for problem in problems[:_MOST_WARNINGS]:
         console.warn(problem)

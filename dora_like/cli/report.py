@@ -30,6 +30,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
     x = query_flags.axis(args, found)
     content = page.render(found, title, metric, x, project.dora.is_excluded).encode()
     files.write_whole(path, content)
+    query_flags.say_why_stale(args, found.shown)
     query_flags.warn_of_problems(found.shown)
     if args.json:
         print_json({"path": path, "bytes": len(content), "xps": len(found.shown)})

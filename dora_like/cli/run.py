@@ -70,6 +70,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
     restarts = args.clear or args.rerun
     if restarts and xp.is_borrowed:
         raise XPError(f"only its own program can start XP {xp.sig} again. Nothing was changed.")
+    if args.replace_done and not restarts:
+        _refuse_if_stale(main.registry, xp)
     args.evaluates = not restarts and purpose.decide(main.registry, xp, args.replace_done)
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
@@ -101,6 +103,13 @@ def run(args: argparse.Namespace, project: Project) -> int:
     from dora_like.elastic.agent import serve
 
     return serve(spec)
+
+
+def _refuse_if_stale(registry: Registry, xp: XP) -> None:
+    from dora_like.shepherd import restart
+    from dora_like.shepherd.observe import Observer
+
+    restart.refuse_to_go_on(Observer(registry).observe([xp], with_freshness=True))
 
 
 def _restart(args: argparse.Namespace, registry: Registry, xp: XP) -> None:

@@ -18,7 +18,7 @@ from dora_like.dashboard import actions, keys, rounds
 from dora_like.dashboard.background import Background, in_words
 from dora_like.dashboard.dialogs import Confirm, Notice, Prompt, keys_text
 from dora_like.dashboard.inspector import Inspector
-from dora_like.dashboard.overview import GRID_LABELS, RED, Overview, Wish, arrange, grid_row
+from dora_like.dashboard.overview import AMBER, GRID_LABELS, RED, Overview, Wish, arrange, grid_row
 from dora_like.dashboard.panes import PIN_STYLES
 from dora_like.dashboard.rounds import Reading, Rounds
 from dora_like.dashboard.widgets import Table
@@ -183,7 +183,9 @@ class Board(Screen[None]):
             listed = f"reading {plural(reading.registered, 'XP')}…"
         self._write("title", Text.assemble(("xp top", "bold"), f"  {folder}  {listed}"))
         lines = standing.searches if (standing := reading.grids.get(wish.grid)) else ()
-        self._write("searches", Text("\n".join(f" {printable(line)}" for line in lines)))
+        notes = [Text(f" {printable(line)}") for line in lines]
+        notes += [Text(f" † {overview.why_stale}", AMBER)] if overview.why_stale else []
+        self._write("searches", Text("\n").join(notes))
         trouble = overview.problem or self._trouble or next(iter(reading.problems), "")
         messages = Text(printable(self._said), "bold"), Text(printable(trouble), RED)
         self._write("message", Text("\n").join(filter(None, messages)))

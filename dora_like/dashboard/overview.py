@@ -21,6 +21,7 @@ from dora_like.report.keys import Key, Keys, marked_values_of, varying
 from dora_like.report.marks import bare
 from dora_like.report.query import Query
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import why_stale
 
 # Of the terminal's 256 colours, those that can be read on dark and on light.
 RED, GREEN, BLUE, AMBER = "color(160)", "color(34)", "color(33)", "color(172)"
@@ -61,6 +62,7 @@ class Overview:
 
     def __post_init__(self) -> None:
         self.sigs = [entry.sig for entry in self.entries]
+        self.why_stale = why_stale([entry.sheep for entry in self.entries])
 
     def labels(self) -> list[str]:
         return ["", "sig", "state", *(printable(key.label) for key in self.columns)]
@@ -82,7 +84,9 @@ class Overview:
 
 
 def state_text(sheep: Sheep) -> Text:
-    return Text("…") if sheep.reason is NOT_ASKED else Text(sheep.status, STYLES[sheep.status])
+    if sheep.reason is NOT_ASKED:
+        return Text("…")
+    return Text(sheep.status, STYLES[sheep.status]).append(" (stale)" * sheep.is_stale, AMBER)
 
 
 def filters_in(line: str) -> list[str]:

@@ -24,6 +24,7 @@ from dora_like.report import curves, formats, plot
 from dora_like.report.details import describe, details
 from dora_like.report.entries import Entry
 from dora_like.report.marks import marked
+from dora_like.shepherd.stale import causes, way_out
 
 PIN_STYLES = [f"color({number})" for number in plot.COLORS[1:]]
 _LOG_TAIL = 1 << 16  # Bytes.
@@ -48,7 +49,13 @@ def diagnosis(entry: Entry) -> Text:
             text.append(f" Slurm expects it to start {when}, {soon}.")
         elif sheep.job.backend == "slurm" and not sheep.hint and sheep.cause is not Cause.SLOT:
             text.append(" Slurm has no start time for it yet.", "dim")
-    for words, style in ((entry.problem, RED), (sheep.hint, ""), (entry.note, "italic")):
+    stale = f"{causes([sheep.freshness])}. {way_out([sheep])}" if sheep.is_stale else ""
+    for words, style in (
+        (entry.problem, RED),
+        (sheep.hint, ""),
+        (stale, ""),
+        (entry.note, "italic"),
+    ):
         if words:
             text.append(f" {printable(words)}", style)
     return text
@@ -104,7 +111,8 @@ class Chart(NamedTuple):
 
 def metrics_changed_at(entries: Sequence[Entry]) -> list[object]:
     return [
-        (History(e.sheep.xp.history).modified(), e.summary.rows, e.sheep.status) for e in entries
+        (History(e.sheep.xp.history).modified(), e.summary.rows, e.sheep.status, e.sheep.is_stale)
+        for e in entries
     ]
 
 

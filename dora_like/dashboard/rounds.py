@@ -20,6 +20,7 @@ from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
 from dora_like.shepherd.observe import Observer
+from dora_like.versions.staleness import Versions
 
 PAUSE = 10.0  # Seconds from the end of one round to the start of the next, at least.
 NOT_ASKED = "Slurm has not been asked yet"
@@ -53,7 +54,7 @@ def preview(registry: Registry, count: int) -> Reading:
     )
     xps = [entries.read_any_xp(registry, sig)[0] for sig in sigs[:count]]
     shared, found = (declared, read_config, Catalog(registry)), {}
-    for sheep in _FilesOnly(registry).observe(xps):
+    for sheep in _FilesOnly(registry).observe(xps, with_freshness=True):
         summary, delta = History(sheep.xp.history).summary(), dict(sheep.xp.delta)
         found[sheep.xp.sig] = Entry(registry, sheep, summary, summary.last, delta, "", *shared)
     return Reading(found, registered=len(sigs))
@@ -84,6 +85,7 @@ class Rounds:
         before = _cpu_seconds()
         try:
             sigs = self._registry.sigs()
+            self.wants_whole |= len(sigs) > _FEW and self._sees_an_edit(watched)
             if self.wants_whole or len(sigs) <= _FEW or time.monotonic() >= self._whole_due_at:
                 self.wants_whole, self._whole_due_at = False, 0.0  # Due again, should it fail.
                 self._last = self._read_whole()
@@ -94,6 +96,14 @@ class Rounds:
             return self._last
         finally:
             self._earliest = time.monotonic() + PAUSE
+
+    def _sees_an_edit(self, watched: Collection[str]) -> bool:
+        """Judge the XPs on the screen again, which reads only the files that they used."""
+        versions, known = Versions(self._registry), self._last.entries
+        marks = ((sig, known[sig].sheep.freshness) for sig in watched if sig in known)
+        return any(
+            one.own and versions.of(sig, one.key).changed != one.own.changed for sig, one in marks
+        )
 
     def _read_whole(self) -> Reading:
         began = time.time()

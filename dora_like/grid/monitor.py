@@ -41,9 +41,9 @@ class Screen(ExitStack):
 
     def show_for(self, flock: Sequence[Sheep], seconds: float) -> None:
         if not self._redraws:
-            states = [(sheep.status, sheep.reason) for sheep in flock]
-            is_stale = time.monotonic() - self._printed > _PIPED_METRICS_EVERY
-            if self._jupyter or is_stale or states != self._states:
+            states = [(sheep.status, sheep.reason, sheep.is_stale) for sheep in flock]
+            is_old = time.monotonic() - self._printed > _PIPED_METRICS_EVERY
+            if self._jupyter or is_old or states != self._states:
                 self._states = states
                 if self._shown and not (self._jupyter or sys.stdout.isatty()):
                     self._printed = time.monotonic()
@@ -128,6 +128,7 @@ class Monitor:
                 screen.show_whole(self.seen.rows)
 
     def poll(self) -> None:
+        self._shepherd.observer.versions = None  # The project may have been edited meanwhile.
         self.seen = self._shepherd.look(self._roster, self.seen.dropped)
 
     def tend(self) -> None:

@@ -18,8 +18,7 @@ from dora_like.registry import disk, grids
 from dora_like.registry.states import State
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.report import entries
-from dora_like.report.filters import filtered
-from dora_like.report.keys import Keys
+from dora_like.report.query import Query
 from dora_like.runtime.xp import read_xp
 from dora_like.shepherd.cost import Share
 from dora_like.shepherd.plan import Wanted, parents_first
@@ -128,8 +127,11 @@ class GridRoster(Roster):
     def _is_whole(self) -> bool:
         return len(self.wanted) == len(self.listed)
 
-    def select(self, words: Sequence[str], filters: Sequence[str]) -> None:
-        """Want only the XPs that these patterns and filters leave."""
+    def select(self, words: Sequence[str], filters: Sequence[str], reruns: bool = False) -> None:
+        """Want only the XPs that these patterns and filters leave.
+
+        A command that `reruns` XPs for being stale also wants their descendants.
+        """
         registry, lookup, listed = self._registry, self.lookup, self.listed
         if words:
             deltas = [list(lookup.declared.translated(dict(o.xp.delta)).items()) for o in listed]
@@ -138,8 +140,13 @@ class GridRoster(Roster):
         if filters:
             xps = [one.xp for one in listed]
             rows = entries.of_xps(registry, xps, lookup.all_declared(), lookup.staged.config)
-            kept = {row.sig for row in filtered(rows, Keys(rows), filters)}
-            self.wanted, self.dropped = [one for one in self.wanted if one.xp.sig in kept], []
+            found = Query(filters).run(rows)
+            found.warn_of_hidden_labels()
+            kept = {row.sig for row in found.matching} & {one.xp.sig for one in self.wanted}
+            if reruns and kept and found.filters_on("stale"):
+                stale = {row.sig for row in found.matching if row.sheep.is_stale}
+                kept |= _with_descendants(listed, kept & stale)
+            self.wanted, self.dropped = [one for one in listed if one.xp.sig in kept], []
         if not self.wanted:
             console.warn(f"no XP of {self.name} matches {' '.join([*words, *filters])}.")
         self._asked = _checksums(self.wanted)
@@ -197,6 +204,14 @@ class GridRoster(Roster):
     def outdated(self) -> set[str]:
         now = grids.read_grid(self._registry, self.name).asked
         return {sig for sig, asked in self._asked.items() if now and now.get(sig) != asked}
+
+
+def _with_descendants(listed: Sequence[Wanted], sigs: set[str]) -> set[str]:
+    descends = once_each(lambda parents: not sigs.isdisjoint(parents))
+    for one in parents_first(listed):
+        if descends(one.parents):
+            sigs.add(one.xp.sig)
+    return sigs
 
 
 def _checksums(wanted: Sequence[Wanted]) -> dict[str, int]:

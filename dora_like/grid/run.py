@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -13,6 +14,7 @@ from dora_like import console, env, hooks
 from dora_like.conf import DoraConfig, SlurmConfig, SubmitRules
 from dora_like.errors import UsageError, XPError
 from dora_like.grid import patterns
+from dora_like.grid.ending import Ending
 from dora_like.grid.explorer import Explorer
 from dora_like.grid.launcher import Launcher
 from dora_like.grid.monitor import Monitor, Screen
@@ -87,7 +89,8 @@ def run_grid(
     expose_dora()
     args = args or RunGridArgs()
     with console.silenced(args.silent):
-        return run(main, explorer, grid_name, rules or SubmitRules(), slurm, args, _root_of(main))
+        rules, root = rules or SubmitRules(), _root_of(main)
+        return run(main, explorer, grid_name, rules, slurm, args, root).flock
 
 
 def _root_of(main: DecoratedMain) -> Path:
@@ -107,8 +110,9 @@ def run(
     root: Path,
     grid_folders: tuple[Path, ...] = (),
     typed: dict[str, Any] | None = None,
-) -> list[Sheep]:
+) -> Ending:
     """`typed` holds the Slurm values that came from the command line."""
+    started = time.time()
     explorer = explorer if isinstance(explorer, Explorer) else Explorer(explorer)
     roster = _read(main, explorer, grids.check_name(name), rules, slurm, args, root, typed)
     code = ProjectCode(main, root, args.git_save, grid_folders)
@@ -122,11 +126,11 @@ def run(
         if index is not None:
             patterns.checked_index(index, len(roster.wanted))
     if opens_a_row(args):
-        return _open(shepherd.look(roster, ()).flock, args)
+        return Ending(_open(shepherd.look(roster, ()).flock, args), shepherd, started)
 
     goal = goal_of(args, rules, main, roster)
     if args.dry_run:
-        return _preview(shepherd, roster, goal, view(), args)
+        return Ending(_preview(shepherd, roster, goal, view(), args), shepherd, started)
     for node, why in main.registry.avoided_nodes().items():
         console.warn(f"jobs avoid {node}, where XPs have failed ({why}). See `xp doctor`.")
     try:
@@ -145,7 +149,7 @@ def run(
         _show(seen, view(), args)
     for part in roster.parts:
         part.conclude(seen.flock)
-    return seen.flock
+    return Ending(seen.flock, shepherd, started, goal)
 
 
 def _read(
@@ -171,7 +175,7 @@ def _read(
         typed=typed or (),
     )  # fmt: skip
     if args.patterns or args.where:
-        roster.select(args.patterns, args.where)
+        roster.select(args.patterns, args.where, args.rerun)
     for part in () if opens_a_row(args) else roster.parts:
         part.warn()
     return roster
@@ -213,6 +217,7 @@ def _view_of(
     return View(
         explorer, stop_rules, args.trim, args.trim_last, args.sort, args.reverse, args.best,
         partial(full_names, roster.lookup), roster.lookup.created, search_lines, modes,
+        roster.name,
     )  # fmt: skip
 
 

@@ -34,6 +34,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.plan import StoppingRule
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import stale_notes, why_stale
 
 Namer = Callable[[Sequence[XP]], tuple[list[str], str]]
 
@@ -59,8 +60,8 @@ def _up_to_step(last: float, rows: list[Row], steps: Sequence[float | None]) -> 
 
 
 def _with_state(meta: Sequence[Any], rows: Sequence[table.Row]) -> list[Any]:
-    """An Explorer may leave out the state, which is what marks the values of an unfinished XP."""
-    is_needed = any(row.metrics and is_unfinished(row.sheep) for row in rows)
+    """An Explorer may leave out the state, which is what marks an unfinished or a stale XP."""
+    is_needed = any(r.sheep.is_stale or (r.metrics and is_unfinished(r.sheep)) for r in rows)
     if not is_needed or any(node.key == "state" for node in meta):
         return list(meta)
     return [*meta, *(node for node in table.meta_columns() if node.key == "state")]
@@ -80,6 +81,7 @@ class View:
         created: Container[str] = (),
         searches: Callable[[Seen], list[str]] = lambda seen: [],
         search_modes: Iterable[tuple[str, str]] = (),
+        grid: str = "",
     ) -> None:
         """A `best` that has no direction is refused here, before the grid sends anything."""
         self._explorer, self._stop_rules = explorer, stop_rules or {}
@@ -94,7 +96,7 @@ class View:
         self._earlier: EarlierCosts | None = None
         self._name, self._created = name, created
         self._names: tuple[list[str], str] = [], ""
-        self._searches = searches
+        self._searches, self._grid = searches, grid
         self._states: dict[str, tuple[State, str]] = {}  # As they were last shown.
         self._said: set[str] = set()  # Hints and problems.
 
@@ -178,7 +180,7 @@ class View:
         summaries = self._summaries(flock)
         for problem in self._problems(flock, summaries):
             console.warn(problem)
-        for line in self._of_searches(flock, summaries):
+        for line in (*stale_notes(flock, self._grid), *self._of_searches(flock, summaries)):
             console.say(line)
         return [row_json(flock[row], summaries[row]) for row in self._order(flock, summaries)]
 
@@ -198,7 +200,7 @@ class View:
         else:
             metrics = [{**length_of(one), **one.merged} if one.rows else {} for one in summaries]
         self._states = {sheep.xp.sig: (sheep.status, sheep.reason) for sheep in flock}
-        self._said.update(problems, (sheep.hint for sheep in flock))
+        self._said.update(problems, (sheep.hint for sheep in flock), [why_stale(flock)])
         rows = [table.Row(n, names[n], flock[n], metrics[n]) for n in self._order(flock, summaries)]
         # Not shutil's, which believes a COLUMNS that was exported in another window.
         size = os.get_terminal_size(sys.stdout.fileno()) if sys.stdout.isatty() else None
@@ -213,6 +215,7 @@ class View:
             width=size.columns if size and size.columns else None,  # Some terminals say 0.
             height=size.lines - 2 - len(searches) if size and size.lines and fit_height else None,
             earlier=self._earlier_cost(flock),
+            grid=self._grid,
         )
         return "\n".join([text, *searches])
 
@@ -242,6 +245,7 @@ class View:
             more = f" and {len(sigs) - 3:,} more" if len(sigs) > 3 else ""
             lines.append(f"{clock}  {', '.join(sigs[:3])}{more}  {status}")
         lines += self._unsaid([sheep.hint for sheep in flock], "  ")
+        lines += self._unsaid([why_stale(flock)], f"{clock}  ")
         lines += self._unsaid(self._problems(flock, self._summaries(flock)), "warning: ")
         return "".join(f"{console.printable(line)}\n" for line in lines)
 

@@ -1,16 +1,19 @@
 """Read-only copies of other hosts' registries, in `remotes/NAME/`. Only queries look there.
 
 A copy has its original's layout. Its jobs are another host's, so no state is concluded from it:
-each XP has the one that it had when it was pulled.
+each XP has the state and the stale marks that it had when it was pulled.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from dora_like.conf import DoraConfig
 from dora_like.registry import files
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
+from dora_like.shepherd.sheep import Freshness, Sheep
+from dora_like.versions.staleness import Edit
 
 LOCAL = "local"  # The `remote` key of this machine's own XPs.
 RECORD, RECORD_OF_AN_XP = "remote.json", "pulled.json"
@@ -29,6 +32,16 @@ class Source:
 
 
 @dataclass
+class PulledMarks:
+    """An XP's `Freshness` on its host, whose checkout and data may differ from this one's."""
+
+    pulled_version: str = "unknown"
+    changed: tuple[Edit, ...] = ()
+    rerun: tuple[str, ...] = ()
+    stale_parents: tuple[str, ...] = ()
+
+
+@dataclass
 class Seen:
     """The fields of a Sheep."""
 
@@ -42,6 +55,19 @@ class Seen:
     last_attempt: int = 0
     gpu_hours: float = 0.0
     failed_gpu_hours: float = 0.0
+    marks: PulledMarks = field(default_factory=PulledMarks)
+
+    @classmethod
+    def of(cls, sheep: Sheep) -> "Seen":
+        own = {one.name: getattr(sheep, one.name) for one in fields(cls) if one.name != "marks"}
+        found = sheep.freshness
+        marks = PulledMarks(sheep.version or "", found.changed, found.rerun, found.stale_parents)
+        return cls(**own, marks=marks)
+
+    def sheep(self, xp: XP) -> Sheep:
+        own = dict(vars(self))
+        freshness = Freshness(**vars(own.pop("marks")))
+        return Sheep(xp, **own, freshness=freshness)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from glob import escape, glob
 
@@ -19,7 +19,7 @@ from dora_like.remote.copies import Seen
 from dora_like.report.entries import Catalog
 from dora_like.report.targets import select_runs
 from dora_like.runtime.xp import XP
-from dora_like.shepherd.earlier import observe_run
+from dora_like.shepherd.earlier import observe_run, with_freshness
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 
@@ -89,19 +89,22 @@ def take(registry: Registry, targets: Sequence[str], checkpoints: bool) -> Inven
             "folder is a link out of the registry."
         )
     xps = [XP(registry.dora, sig, [], []) for sig in sorted(set(sigs).difference(outside))]
-    flock = Observer(registry).observe(xps)
+    flock = Observer(registry).observe(xps, with_freshness=True)
     listed = files.overlapped(lambda sheep: _of_xp(registry, top, sheep, checkpoints), flock)
     labels = Catalog(registry).labels
     for xp, one in zip(xps, listed, strict=True):
         one.tags, one.note = labels.tags.get(xp.sig, []), labels.notes.get(xp.sig, "")
     pulled, asked_for = {xp.sig for xp in xps}, set(named)
-    earlier = {
-        # Old checkpoints are large, so they come only for a run that is named.
-        name: _of_xp(registry, top, observe_run(registry, XP(registry.dora, name, [], [])),
-                     checkpoints and name in asked_for)
+    runs = [
+        observe_run(registry, XP(registry.dora, name, [], []))
         for name in EarlierRuns(registry).listed()
         if sig_of(name) in pulled and not os.path.islink(registry.folder(sig_of(name)))
-    }  # fmt: skip
+    ]
+    earlier = {
+        # Old checkpoints are large, so they come only for a run that is named.
+        run.xp.sig: _of_xp(registry, top, run, checkpoints and run.xp.sig in asked_for)
+        for run in with_freshness(registry, runs)
+    }
     shared = (path for pattern in _OF_THE_REGISTRY for path in glob(f"{escape(top)}/{pattern}"))
     members = {}
     for name in grids.names(registry):
@@ -117,7 +120,7 @@ def _of_xp(registry: Registry, top: str, sheep: Sheep, checkpoints: bool) -> Lis
     dora, folder = registry.dora, place_of(registry.dora.xps, sheep.xp.sig)
     logs, stem = dora.shep.submitit_folder, os.path.splitext(dora.history)[0]
     patterns = (*_RECORDS_AND_LOGS, f"{logs}/*", dora.history, f"{stem}*.jsonl")
-    listed = Listed(Seen(*(getattr(sheep, one.name) for one in fields(Seen))), {}, {})
+    listed = Listed(Seen.of(sheep), {}, {})
     writers = History(f"{top}/{folder}/{dora.history}").summary().writers
     listed.begun_by = writers[0][0] if writers else ""
     for name in _walk(f"{top}/{folder}", None if checkpoints else (".xp", ".hydra", logs)):

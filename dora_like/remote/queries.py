@@ -19,7 +19,6 @@ from dora_like.remote.copies import LOCAL, Copy, Pulled, Seen, copies_in
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
 from dora_like.report.targets import is_grid, select_runs
-from dora_like.shepherd.sheep import Sheep
 
 _NO_RECORD = Pulled(0, Seen(State.UNKNOWN, "the record of its pull is damaged. Pull it again"))
 
@@ -79,7 +78,7 @@ def _read(one: Copy, targets: Sequence[str]) -> list[Entry]:
     def read(sig: str) -> Entry:
         xp, problem = entries.read_any_xp(one, sig)
         record, history = one.pulled(sig) or _NO_RECORD, History(xp.history)
-        sheep, summary = Sheep(xp, **vars(record.seen)), history.summary()
+        sheep, summary = record.seen.sheep(xp), history.summary()
         delta = declared.of(xp.origin.program).translated(dict(xp.delta))
         catalog.labels.tags[sig], catalog.labels.notes[sig] = record.tags, record.note
         if record.time and sheep.may_change:
@@ -92,11 +91,11 @@ def _read(one: Copy, targets: Sequence[str]) -> list[Entry]:
 
     sigs = [sig for sig in sigs if sig not in absent]
     found = console.tracked(f"Reading {one.remote}", read, sigs, files.overlapped)
-    _say_if_stale(one, unended)
+    _say_if_unended(one, unended)
     return found
 
 
-def _say_if_stale(one: Copy, times: Sequence[float]) -> None:
+def _say_if_unended(one: Copy, times: Sequence[float]) -> None:
     if times:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times)))
         console.say(

@@ -21,6 +21,7 @@ from dora_like.report.entries import Catalog
 from dora_like.report.rows import row_json
 from dora_like.report.values import Moment, short_commits
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import each_cause, way_out
 
 
 def details(sheep: Sheep) -> dict[str, Any]:
@@ -49,6 +50,8 @@ def details(sheep: Sheep) -> dict[str, Any]:
         command, why_not = None, str(error)
     return {
         **row_json(sheep, summary),
+        "stale_because": each_cause(sheep.freshness),
+        "stale_hint": way_out([sheep]),
         "argv": xp.argv,
         "command": command,
         "command_problem": why_not,
@@ -61,7 +64,7 @@ def details(sheep: Sheep) -> dict[str, Any]:
         "parents": list(job.parents) if job else [],
         "commit": git.get("commit"),
         "dirty": git.get("dirty"),
-        "code": git.get("code", job and job.code) or None,
+        "code": git.get("code") or None,
         "packages": git.get("packages"),
         "made_by": [
             {
@@ -141,6 +144,8 @@ def describe(info: dict[str, Any]) -> str:
         "GPU-hours": [
             info["gpu_hours"] and f"{info['gpu_hours']:.3g} ({failed:.0%} in failed attempts)"
         ],
+        "Version": [info["version"]],
+        "Stale": [*info["stale_because"], info["stale_hint"]],
         "Commit": describe_code(info),
         "Code": [info["code"]],
         "Folder": [info["folder"]],
@@ -187,6 +192,7 @@ def _describe_earlier_run(run: dict[str, Any]) -> str:
         f"{run['state']} {_how_far(run)}".rstrip(),
         run["ended"] and f"ended {Moment(run['ended'])}",
         run["gpu_hours"] and f"{run['gpu_hours']:.3g} GPU-hours",
+        run["version"] and f"version {run['version']}" + " (stale)" * run["stale"],
         run["commit"] and f"commit {short_commits(run['commit'])}",
     ]
     return f"{run['sig']}: {', '.join(filter(None, facts))}"

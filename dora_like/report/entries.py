@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dora_like import console
 from dora_like.errors import XPError
@@ -34,9 +34,13 @@ from dora_like.report.marks import loss_has_diverged
 from dora_like.report.targets import select, select_runs
 from dora_like.report.values import Moment, Size
 from dora_like.runtime.xp import XP, read_xp
-from dora_like.shepherd.earlier import EarlierCosts, observe_run
+from dora_like.shepherd.earlier import EarlierCosts, observe_run, with_freshness
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
+
+if TYPE_CHECKING:
+    from dora_like.shepherd.ancestry import Ancestry
+    from dora_like.versions.staleness import Versions
 
 _WORTH_A_CACHE = 200  # XPs.
 
@@ -50,6 +54,18 @@ class Catalog:
             self.labels = labels.read(registry)
         except files.DamagedFile as error:
             self.labels, self.problem = labels.Labels(), str(error)
+
+    @cached_property
+    def versions(self) -> "Versions":
+        from dora_like.versions.staleness import Versions  # A new grid has no use for it.
+
+        return Versions(self._registry)
+
+    @cached_property
+    def ancestry(self) -> "Ancestry":
+        from dora_like.shepherd.ancestry import Ancestry
+
+        return Ancestry(self._registry, self.versions)
 
     @cached_property
     def grids(self) -> dict[str, list[str]]:
@@ -250,7 +266,10 @@ def _load_runs(registry: Registry, names: Sequence[str]) -> list[Entry]:
         entry.problem = problem or entry.problem
         return entry
 
-    return console.tracked("Reading earlier runs", read, names)
+    found = console.tracked("Reading earlier runs", read, names)
+    for entry, run in zip(found, with_freshness(registry, [e.sheep for e in found]), strict=True):
+        entry.sheep = run
+    return found
 
 
 def _load_xps(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
@@ -271,7 +290,9 @@ def _load_xps(registry: Registry, sigs: Sequence[str]) -> list[Entry]:
         return loaded
 
     def restored(sig: str) -> Entry | None:
-        if cached := cached_rows.restored(registry, sig, rows.get(sig), stamps[sig]):
+        if cached := cached_rows.restored(
+            registry, sig, rows.get(sig), stamps[sig], catalog.versions
+        ):
             return _entry(registry, *cached, "", declared, read_config, catalog)
         return None
 
@@ -305,7 +326,9 @@ def of_xps(
     entry = partial(
         _with_metrics, registry, declared=declared, read_config=read_config, catalog=shared
     )
-    flock = Observer(registry, caches_successes=are_cached).observe(xps)
+    observer = Observer(registry, caches_successes=are_cached)
+    observer.versions = shared.versions
+    flock = observer.observe(xps, with_freshness=True)
     return console.tracked("Reading metrics", entry, flock, files.overlapped)
 
 

@@ -138,7 +138,9 @@ def _add_legend(figure: Any, panels: Panels) -> Any:
         for n, one in enumerate(named)
     ]
     if rest := len(panels.series) - len(named):
-        keys.append((sample([], [], color=_OTHERS), f"{rest:,} more"))
+        stale = sum(one.is_stale for one in panels.series[len(named) :])
+        label = f"{rest:,} more" + f" ({stale:,} stale)" * bool(stale)
+        keys.append((sample([], [], color=_OTHERS), label))
     if any(one.is_unfinished for one in panels.series[len(named) :]):
         keys.append((sample([], [], color=_OTHERS, linestyle="--"), "unfinished"))
     lines = [line for one in panels.series for line in one.lines.values()]

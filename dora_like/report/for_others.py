@@ -92,7 +92,11 @@ class ShownEntry(Entry):
         if (delta := self._typed(own := dict(sheep.xp.delta))) != own:
             xp = object.__new__(type(sheep.xp))  # `copy` would read its config.
             vars(xp).update(vars(sheep.xp), delta=list(delta.items()))
-        self.sheep = replace(sheep, xp=xp, reason=reason, hint=hint)
+        freshness = sheep.freshness
+        if freshness.changed:  # An argument may have named the file.
+            edits = (replace(one, name=self.withheld.text(one.name)) for one in freshness.changed)
+            freshness = replace(freshness, changed=tuple(edits))
+        self.sheep = replace(sheep, xp=xp, reason=reason, hint=hint, freshness=freshness)
 
     def _find_followers(self, typed: Mapping[str, Any]) -> set[str]:
         """Return the keys that interpolate, if an argument may have given them an excluded text.

@@ -14,7 +14,7 @@ from dora_like.report.means import Mean, coverage
 from dora_like.report.values import Names, Size
 
 _LONGEST_CELL = 40
-_STAR = "*"
+_STAR, _DAGGER = "*", "†"
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 # An underscore inside a word means nothing in Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -39,10 +39,19 @@ def _remark(value: Any) -> str:
 
 
 def mark(value: Any, in_words: bool = False) -> str:
-    """Return what follows a value's text. A star saves a terminal's width, but needs a legend."""
-    unfinished = type(value) is Marked and value.unfinished
-    words = ", ".join(filter(None, ["unfinished" * (unfinished and in_words), _remark(value)]))
-    return _STAR * (unfinished and not in_words) + (f" ({words})" if words else "")
+    """Return what follows a value's text. A sign saves a terminal's width, but needs a legend."""
+    signs = {}
+    if type(value) is Marked and value.unfinished:
+        signs[_STAR] = "unfinished"
+    if _is_stale(value):
+        signs[_DAGGER] = "stale"
+    in_words = in_words or (isinstance(bare(value), str) and _STAR not in signs)
+    words = ", ".join(filter(None, [*(signs.values() if in_words else ()), _remark(value)]))
+    return "".join(() if in_words else signs) + (f" ({words})" if words else "")
+
+
+def _is_stale(value: Any) -> bool:
+    return type(value) in (Marked, Mean) and bool(value.stale)
 
 
 class _Column(NamedTuple):
@@ -107,8 +116,9 @@ def as_table(listing: Listing, width: int | None = None) -> list[str]:
         lines.append(
             f"({plural(hidden, 'more column')}: choose with --columns, or pipe to less -S)"
         )
-    if any(_STAR in end for column in columns[: len(padded)] for end in column.marks):
-        lines.append(f"{_STAR} from an unfinished XP")
+    ends = {end for column in columns[: len(padded)] for end in column.marks}
+    legends = {_STAR: "from an unfinished XP", _DAGGER: "from a stale XP"}
+    lines += [f"{sign} {text}" for sign, text in legends.items() if any(sign in e for e in ends)]
     return lines
 
 
@@ -121,18 +131,22 @@ def as_markdown(listing: Listing) -> list[str]:
 
 
 def as_csv(listing: Listing) -> str:
-    """Numbers keep all their digits, and stay numbers. A mean takes three columns. Remarks get
-    columns of their own at the end, so that they move no other."""
+    """Numbers keep all their digits, and stay numbers. A mean takes three columns. Remarks and
+    stale marks get columns of their own at the end, so that they move no other."""
     rows, labels = list(listing.rows), []
     for label, value in zip(listing.labels, rows[0] if rows else listing.labels, strict=True):
         labels += [f"{label}.{part}" for part in value.json()] if type(value) is Mean else [label]
     remarked = [n for n, column in enumerate(zip(*rows, strict=True)) if any(map(_remark, column))]
+    stale = [any(map(_is_stale, row)) for row in rows]
+    has_stale = any(stale) and listing.stale_label not in listing.labels
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_csv_cell, labels + [f"{listing.labels[n]}.remark" for n in remarked]))
-    for row in rows:
+    labels += [f"{listing.labels[n]}.remark" for n in remarked] + [listing.stale_label] * has_stale
+    writer.writerow(map(_csv_cell, labels))
+    for row, is_stale in zip(rows, stale, strict=True):
         parts = (part for one in row for part in (one[:3] if type(one) is Mean else [bare(one)]))
-        writer.writerow([*map(_csv_cell, parts), *(_remark(row[n]) for n in remarked)])
+        remarks = [_remark(row[n]) for n in remarked] + [str(is_stale)] * has_stale
+        writer.writerow([*map(_csv_cell, parts), *remarks])
     return text.getvalue()
 
 

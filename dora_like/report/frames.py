@@ -12,11 +12,13 @@ from dora_like.programs.project import Project
 from dora_like.registry.records import flatten
 from dora_like.registry.store import Registry
 from dora_like.report import entries, features
+from dora_like.report.conflicts import VersionSplit
 from dora_like.report.extras import require
 from dora_like.report.keys import COSTLY, FIELDS, values_of, varying
 from dora_like.report.marks import is_unfinished
 from dora_like.report.query import Found, Query
 from dora_like.report.values import Moment, Names, Size
+from dora_like.shepherd.stale import why_stale
 
 Words = str | Sequence[str]
 Folder = str | os.PathLike[str] | None
@@ -46,7 +48,8 @@ def results(*targets: str, where: Words = (), columns: Words = (), dir: Folder =
 def histories(*targets: str, where: Words = (), metrics: Words = (), dir: Folder = None) -> Any:
     """One row for each row of metrics: `sig`, `step` (the program's, or else from 1), the
     arguments that vary, and `metrics`, by default all. If some rows are of an unfinished XP, a
-    last column has each XP's `state`. The rest is as in `results`."""
+    last column has each XP's `state`. Likewise `stale` is there if an XP is, and `version` if
+    versions conflict. The rest is as in `results`."""
     pandas, found = require("pandas", "pandas"), _find(targets, where, dir)
     keys = found.keys
     arguments = [keys.config(name) for name in varying(found.matching)[0]]
@@ -70,8 +73,12 @@ def histories(*targets: str, where: Words = (), metrics: Words = (), dir: Folder
     if not frames:
         return pandas.DataFrame(columns=["sig", "step"])
     whole = pandas.concat(frames.values(), ignore_index=True).infer_objects()
-    if any(is_unfinished(entry.sheep) for entry in frames):
-        whole["state"] = [e.sheep.status.value for e, frame in frames.items() for _ in frame.index]
+    needed = ["state"] * any(is_unfinished(entry.sheep) for entry in frames)
+    needed += ["stale"] * any(entry.sheep.is_stale for entry in frames)
+    needed += ["version"] * (len(VersionSplit(list(frames)).parts) > 1)
+    for key in map(keys.field, needed):
+        values = {entry: key.of(entry) for entry in frames}
+        whole[key.label] = [values[entry] for entry, frame in frames.items() for _ in frame.index]
     return whole
 
 
@@ -99,4 +106,6 @@ def _find(targets: Sequence[str], where: Words, dir: Folder) -> Found:
     found.warn_of_hidden_labels()
     for problem in entries.problems(found.matching):
         console.warn(problem)
+    if why := why_stale([entry.sheep for entry in found.matching]):
+        console.warn(why)
     return found

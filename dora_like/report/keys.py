@@ -12,7 +12,7 @@ from dora_like.identity.names import name_of
 from dora_like.registry import files
 from dora_like.report.differences import PROGRAM, Differences
 from dora_like.report.entries import Entry, differences
-from dora_like.report.marks import marked
+from dora_like.report.marks import Marked, marked
 from dora_like.report.values import Names
 
 FIELDS: dict[str, Callable[[Entry], Any]] = {
@@ -39,6 +39,8 @@ FIELDS: dict[str, Callable[[Entry], Any]] = {
     "ended": Entry.ended,
     "step": lambda entry: entry.summary.step,
     "rows": lambda entry: entry.summary.rows,
+    "stale": lambda entry: entry.sheep.is_stale,
+    "version": lambda entry: entry.sheep.version,
 }
 # Each of these costs a read of every XP's attempts, or of its whole folder.
 COSTLY = (
@@ -48,7 +50,7 @@ COSTLY = (
 LABELS, TIMES = ("tags", "note"), ("started", "ended")
 _ALWAYS_FIELDS = ("sig", "state")
 # Queries written before these were fields mean an argument, even one that few XPs have.
-LATER_FIELDS = ("tags", "note", "grids", "disk", "started", "ended")
+LATER_FIELDS = ("tags", "note", "grids", "disk", "started", "ended", "stale", "version")
 
 
 class Key(NamedTuple):
@@ -81,11 +83,15 @@ def values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
 
 
 def marked_values_of(entry: Entry, keys: Sequence[Key]) -> list[Any]:
-    """Return the values for people to read, with the marks that the metrics among them need."""
-    return [
-        marked(entry.sheep, entry.ending(key.name), value) if key.is_metric else value
-        for key, value in zip(keys, values_of(entry, keys), strict=True)
-    ]
+    """Return the values for people to read, with the marks that metrics and the state need."""
+
+    def with_mark(key: Key, value: Any) -> Any:
+        if key.is_metric:
+            return marked(entry.sheep, entry.ending(key.name), value)
+        is_stale = key.label == "state" and entry.sheep.is_stale
+        return Marked(value, unfinished=False, stale=True) if is_stale else value
+
+    return list(map(with_mark, keys, values_of(entry, keys)))
 
 
 def column_of(key: Key, entries: Sequence[Entry]) -> list[Any]:
@@ -182,8 +188,8 @@ class Keys:
         raise XPError(f"no XP here has a key or metric {word}.{advice}")
 
     def hides_labels(self, word: str) -> bool:
-        """Whether an argument or a metric takes this name from tags or notes that XPs have."""
-        is_used = word in LABELS and any(map(FIELDS[word], self._entries))
+        """Whether an argument or a metric takes this name from tags, notes or stale marks."""
+        is_used = word in (*LABELS, "stale") and any(map(FIELDS[word], self._entries))
         return is_used and self.find(word).kind != "field"
 
     def extreme(self, word: str, kind: Literal["min", "max"]) -> Key:

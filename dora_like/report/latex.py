@@ -14,6 +14,7 @@ from dora_like.report.means import Mean
 _LONGEST_TEXT = 120  # TeX refuses a line that is some metres long.
 _WIDEST_PADDING = 60
 _FOOTNOTE_SIGNS = (r"\dagger", r"\ddagger", r"\ast", r"\diamond")
+_STALE = "Stale: code, data or a parent run has changed since."
 _MOST_DIGITS = 6  # Unless a deviation needs more to show.
 _MOST_DECIMALS, _LARGE = 6, 1e6  # Beyond these, a number gets a power of ten.
 _GREEK = (
@@ -64,14 +65,15 @@ def as_latex(listing: Listing) -> list[str]:
 
 
 def _mark(value: Any, footnotes: dict[str, int]) -> str:
-    """Return the sign of the value's footnote, if it has one. It takes no room in the column."""
-    if not (text := _footnote(value)):
-        return ""
-    return f"\\rlap{{{_sign(footnotes.setdefault(text, len(footnotes)))}}}"
+    """Return the signs of the value's footnotes. One alone takes no room in the column."""
+    is_stale = type(value) in (Marked, Mean) and value.stale
+    texts = filter(None, [_footnote(value), _STALE if is_stale else ""])
+    signs = [_sign(footnotes.setdefault(text, len(footnotes))) for text in texts]
+    return "".join(signs[:-1]) + f"\\rlap{{{signs[-1]}}}" if signs else ""
 
 
 def _footnote(value: Any) -> str:
-    if type(value) is Marked:
+    if type(value) is Marked and (value.unfinished or value.diverged):
         run = "an unfinished run" if value.unfinished else "a run"
         return f"From {run}{' that diverged' * value.diverged}."
     if type(value) is not Mean or value.n == value.size:

@@ -15,6 +15,7 @@ from dora_like.report.means import Group, Mean, grouped, left_out, mean_of_key, 
 from dora_like.report.query import Found
 from dora_like.report.rows import ranking, row_json
 from dora_like.report.values import Names, Size
+from dora_like.shepherd.stale import changed_names
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Listing:
     exact: int = 0  # The first columns: their numbers are never rounded.
     shared: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    stale_label: str = "stale"  # The program may have taken that name.
 
 
 def _columns(found: Found, chosen: Sequence[str], usual: Iterable[Key]) -> list[Key]:
@@ -51,6 +53,9 @@ def list_xps(found: Found, chosen: Sequence[str] = (), for_scripts: bool = False
         first = [first[0], *(key for key in rest if key.kind == "config")]
     columns = list(dict.fromkeys([*first, *rest]))
     unfinished = (entry for entry in shown if is_unfinished(entry.sheep))
+    has_no_place = not any(key.is_metric or key.name == "stale" for key in columns)
+    if has_no_place and any(entry.sheep.is_stale for entry in shown):
+        columns = list(dict.fromkeys([*columns, keys.field("state")]))
     if any(k.is_metric and k.of(entry) is not None for entry in unfinished for k in columns):
         # CSV has no other place for the mark, since its numbers must stay numbers.
         columns = list(dict.fromkeys([*columns, keys.field("state")]))
@@ -77,7 +82,15 @@ def list_xps(found: Found, chosen: Sequence[str] = (), for_scripts: bool = False
     def rows() -> Iterator[list[Any]]:
         yield from each(lambda entry: marked_values_of(entry, columns))
 
-    return Listing([k.label for k in columns], rows(), lambda: each(as_json), len(first), shared)
+    labels = [key.label for key in columns]
+    return Listing(
+        labels, rows(), lambda: each(as_json), len(first), shared, [], _stale_label(found)
+    )
+
+
+def _stale_label(found: Found) -> str:
+    is_needed = any(entry.sheep.is_stale for entry in found.matching)
+    return found.keys.field("stale").label if is_needed else "stale"
 
 
 def ranked_means(
@@ -114,12 +127,14 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
     def as_json(group: Group, means: list[Mean]) -> dict[str, Any]:
         by_label = {key.label: mean for key, mean in zip(columns, means, strict=True)}
         return {
-            "arguments": {k.name: v for k, v in zip(arguments, group.values, strict=True)},
+            "arguments": group.named(arguments),
             "sigs": [entry.sig for entry in group.entries],
             "count": len(group.entries),
             "metrics": {label: mean.json() for label, mean in by_label.items()},
             "diverged": {label: m.diverged for label, m in by_label.items() if m.diverged},
             "unfinished": [entry.sig for entry in group.entries if is_unfinished(entry.sheep)],
+            "stale": group.is_stale,
+            "changed": changed_names(entry.sheep for entry in group.entries),
         }
 
     return Listing(
@@ -129,6 +144,7 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
         len(arguments) + 1,
         shared,
         _notes(rows, columns),
+        _stale_label(found),
     )
 
 

@@ -1,4 +1,4 @@
-"""What must be said beside a value that is not the result of a sound, completed run."""
+"""What must be said beside a value that is not the result of a sound, completed, current run."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -74,17 +74,15 @@ class Marked(NamedTuple):
     value: Any
     unfinished: bool
     diverged: bool = False
+    stale: bool = False
 
 
 def marked(sheep: Sheep, last: Any, value: Any) -> Any:
     """Return a metric's value, as a `Marked` if it needs a mark. NaN speaks for itself."""
     unfinished = is_unfinished(sheep)
     diverged = is_not_finite(last) and not is_not_finite(value)
-    return (
-        Marked(value, unfinished, diverged)
-        if value is not None and (unfinished or diverged)
-        else value
-    )
+    needs_one = value is not None and (unfinished or diverged or sheep.is_stale)
+    return Marked(value, unfinished, diverged, sheep.is_stale) if needs_one else value
 
 
 def bare(value: Any) -> Any:
@@ -92,5 +90,6 @@ def bare(value: Any) -> Any:
 
 
 def legend_of(label: str, sheep: Sheep) -> str:
-    """Return the name of an XP's curve, which says so if the XP is unfinished."""
-    return f"{label} (unfinished: {sheep.status})" if is_unfinished(sheep) else label
+    """Return the name of an XP's curve, which says so if the XP is stale or unfinished."""
+    words = ["stale"] * sheep.is_stale + [f"unfinished: {sheep.status}"] * is_unfinished(sheep)
+    return f"{label} ({', '.join(words)})" if words else label

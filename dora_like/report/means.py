@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from dora_like.console import plural
 from dora_like.errors import UsageError, XPError
 from dora_like.identity.names import name_of
+from dora_like.report.conflicts import VersionSplit
 from dora_like.report.differences import Differences
 from dora_like.report.entries import Entry, differences
 from dora_like.report.keys import Key, Keys, values_of, varying
@@ -30,6 +31,7 @@ class Mean(NamedTuple):
     size: int
     diverged: tuple[str, ...] = ()
     unfinished: int = 0
+    stale: bool = False
 
     def json(self) -> dict[str, Any]:
         return {"mean": self.mean, "std": self.std, "count": self.n}
@@ -39,6 +41,15 @@ class Group(NamedTuple):
     values: list[Any]  # Of `Grouping.arguments`.
     entries: list[Entry]
 
+    @property
+    def is_stale(self) -> bool:
+        return any(entry.sheep.is_stale for entry in self.entries)
+
+    def named(self, arguments: Sequence[Key]) -> dict[str, Any]:
+        """Return its values by key. The program may have a `version` of its own."""
+        names = (key.name if key.kind == "config" else key.label for key in arguments)
+        return dict(zip(names, self.values, strict=True))
+
 
 class Grouping(NamedTuple):
     arguments: list[Key]  # Those that tell the groups apart.
@@ -47,7 +58,25 @@ class Grouping(NamedTuple):
 
 
 def grouped(entries: Sequence[Entry], keys: Keys, over: Sequence[str]) -> Grouping:
-    """The sets of XPs that differ only in the arguments `over`."""
+    """Return the sets of XPs that differ only in the arguments `over`, and whose versions agree.
+
+    Only if versions split a set is the key `version` among the arguments.
+    """
+    arguments, shared, groups = grouped_by_config(entries, keys, over)
+    splits = [VersionSplit(group.entries) for group in groups]
+    if all(len(split.parts) == 1 for split in splits):
+        return Grouping(arguments, shared, groups)
+    place = {id(entry): number for number, entry in enumerate(entries)}
+    groups = [
+        Group([*group.values, label or None], some)
+        for group, split in zip(groups, splits, strict=True)
+        for label, some in zip(split.labels(), split.parts, strict=True)
+    ]
+    groups.sort(key=lambda group: place[id(group.entries[0])])
+    return Grouping([*arguments, keys.field("version")], shared, groups)
+
+
+def grouped_by_config(entries: Sequence[Entry], keys: Keys, over: Sequence[str]) -> Grouping:
     if not entries:
         return Grouping([], {}, [])
     averaged = [keys.find(word) for word in over]
@@ -111,7 +140,10 @@ def mean_of_key(key: Key, entries: Sequence[Entry]) -> Mean:
         elif is_number(value) and not is_not_finite(value):
             numbers.append(float(value))
     mean = mean_of(numbers)
-    return mean._replace(size=len(entries), diverged=tuple(diverged), unfinished=unfinished)
+    return mean._replace(
+        size=len(entries), diverged=tuple(diverged), unfinished=unfinished,
+        stale=any(entry.sheep.is_stale for entry in entries),
+    )  # fmt: skip
 
 
 def coverage(count: int, size: int, diverged: int) -> str:

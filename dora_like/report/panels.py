@@ -28,6 +28,7 @@ class Series:
 
     label: str
     is_unfinished: bool = False  # It is one XP, which has not completed.
+    is_stale: bool = False
     lines: dict[str, Line] = field(default_factory=dict)  # By metric.
     json: list[dict[str, Any]] = field(default_factory=list)
     diverged: dict[str, list[str]] = field(default_factory=dict)  # By metric.
@@ -75,6 +76,7 @@ class Panels:
 
     def _xp(self, entry: Entry, label: str) -> Series:
         series = Series(legend_of(label, entry.sheep), is_unfinished(entry.sheep))
+        series.is_stale = entry.sheep.is_stale
         for metric, whole in self._curves(entry).items():
             steps, values = curve = curves.thinned(self._smoothed(whole), _POINTS)
             series.lines[metric] = Line(
@@ -82,7 +84,8 @@ class Panels:
             )
             series.json.append(
                 {"sig": entry.sig, "metric": metric, "steps": steps, "values": values,
-                 "state": entry.sheep.status.value, "unfinished": series.is_unfinished}
+                 "state": entry.sheep.status.value, "unfinished": series.is_unfinished,
+                 "stale": entry.sheep.is_stale}
             )  # fmt: skip
         return series
 
@@ -90,8 +93,8 @@ class Panels:
         """A group with no sound, completed XP has no line, and keeps its place in the legend."""
         series, unfinished = Series(""), [e.sig for e in group.entries if is_unfinished(e.sheep)]
         members = {e.sig: self._curves(e) for e in group.entries if not is_unfinished(e.sheep)}
-        chosen = {key.name: value for key, value in zip(arguments, group.values, strict=True)}
-        counts = set()
+        chosen = group.named(arguments)
+        series.is_stale, counts = group.is_stale, set()
         for metric in self.metrics:
             if not any(metric in entry.last for entry in group.entries):
                 continue
@@ -111,12 +114,12 @@ class Panels:
             series.json.append(
                 {"arguments": chosen, "sigs": list(own), "metric": metric, "steps": band.steps,
                  "values": band.means, "std": band.stds, "count": band.counts, "diverged": diverged,
-                 "unfinished": unfinished, "size": len(group.entries)}
+                 "unfinished": unfinished, "size": len(group.entries), "stale": group.is_stale}
             )  # fmt: skip
         parts = [f"{key}={cell(value, True)}" for key, value in chosen.items() if value is not None]
         lost = {sig for sigs in series.diverged.values() for sig in sigs}
         size = coverage(min(counts), len(group.entries), len(lost))
-        series.label = f"{' '.join(parts) or 'mean'} ({size})"
+        series.label = f"{' '.join(parts) or 'mean'} ({'stale, ' * group.is_stale}{size})"
         if any(other.label == series.label for other in self.series):  # As 1 and "1" would be.
             series.label += f" {group.entries[0].sig}"
         return series

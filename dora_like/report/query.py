@@ -55,10 +55,15 @@ class Found(NamedTuple):
     def shown(self) -> list[Entry]:
         return self.matching[: self.query.top]
 
+    def filters_on(self, field: str) -> bool:
+        keys = (self.keys.find(parse_filter(text)[0]) for text in self.query.where)
+        return self.keys.field(field) in keys
+
     def warn_of_hidden_labels(self) -> None:
         for word in dict.fromkeys(parse_filter(text)[0] for text in self.query.where):
             if self.keys.hides_labels(word):
+                ours = f"what `xp {word.removesuffix('s')}` gave"
                 console.warn(
                     f"the filter is on your program's own `{word}`. "
-                    f"For what `xp {word.removesuffix('s')}` gave, filter on xp.{word}."
+                    f"For {'stale XPs' if word == 'stale' else ours}, filter on xp.{word}."
                 )

@@ -10,6 +10,7 @@ from dora_like.identity.names import name_of
 from dora_like.report.marks import has_diverged
 from dora_like.report.values import Moment, Size
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import stale_fields
 
 
 def row_json(sheep: Sheep, summary: Summary | None = None) -> dict[str, Any]:
@@ -26,6 +27,7 @@ def row_json(sheep: Sheep, summary: Summary | None = None) -> dict[str, Any]:
         "steps": summary.rows if summary else 0,
         "last_step": summary.step if summary else None,
         "metrics": summary.last if summary else {},
+        **stale_fields(sheep),
     }
 
 

@@ -14,6 +14,7 @@ from dora_like.registry.records import flatten
 from dora_like.registry.runs import Spent
 from dora_like.registry.states import LIVE, RETRYABLE, State
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import stale_notes
 
 _COLORS = {
     State.RUNNING: "36", State.COMPLETED: "32", State.STOPPED: "2", State.WAITING: "33",
@@ -51,11 +52,12 @@ def render(
     width: int | None = None,
     height: int | None = None,
     earlier: Spent = _NOTHING,
+    grid: str = "",
 ) -> str:
     """`colors` is None for plain text, and empty to colour each row by its state."""
     head = [f"Base name: {printable(base_name)}"] if base_name else []
     flock = [row.sheep for row in rows]
-    foot = [*notes(flock, problems), totals(flock, earlier)]
+    foot = [*notes(flock, problems), *stale_notes(flock, grid), totals(flock, earlier)]
     columns = _with_widened_labels(metrics or _columns_of(row.metrics for row in rows))
     # A narrow terminal gives up the job ids, and moves the reasons below, before any metric.
     widest = sorted(rows, key=lambda row: -len(row.sheep.reason) - len(row.name))[:50]
@@ -146,9 +148,11 @@ def _without_last_leaf(nodes: list[Any]) -> list[Any]:
 
 def _meta(row: Row, with_reason: bool) -> dict[str, Any]:
     sheep, state = row.sheep, str(row.sheep.status)
+    remarks = ["stale"] * sheep.is_stale
     if with_reason and sheep.status in LIVE and sheep.reason:
         reason = sheep.reason.partition(":")[0] if sheep.hint else sheep.reason  # More is below.
-        state += f" ({cut(printable(reason), _LONGEST_CELL)})"
+        remarks.append(cut(printable(reason), _LONGEST_CELL))
+    state += f" ({', '.join(remarks)})" if remarks else ""
     return {
         "index": row.index,
         "name": widened(printable(row.name)) or ("(base)" if row.sheep.xp.delta else "(defaults)"),

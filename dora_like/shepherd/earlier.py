@@ -1,7 +1,7 @@
 """Setting runs aside, and then their state and their cost."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -67,6 +67,17 @@ def observe_run(registry: Registry, run: XP) -> Sheep:
     if sheep.status in (State.WAITING, State.NEW) and sheep.job:
         return replace(sheep, status=State.CANCELLED, reason="it was set aside by --rerun")
     return sheep
+
+
+def with_freshness(registry: Registry, runs: Sequence[Sheep]) -> list[Sheep]:
+    """Judge earlier runs as present ones are: against today's project, and their parents."""
+    if not runs:
+        return []
+    from dora_like.shepherd.ancestry import Ancestry
+    from dora_like.versions.staleness import Versions
+
+    found = Ancestry(registry, Versions(registry)).freshness(run.xp.sig for run in runs)
+    return [replace(run, freshness=found[run.xp.sig]) for run in runs]
 
 
 class EarlierCosts:

@@ -16,12 +16,11 @@ from dora_like.shepherd.sheep import Sheep
 
 
 class Family:
-    """Where the parents of some siblings stand. `waited` has the version of each that they had."""
+    """Where the parents of some siblings stand. `waited` has the `work_token` that each had."""
 
     def __init__(self, waited: Mapping[str, str], flock: Mapping[str, Sheep]) -> None:
         self.parents = [flock[sig] for sig in waited]
         self.rerun = [one for one in self.parents if waited[one.xp.sig] != one.work_token]
-        self.out_of_date = [one for one in self.parents if one.out_of_date]
         self.unfinished = [one for one in self.parents if one.status is not State.COMPLETED]
         self.broken = [one for one in self.unfinished if not one.may_change]
         self.jobless = [
@@ -48,6 +47,7 @@ class Facts:
     is_settled: bool = False  # Its outcome said all before the backend was asked.
     attempts: list[Attempt] = field(default_factory=list)  # Not read where `final` covers them.
     last_attempt: int = 0
+    has_inherited: bool = False
     was_sent: bool = False
     damage: str = ""  # Why its job had to be recovered from the tickets.
     original: str = ""  # The registry that its job writes in, if this one is a copy.

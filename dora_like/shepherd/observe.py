@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from graphlib import CycleError
+from typing import TYPE_CHECKING
 
 from dora_like import console, hooks
 from dora_like.attempt import claim
@@ -29,6 +30,9 @@ from dora_like.shepherd.diagnosis import LogFindings, Status, read_log
 from dora_like.shepherd.facts import Facts, Family
 from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.state import final_of, state_of
+
+if TYPE_CHECKING:
+    from dora_like.versions.staleness import Versions
 
 _MANY = 100  # XPs, for which one listing is cheaper than a look for each that is new.
 _LOG_TAIL = 1 << 17  # Bytes.
@@ -55,6 +59,8 @@ class Observer:
         self._registered: set[str] | None = None
         self.untouched: set[str] = set()  # For one look: XPs known to have no job and no attempt.
         self._pack_logs: dict[str, LogFindings] = {}
+        self.versions: Versions | None = None  # It sees the project once. Set None to see it anew.
+        self._ended_attempts: dict[tuple[str, str, int], list[Attempt]] = {}
 
     def backend(self, name: str = "") -> Backend:
         if name not in self._backends:
@@ -62,7 +68,7 @@ class Observer:
             self._backends[name] = self._backends.setdefault(backend.name, backend)
         return self._backends[name]
 
-    def observe(self, xps: Iterable[XP]) -> list[Sheep]:
+    def observe(self, xps: Iterable[XP], with_freshness: bool = False) -> list[Sheep]:
         xps = list(xps)
         with console.Progress("Looking at the XPs"):
             # The records come before the queue: a receipt proves that the job was there by then.
@@ -72,6 +78,8 @@ class Observer:
             to_complete = [facts for facts in known if facts.attempts or facts.is_open]
             files.overlapped(self._complete, to_complete)
             flock = self._conclude(everyone)
+            if with_freshness and any(facts.last_attempt for facts in known):
+                self._add_freshness(flock, everyone)
         self.untouched = set()
         return [flock[xp.sig] for xp in xps]
 
@@ -104,6 +112,7 @@ class Observer:
             job = facts.job = job or read_dora_job(registry, xp.sig)
             numbers = attempt_numbers(registry, xp.sig) if "attempts" in names else []
             facts.last_attempt = numbers[-1] if numbers else 0
+            facts.has_inherited = "inherited.json" in names
             final = jobs.read_final(registry, xp.sig) if job and "final.json" in names else None
             final = final if job and final and final.token == final_key(job) else None
             if final is None or final.has_foreground or final.last_attempt != facts.last_attempt:
@@ -347,6 +356,27 @@ class Observer:
                     family.failed_by_mistake_at = max(times, default=0.0)
                 flock[sig] = state_of(facts)
         return flock
+
+    def _add_freshness(self, flock: dict[str, Sheep], everyone: Mapping[str, Facts]) -> None:
+        # A grid that has not run yet is spared these imports.
+        from dora_like.shepherd.ancestry import Ancestry, Run
+        from dora_like.versions.staleness import Versions
+
+        self.versions = self.versions or Versions(self.registry)
+        covered = [facts for facts in everyone.values() if facts.final and not facts.attempts]
+        files.overlapped(self._add_ended_attempts, covered)
+        runs = [Run(sig, f.job, f.attempts, f.has_inherited) for sig, f in everyone.items()]
+        begun = [run.name for run in runs if run.attempts]
+        found = Ancestry(self.registry, self.versions, runs).freshness(begun)
+        flock.update({sig: replace(flock[sig], freshness=found[sig]) for sig in begun})
+
+    def _add_ended_attempts(self, facts: Facts) -> None:
+        """A monitor reads the attempts of a job that has ended only once."""
+        key = facts.xp.sig, _job(facts).token, facts.last_attempt
+        with suppress(files.DamagedFile):
+            if key not in self._ended_attempts:
+                self._ended_attempts[key] = read_attempts(self.registry, facts.xp.sig)
+            facts.attempts = self._ended_attempts[key]
 
     def _closed_late(self, parent: Sheep) -> float:
         """Return when a completed parent's job was found to have lost its last step, or 0."""

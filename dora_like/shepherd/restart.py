@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from dora_like.console import plural
 from dora_like.errors import XPError
 from dora_like.registry.copies import shared_with_original
-from dora_like.registry.states import State
+from dora_like.registry.states import SUCCEEDED, State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.shepherd import cancel, consent
 from dora_like.shepherd.earlier import clear_all
 from dora_like.shepherd.plan import Verb
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import causes
 
 
 def kept_from_clear(registry: Registry, sigs: Sequence[str], grid: str = "") -> dict[str, str]:
@@ -42,6 +43,22 @@ def _may_be_reading(sheep: Sheep) -> bool:
 
 def named(flock: Sequence[Sheep]) -> str:
     return f"XP {flock[0].xp.sig}" if len(flock) == 1 else plural(len(flock), "XP")
+
+
+def refuse_to_go_on(flock: Sequence[Sheep], grid: str = "") -> None:
+    """`--replace_done` would resume a stale result, which would then pass for a new one."""
+    if not (stale := [one for one in flock if one.is_stale and one.status in SUCCEEDED]):
+        return
+    marks, it = [one.freshness for one in stale], "them" if stale[1:] else "it"
+    rerun = f"`xp grid {grid} --where stale=true --rerun`" if grid else "--rerun"
+    accept = f"`xp accept {grid if grid and stale[1:] else stale[0].xp.sig}`"
+    raise XPError(
+        f"{named(stale)} {'are' if stale[1:] else 'is'} stale: "
+        f"{causes(marks, {one.xp.sig for one in stale})}.\n"
+        "--replace_done would go on from the old work, so nothing was started.\n"
+        f"{rerun} starts {it} from nothing, and keeps the old work aside.\n"
+        f"If the change is harmless, say so first with {accept}."
+    )
 
 
 def confirm_clear(registry: Registry, flock: Sequence[Sheep], then: str, grid: str = "") -> None:

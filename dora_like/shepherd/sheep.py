@@ -2,11 +2,31 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dora_like.registry.causes import Cause
 from dora_like.registry.jobs import Intent, Job
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.runtime.xp import XP
+
+if TYPE_CHECKING:
+    from dora_like.versions.staleness import Edit, RunVersion
+
+
+@dataclass(frozen=True)
+class Freshness:
+    """A run's version, and why it is stale if it is. Its ancestors' causes are its own too."""
+
+    changed: tuple["Edit", ...] = ()
+    rerun: tuple[str, ...] = ()  # The ancestors that were run again after their child had begun.
+    stale_parents: tuple[str, ...] = ()
+    own: "RunVersion | None" = None  # A run that has not begun has none, and nor has a copy.
+    key: list[str] = field(default_factory=list)  # What `own` was found from.
+    pulled_version: str = ""  # The name that a copy's version had on its host.
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self.changed or self.rerun or self.stale_parents)
 
 
 @dataclass(frozen=True)
@@ -18,7 +38,6 @@ class Sheep:
     hint: str = ""  # What to try.
     cause: Cause = Cause.NONE
     stopped_by: list[str] = field(default_factory=list)  # Early stopping's rules.
-    out_of_date: bool = False  # It succeeded, and an ancestor has been submitted again since.
     current_job_id: str | None = None
     log_pattern: str = ""  # Relative to the registry, with `{rank}`.
     rank: int = 0  # The one to blame, if any.
@@ -36,6 +55,7 @@ class Sheep:
     in_foreground: bool = False  # An `xp run` holds it, or may.
     done_by_hand: bool = False  # An `xp run` completed it, and not its job.
     stuck: bool = False  # It has not ended, and waiting will not change that.
+    freshness: Freshness = Freshness()  # Only a look that asks for it finds it.
 
     def state(self) -> State:
         """A string, such as "RUNNING"."""
@@ -43,6 +63,17 @@ class Sheep:
 
     def is_done(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def is_stale(self) -> bool:
+        """Return True if something that it used has changed, or a parent is stale or ran again."""
+        return self.freshness.is_stale
+
+    @property
+    def version(self) -> str | None:
+        """Return the name of what it used, such as "3fa9c1", or None if it has no work yet."""
+        own = self.freshness.own
+        return (own.name if own else self.freshness.pulled_version) or None
 
     @property
     def may_change(self) -> bool:
@@ -69,7 +100,7 @@ class Sheep:
 
     @property
     def work_token(self) -> str:
-        """What a child records of its parent, so as to see later that it was run again."""
+        """What a child records of its parent, so as to see later that it has another job."""
         if self.done_by_hand:
             return "xp run"
         return self.job.token if self.job else ""

@@ -266,11 +266,6 @@ def _after_runs(sheep: Sheep, facts: Facts) -> Sheep:
 def _after_parents(sheep: Sheep, family: Family, looks_ahead: bool) -> Sheep:
     job = sheep.job
     assert job
-    if sheep.status in SUCCEEDED and (family.rerun or family.out_of_date):
-        sig = (family.rerun or family.out_of_date)[0].xp.sig
-        why = f"parent {sig} was submitted again" if family.rerun else f"so is parent {sig}"
-        reason = "; ".join(filter(None, [sheep.reason, f"out of date: {why}"]))
-        return replace(sheep, reason=reason, out_of_date=True)
     # A pack's jobs pass such a child over. Any other job leaves the queue after its parent's.
     if sheep.status is State.PENDING and family.broken and (job.pack or looks_ahead):
         sheep = replace(sheep, status=State.WAITING)

@@ -201,6 +201,7 @@ class Shepherd:
         self.observer, self._backend = Observer(self.registry, for_grid=True), backend
         self._damaged, self._code = damaged or {}, code
         self._warned_of: set[str] = set()
+        self.first_seen: Mapping[str, Sheep] = {}  # The XPs as the command found them.
 
     @property
     def backend(self) -> Backend:
@@ -211,8 +212,8 @@ class Shepherd:
         assert self._code
         return self._code
 
-    def observe(self, xps: Iterable[XP]) -> dict[str, Sheep]:
-        flock = {sheep.xp.sig: sheep for sheep in self.observer.observe(xps)}
+    def observe(self, xps: Iterable[XP], with_freshness: bool = False) -> dict[str, Sheep]:
+        flock = {sheep.xp.sig: sheep for sheep in self.observer.observe(xps, with_freshness)}
         for sig in self._damaged.keys() & flock.keys():
             flock[sig] = Sheep(flock[sig].xp, None, State.UNKNOWN, self._damaged[sig], stuck=True)
         return flock
@@ -226,7 +227,8 @@ class Shepherd:
         sigs += roster.dropped if dropped is None else dropped
         others = list(set(sigs).difference(listed))
         xps = listed | dict(zip(others, files.overlapped(self._stored, others), strict=True))
-        observed = self.observe(xps[sig] for sig in dict.fromkeys(sigs))
+        observed = self.observe((xps[sig] for sig in dict.fromkeys(sigs)), with_freshness=True)
+        self.first_seen = self.first_seen or observed
         if dropped is None:
             dropped = grids.in_no_other(self.registry, roster.name, roster.dropped)
         return Observation(observed, [observed[one.xp.sig] for one in roster.wanted], dropped)
@@ -247,6 +249,10 @@ class Shepherd:
         """Return the XPs as they are now, and the plan for them."""
         seen = self.look(roster)
         actions = self.actions_for(roster.wanted, seen.observed, goal, seen.dropped)
+        if goal.rules.replace_done:
+            cleared = {action.sig for action in actions if action.verb in CLEARS}
+            again = [a.sheep for a in coming(actions) if a.sig not in cleared]
+            restart.refuse_to_go_on([one for one in again if not one.xp.is_borrowed], roster.name)
         held = [wanted_of(action) for action in actions if action.verb is Verb.HOLD]
         needed = set(all_parents(one.parents for one in held))
         for sig in needed.difference(one.xp.sig for one in roster.listed):

@@ -12,6 +12,7 @@ from dora_like.registry.runs import number_of, sig_of
 from dora_like.registry.states import RETRYABLE, State
 from dora_like.report import best, curves, features, means
 from dora_like.report.command import command_of
+from dora_like.report.conflicts import VersionSplit
 from dora_like.report.entries import Entry, differences, earlier_cost
 from dora_like.report.formats import cell
 from dora_like.report.keys import varying
@@ -22,6 +23,7 @@ from dora_like.report.query import Found
 from dora_like.report.table import cause_of
 from dora_like.runtime.xp import EXTENDS
 from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.stale import why_stale
 
 _ALL_POINTS = 600_000  # About 9 MB. plotly takes 5 more.
 _FEWEST_POINTS, _MOST_POINTS = 16, 1500
@@ -59,6 +61,7 @@ def page_data(found: Found, title: str, metric: str | None, x: str | None) -> di
         "made": time.strftime("%Y-%m-%d %H:%M %Z"),
         "shared": [f"{cell(key)}={cell(value, exact=True)}" for key, value in shared.items()],
         "where": list(map(cell, found.query.where)),
+        "stale": why_stale([entry.sheep for entry in found.matching]),
         "x": cell(x or curves.usual_axis(shown)),
         "states": list(State.__members__),
         "arguments": arguments,
@@ -95,6 +98,7 @@ def _outline(entry: Entry) -> dict[str, Any]:
         "state": sheep.status.value,
         "unfinished": is_unfinished(sheep),
         "diverged": entry.has_diverged,
+        "stale": sheep.is_stale,
         "reason": console.printable(sheep.reason),
         "hours": sheep.gpu_hours,
         "failedHours": sheep.failed_gpu_hours,
@@ -137,13 +141,14 @@ def _details(
 
 def _grouping(found: Found, arguments: list[str]) -> dict[str, Any]:
     """What the page needs to group XPs as `--mean_over` does: the arguments that split groups,
-    those that do once a config group is averaged over, and what stands for an XP's parent."""
+    those that do once a config group is averaged over, what stands for an XP's parent, and the
+    versions that must stay apart."""
     shown, differing = found.shown, differences(found.shown)
 
     def splitting(over: str) -> list[str]:
-        return [key.name for key in means.grouped(shown, found.keys, [over]).arguments]
+        return [key.name for key in means.grouped_by_config(shown, found.keys, [over]).arguments]
 
-    apart = means.grouped(shown, found.keys, [])
+    apart = means.grouped_by_config(shown, found.keys, [])
     names = [key.name for key in apart.arguments]
     lineages = {
         entry.sig: written(group.values[names.index(EXTENDS)])
@@ -151,7 +156,13 @@ def _grouping(found: Found, arguments: list[str]) -> dict[str, Any]:
         for entry in group.entries
     }
     groups = [[name, splitting(name)] for name in arguments if differing.is_group(name)]
-    return {"splitting": names, "groups": groups, "extends": EXTENDS, "lineages": lineages}
+    split = VersionSplit(shown)
+    labelled = zip(split.labels(), split.parts, strict=True) if split.parts[1:] else ()
+    versions = {entry.sig: written(label) for label, part in labelled for entry in part}
+    return {
+        "splitting": names, "groups": groups, "extends": EXTENDS, "lineages": lineages,
+        "versions": versions,
+    }  # fmt: skip
 
 
 def _add_failures(xps: list[dict[str, Any]], entries: Sequence[Entry]) -> None:

@@ -13,13 +13,13 @@ const completed = (xps) => xps.filter((xp) => !xp.unfinished);
 
 function meanOfColumn(column, xps) {
   const sound = xps.filter((xp) => !hasDiverged(xp, column)), values = completed(sound).map(column.of).filter(isFiniteValue);
-  return { ...meanOf(values.map((value) => Number(value.number))), diverged: xps.length - sound.length };
+  return { ...meanOf(values.map((value) => Number(value.number))), diverged: xps.length - sound.length, stale: hasStale(xps) };
 }
 
-function meanCell({ mean, std, count, diverged }, size) {
+function meanCell({ mean, std, count, diverged, stale }, size) {
   const numbers = [mean, std].filter((part) => part !== null).map(rounded).join(" ± ");
   const coverage = count < size ? ` (${count} of ${size}${diverged ? `, ${diverged} diverged` : ""})` : "";
-  return make("td", { className: diverged ? "bad" : "" }, (numbers + coverage).trim());
+  return make("td", { className: diverged ? "bad" : "" }, (numbers + (stale && numbers ? "†" : "") + coverage).trim());
 }
 
 // The columns that tell groups apart.
@@ -29,6 +29,15 @@ function splitting(over) {
   const lineage = { place: (xp) => lineages[xp.sig], of: (xp) => decode(lineages[xp.sig]) };
   return names.filter(splits).map((name) => ({ ...columnOf("config", name), ...(name === parent ? lineage : {}) }));
 }
+
+// Python has said which versions conflict. They get a column only if they split a group.
+function withVersion(keys, xps) {
+  const { versions } = data.grouping;
+  const all = [...keys, { ...columnOf("field", "version"), place: (xp) => versions[xp.sig], of: (xp) => decode(versions[xp.sig]) }];
+  return groupedBy(all, xps).length > groupedBy(keys, xps).length ? all : keys;
+}
+
+const groupedBy = (keys, xps) => grouped(xps, (xp) => JSON.stringify(keys.map((key) => key.place(xp))));
 
 // At places in ascending order. Null outside the curve, and NaN for ever after one that ends so.
 function valuesAt([written, numbers], places) {
@@ -108,11 +117,11 @@ function drawMeans(xps) {
   $("#means-note").textContent = data.grouping ? "choose what to average over" : "need every XP: make the page without --top";
   if (!isAsked || $("#averaging").hidden) return;
 
-  const keys = splitting(view.over.map((label) => byLabel.get(label).name));
+  const keys = withVersion(splitting(view.over.map((label) => byLabel.get(label).name)), xps);
   const others = metricColumns(data.metrics).slice(1);
   const lines = themed("lines").split(" ");
-  const groups = grouped(xps, (xp) => JSON.stringify(keys.map((key) => key.place(xp)))).map((some) => ({
-    xps: some, label: keys.map((key) => `${key.shown}=${whole(key.of(some[0]))}`).join(" "),
+  const groups = groupedBy(keys, xps).map((some) => ({
+    xps: some, label: keys.map((key) => `${key.shown}=${whole(key.of(some[0]))}`).join(" ") + (hasStale(some) ? " (stale)" : ""),
     ...meanOfColumn(metricColumn(), some),
   }));
   const best = ranked(groups, ({ mean }) => (mean === null ? null : { number: mean }), isHighestFirst(), (one) => one.diverged);
@@ -130,5 +139,6 @@ function drawMeans(xps) {
     best.length > lines.length && `of ${counted(best.length)}, the first ${lines.length} are drawn`,
     best.length > rows.length && `the first ${rows.length} are listed`,
     ...notesOnSeeds(groups),
+    hasStale(xps) && "† with a stale XP",
   );
 }

@@ -27,7 +27,7 @@ function drawCards(xps, counting) {
     .map((group) => `${counted(group.length)} ${group[0].state.toLowerCase()}`);
   const hours = sum(counting.map((xp) => xp.hours)), failed = sum(counting.map((xp) => xp.failedHours));
   $("#cards").replaceChildren(
-    card("total", "XPs", counted(counting.length), [states.join(", ")]),
+    card("total", "XPs", counted(counting.length), [states.join(", ")], ...(hasStale(counting) ? [[data.stale]] : [])),
     bestCard(xps),
     card("cost", "GPU-hours", rounded(hours), [`${Math.round(100 * failed / hours || 0)}% in failed attempts`]));
 }

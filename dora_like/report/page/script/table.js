@@ -22,7 +22,8 @@ function cell(column, xp, isTextual) {
   return make("td", { title: whole(value), className }, cut(shown(column, value), LONGEST_CELL) + markOf(column, xp));
 }
 
-const starNote = (xps) => xps.some((xp) => xp.unfinished && xp.length) && "* from an unfinished XP";
+const legends = (xps) =>
+  [xps.some((xp) => xp.unfinished && xp.length) && "* from an unfinished XP", hasStale(xps) && "† from a stale XP"];
 
 function heading(column) {
   const isSorted = column.label === view.sort;
@@ -58,7 +59,7 @@ function tableRow(xp, rest, color) {
   }, "copy");
   return make("tr", { className: checked ? "chosen" : "", style: `--color: ${color ?? "transparent"}` },
     make("td", { className: "sig text" }, make("label", {}, box, xp.sig)),
-    make("td", { className: "text", title: xp.reason }, pill(xp.state)),
+    make("td", { className: "text", title: xp.reason }, pill(xp.state), xp.stale ? " (stale)" : ""),
     ...rest.map(({ column, isTextual }) => cell(column, xp, isTextual)),
     make("td", {}, copy));
 }
@@ -69,7 +70,7 @@ function drawTable(xps, colors) {
   fillTable($("#xps"), [...all.map(heading), make("th", { scope: "col" }, "command")], rows);
   const capped = rows.length < xps.length ? `, of which the first ${counted(rows.length)} are listed` : "";
   const chosen = view.chosen.length ? `${counted(view.chosen.length)} chosen` : "tick rows to compare them";
-  $("#count").textContent = remarks(`${counted(xps.length)} of ${counted(data.xps.length)}${capped}`, chosen, starNote(xps));
+  $("#count").textContent = remarks(`${counted(xps.length)} of ${counted(data.xps.length)}${capped}`, chosen, ...legends(xps));
   $("#more").hidden = !capped;
   $("#choice").hidden = !view.chosen.length;
 }
@@ -87,7 +88,7 @@ function drawComparison(colors) {
   fillTable($("#compared"), [make("th", { scope: "col" }, "key"), ...head], rows);
   const capped = xps.length < view.chosen.length ? `, for the first ${xps.length}` : "";
   $("#compared-note").textContent =
-    remarks(xps.length === 1 ? "its whole config" : `the keys in which they differ${capped}`, starNote(xps));
+    remarks(xps.length === 1 ? "its whole config" : `the keys in which they differ${capped}`, ...legends(xps));
 }
 
 // The arrow keys go from a row's control to the same control of the next row.

@@ -49,11 +49,12 @@ const isMetric = (column) => ["last", "min", "max"].includes(column?.kind);
 // Also where the value looks fine: it is the lowest or highest one, or it is the XP's loss that has diverged.
 const hasDiverged = (xp, column = metricColumn()) =>
   isMetric(column) && (xp.diverged || [column, lastColumn(column.name)].some((one) => isNotFinite(one?.of(xp))));
+const hasStale = (xps) => xps.some((xp) => xp.stale);
 
 // What follows a metric's value: `mark` of formats.py.
 function markOf(column, xp) {
   if (!isMetric(column) || column.of(xp) === null) return "";
-  return (xp.unfinished ? "*" : "") + (hasDiverged(xp, column) && !isNotFinite(column.of(xp)) ? " (diverged)" : "");
+  return (xp.unfinished ? "*" : "") + (xp.stale ? "†" : "") + (hasDiverged(xp, column) && !isNotFinite(column.of(xp)) ? " (diverged)" : "");
 }
 const marked = (column, xp) => shown(column, column.of(xp)) + markOf(column, xp);
 
