@@ -11,7 +11,7 @@ from glob import escape, glob
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.history.reader import History
-from dora_like.registry import disk, files, grids
+from dora_like.registry import accepted, disk, files, grids
 from dora_like.registry.runs import LEDGER, EarlierRuns, number_of, sig_of
 from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
@@ -25,7 +25,7 @@ from dora_like.shepherd.sheep import Sheep
 
 _OF_THE_REGISTRY = (
     "declarations.json", "labels.json", "packages/*.json", "stop_rules/*.json", "searches/*/*.json",
-    LEDGER,
+    LEDGER, accepted.NAME, "used/*.json", "used/texts/*",
 )  # fmt: skip
 # `.xp/` has the logs of the metrics. Except for their views, all else in an XP's folder counts as
 # its checkpoints.

@@ -58,7 +58,7 @@ def restored(
         sheep, summary = Sheep(XP(registry.dora, sig, argv, delta)), Summary(**totals)
         vars(sheep).update(zip(_CACHED, fields, strict=True), status=State(state))
         sheep.xp.origin = Origin(*origin)
-        vars(sheep)["freshness"] = own_freshness(versions, sig, used)
+        vars(sheep)["freshness"] = own_freshness(versions, sig, used, sheep.xp)
         return sheep, summary
     except (TypeError, ValueError, AttributeError):
         return None

@@ -21,7 +21,9 @@ from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.jobs import Intent, Job, read_job
 from dora_like.registry.runs import EarlierRuns
 from dora_like.registry.store import Registry
+from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Freshness
+from dora_like.versions import kept_work
 from dora_like.versions.staleness import RunVersion, Versions
 
 Waited = Mapping[str, str]  # Each parent, with the token of the job that was waited for.
@@ -35,6 +37,7 @@ class Run:
     job: Job | None
     attempts: list[Attempt]
     has_inherited: bool = False
+    xp: XP | None = None  # If the caller has read its record.
 
     @cached_property
     def trainings(self) -> list[Attempt]:
@@ -78,6 +81,7 @@ class Ancestry:
         self._runs = {run.name: run for run in known}
         self._waited: dict[str, Waited] = {}
         self._found: dict[str, Freshness] = {}
+        self._run_versions: dict[tuple[str, int], RunVersion | None] = {}
         self._parents = once_each(self._read_parents)
 
     def freshness(self, names: Iterable[str]) -> dict[str, Freshness]:
@@ -113,9 +117,8 @@ class Ancestry:
         return self._waited[run.name]
 
     def _freshness_of(self, run: Run, waited: Waited) -> Freshness:
-        if not run.attempts:
-            return Freshness()
-        own = own_freshness(self._versions, run.name, self._versions.key(run.name, run.attempts))
+        key = self._versions.key(run.name, run.attempts)
+        own = own_freshness(self._versions, run.name, key, run.xp)
         if not (waited and run.trainings):
             return own
         parents = self._parents(waited)
@@ -168,20 +171,19 @@ class Ancestry:
         )
 
     def _first_that_counts(self, run: Run) -> Attempt:
-        """Return the oldest attempt whose rows are still the run's, or else its last training."""
-        if len(run.trainings) == 1 or run.has_inherited:
+        """Return the oldest attempt whose work is still in the run, or else its last training."""
+        if len(run.attempts) == 1 or run.has_inherited:
             return run.trainings[0]
-        registry, pushed = self._registry, set[int]()
+        registry, pushers = self._registry, {one.number for one in run.attempts}
         with suppress(XPError):
             summary = History(f"{registry.folder(run.name)}/{registry.dora.history}").summary()
-            pushed = {
-                one.attempt for one in provenance.spans(registry, run.name, run.attempts, summary)
-            }
-        return next((one for one in run.trainings if one.number in pushed), run.trainings[-1])
+            spans = provenance.spans(registry, run.name, run.attempts, summary)
+            pushers = {span.attempt for span in spans}
+        return next(iter(kept_work.counted(run.attempts, pushers)), run.trainings[-1])
 
     def versions_behind(self, name: str) -> frozenset[RunVersion | None]:
         """Return the versions of the ancestors' work that this run read. None stands for work
-        that has been deleted since."""
+        that has no record, or has been deleted since."""
         return self._behind(self._run(name), ())
 
     def _behind(self, run: Run, descendants: tuple[str, ...]) -> frozenset[RunVersion | None]:
@@ -201,12 +203,14 @@ class Ancestry:
             parents.behind[key] = frozenset(found)
         return parents.behind[key]
 
-    def version_of(self, name: str) -> RunVersion | None:
-        return self._version_of(self._run(name))
+    def version_of(self, name: str) -> RunVersion:
+        return self._versions.of(name, self._versions.key(name, self._run(name).attempts))
 
     def _version_of(self, run: Run) -> RunVersion | None:
-        key = self._versions.key(run.name, run.attempts) if run.attempts else None
-        return None if key is None else self._versions.of(run.name, key)
+        if (known := (run.name, len(run.attempts))) not in self._run_versions:
+            key = self._versions.key(run.name, run.attempts) if run.attempts else []
+            self._run_versions[known] = self._versions.of(run.name, key) if key else None
+        return self._run_versions[known]
 
     def _as_it_was(self, sig: str, when: float) -> Run:
         for name in (sig, *reversed(EarlierRuns(self._registry).of(sig))):
@@ -216,7 +220,7 @@ class Ancestry:
         return Run(sig, None, [])
 
 
-def own_freshness(versions: Versions, name: str, key: list[str]) -> Freshness:
+def own_freshness(versions: Versions, name: str, key: list[str], xp: XP | None) -> Freshness:
     """Judge a run by what it used itself."""
-    version = versions.of(name, key)
-    return Freshness(version.changed if version.is_stale else (), own=version, key=key)
+    version = versions.of(name, key, xp)
+    return Freshness(version.changed, own=version, key=key)

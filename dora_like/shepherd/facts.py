@@ -76,6 +76,11 @@ class Facts:
         return bool(self.job and not (self.final or self.is_settled or self.unknown))
 
     @property
+    def has_begun(self) -> bool:
+        """Return True if it may hold work. A job of Dora's records no attempt."""
+        return bool(self.last_attempt or (self.job and self.job.sent_by is SentBy.DORA))
+
+    @property
     def live(self) -> JobStatus | None:
         return next((one for one in self.listed if one.state in LIVE), None)
 

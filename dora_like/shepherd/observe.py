@@ -78,7 +78,7 @@ class Observer:
             to_complete = [facts for facts in known if facts.attempts or facts.is_open]
             files.overlapped(self._complete, to_complete)
             flock = self._conclude(everyone)
-            if with_freshness and any(facts.last_attempt for facts in known):
+            if with_freshness and any(facts.has_begun for facts in everyone.values()):
                 self._add_freshness(flock, everyone)
         self.untouched = set()
         return [flock[xp.sig] for xp in xps]
@@ -365,8 +365,11 @@ class Observer:
         self.versions = self.versions or Versions(self.registry)
         covered = [facts for facts in everyone.values() if facts.final and not facts.attempts]
         files.overlapped(self._add_ended_attempts, covered)
-        runs = [Run(sig, f.job, f.attempts, f.has_inherited) for sig, f in everyone.items()]
-        begun = [run.name for run in runs if run.attempts]
+        runs = [
+            Run(sig, f.job, f.attempts, f.has_inherited, f.xp if f.xp.origin.basis else None)
+            for sig, f in everyone.items()
+        ]
+        begun = [sig for sig, facts in everyone.items() if facts.has_begun]
         found = Ancestry(self.registry, self.versions, runs).freshness(begun)
         flock.update({sig: replace(flock[sig], freshness=found[sig]) for sig in begun})
 
