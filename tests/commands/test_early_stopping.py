@@ -117,7 +117,7 @@ for lr in (1, 2): launcher(lr=lr)
     assert states(project.finish()) == ["COMPLETED", "COMPLETED", "STOPPED"]
     project.finish("--replace_done", "text=pre")
     stopped = project.json("grid", "g", "--dry_run")[2]
-    assert stopped["action"] == "keep" and "out of date" in stopped["reason"]
+    assert stopped["action"] == "keep" and stopped["stale"]
 
 
 def test_a_rule_that_cannot_stop_an_xp_is_reported(project):

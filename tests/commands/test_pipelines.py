@@ -33,10 +33,12 @@ def test_a_pipeline_runs_in_order_through_a_failed_and_retried_parent(either_pro
 
     project.finish("--check")
     project.finish("--replace_done", "text=pre")
-    rows = project.finish("--check")
-    assert rows[1]["reason"] == f"out of date: parent {pre} was submitted again"
+    rows = project.finish("--check", code=1)
+    assert [row["stale"] for row in rows] == [False, True, True, True]
     for flags in (["--latex"], ["--csv"]):
-        assert f"out-of-date XPs ({rows[1]['sig']}" in project.xp("ls", "g", *flags).stderr
+        assert (
+            f"3 XPs are stale: parent {pre} was run again" in project.xp("ls", "g", *flags).stderr
+        )
     assert [row["attempts"] for row in rows] == [3, 1, 1, 1]
 
 
@@ -121,7 +123,7 @@ def test_a_parent_that_is_retried_alone_leaves_its_descendants_waiting(project):
     assert states(project.finish()) == ["COMPLETED"] * 3
 
     project.finish("--replace_done", "text=pre")
-    assert all("out of date" in row["reason"] for row in project.submit()[1:])
+    assert all(row["stale"] for row in project.submit()[1:])
 
 
 @pytest.mark.slow

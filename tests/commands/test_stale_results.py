@@ -6,6 +6,7 @@ import json
 import re
 
 import pytest
+from browser import chromium
 from harness import XP, wait_until
 
 import dora_like
@@ -80,7 +81,7 @@ def test_every_format_marks_stale_numbers_and_no_mean_mixes_versions(trained, mo
         return project.xp("ls", "g", *words)
 
     best = ls("--sort", "acc", "--best").stdout
-    assert re.findall(r"0\.[59]†?", best)[:3] == ["0.9", "0.5†", "0.5†"]
+    assert re.findall(r"0\.[59]†?", best)[:6:2] == ["0.9", "0.5†", "0.5†"]
     assert "† from a stale XP" in best and f"2 XPs are stale: {WHY}" in best
     assert ls("--markdown", "-c", "acc").stdout.count("0.5 (stale)") == 2
     latex = ls("--latex", "--mean_over", "seed")
@@ -99,6 +100,15 @@ def test_every_format_marks_stale_numbers_and_no_mean_mixes_versions(trained, mo
     assert row["sig"] == new["sig"]
     legend = project.xp("plot", "g", "--mean_over", "seed").stdout
     assert f"version={old['version']} (stale, n=2)" in legend and "(n=1)" in legend
+
+    with chromium() as opened:
+        report = opened(project.json("report", "g", "-o", project.scratch / "g.html")["path"])
+        assert [row["acc"] for row in report.table("#xps")] == ["0.5†", "0.5†", "0.9"]
+        assert [(row["acc"], row["xp.version"]) for row in report.table("#means")] == [
+            ("0.9", new["version"]),
+            ("0.5 ± 0†", old["version"]),
+        ]
+        assert f"2 XPs are stale: {WHY}" in report.page.inner_text("#total")
 
     monkeypatch.chdir(project.root)
     assert list(dora_like.results("g", dir=project.outputs)["stale"]) == [True, True, False]
@@ -169,6 +179,34 @@ def test_children_are_stale_with_their_parents_and_keep_their_parents_versions_a
     assert marks(project.json("ls", "g")) == [False, True, False, True]
     project.xp("accept", child)
     assert marks(project.json("ls", "g")) == [False, False, False, True]
+
+
+def test_a_retry_after_a_fix_is_stale_only_if_it_builds_on_the_old_work(project):
+    program = """
+        import argparse
+        from dora_like import argparse_main, get_xp
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--crash_at", type=int)
+        @argparse_main(parser)
+        def main():
+            xp = get_xp()
+            for epoch in range(xp.checkpoints.load_latest() or 0, 2):
+                assert epoch != xp.cfg.crash_at
+                xp.link.push_metrics({"acc": epoch})
+                xp.checkpoints.save(epoch + 1, {"acc": epoch})
+    """
+    project.train(program).grid("for epoch in (0, 1): launcher(crash_at=epoch)")
+    project.finish()
+    project.train(program.replace("epoch != xp.cfg.crash_at", "True"))
+    [clean] = project.finish("crash_at=0", "--retry", "--check")
+    [mixed] = project.finish("crash_at=1", "--retry", "--check", code=1)
+    assert (mixed["state"], mixed["steps"], marks([clean, mixed])) == (
+        "COMPLETED",
+        2,
+        [False, True],
+    )
+    assert re.fullmatch(rf"\w+ -> {clean['version']}", mixed["version"])
+    assert f"Version    {mixed['version']}\n" in project.xp("info", mixed["sig"]).stdout
 
 
 def test_a_monitor_shows_an_edit_that_does_not_fail_its_check(trained):
