@@ -133,9 +133,7 @@ def observing(
     outer = ledger.journal, ledger.times  # A program may call another XP's `main`.
     start().imports.named([module])
     ledger.attach(Journal(attempt), _times(registry, xp.sig, attempt))
-    work = _earlier_work(xp, attempt)
-    resuming.watch(work)
-    _export(ledger, earlier_work=work)
+    _export(ledger, earlier_work=watch_for_a_resume(xp, attempt))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP_PATH, *inherited_path()]))
     try:
         yield True
@@ -179,7 +177,8 @@ def _times(registry: Registry, sig: str, attempt: str) -> RunTimes:
     return RunTimes(began, spans[-100:], list(dict.fromkeys(inputs))[:_MOST_KNOWN_INPUTS])
 
 
-def _earlier_work(xp: XP, attempt: str) -> resuming.EarlierWork | None:
+def watch_for_a_resume(xp: XP, attempt: str) -> resuming.EarlierWork | None:
+    """Note from now on if this process reads what an earlier attempt of the XP has written."""
     # Both times come from the disk's clock. An XP that extends another gets its files late.
     inherited = disk.modified(f"{xp.folder}/.xp/inherited.json")
     if attempt.endswith("/1") and not inherited:
@@ -189,7 +188,8 @@ def _earlier_work(xp: XP, attempt: str) -> resuming.EarlierWork | None:
     began = max(disk.modified(f"{attempt}/start.json"), inherited)
     folder = os.path.realpath(xp.folder)
     ours.append(xp.dora.rendezvous_file)
-    return resuming.EarlierWork(xp.sig, folder, ours, began, marker_of(attempt))
+    resuming.watch(work := resuming.EarlierWork(xp.sig, folder, ours, began, marker_of(attempt)))
+    return work
 
 
 def _attached() -> Ledger | None:

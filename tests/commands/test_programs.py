@@ -110,16 +110,15 @@ def test_a_failure_is_told_by_the_status_and_the_log(bare):
 
 
 @pytest.mark.slow
-def test_launch_and_run_need_no_project_and_an_edited_script_is_said(bare):
+def test_launch_and_run_need_no_project_and_an_edited_script_is_marked(bare):
     (bare.root / ".git").mkdir()
     bare.xp("launch", "--check", "--", "python", "echo.py", "--lr", "1")
     [row] = bare.json("ls")
     assert seen(bare, row)["argv"] == ["--lr", "1"]
     bare.write("echo.py", ECHO + "    sys.exit(4)\n")
-    again = bare.xp("launch", "--", "python", "echo.py", "--lr", "1").stderr
-    assert "echo.py has changed since 1 XP ran it" in again
+    assert [(one["stale"], one["changed"]) for one in bare.json("ls")] == [(True, ["echo.py"])]
     bare.xp("run", "-f", row["sig"], "--replace_done", code=4)
-    assert len(bare.info(row["sig"])["scripts"]["echo.py"]) == 2
+    assert len(bare.info(row["sig"])["files"]["echo.py"]) == 2
     (bare.root / "sub").mkdir()
     bare.xp("run", "--", "sh", "-c", "touch here", cwd="sub")
     assert (bare.root / "sub/here").exists() and len(bare.json("ls")) == 2

@@ -19,7 +19,8 @@ from dora_like.history import reader, writer, zones
 from dora_like.history.reader import History
 from dora_like.history.summary import Summary
 from dora_like.registry.records import flatten
-from dora_like.runtime.xp import XP, watch_for_a_resume
+from dora_like.runtime.xp import XP
+from dora_like.versions.recording import watch_for_a_resume
 
 
 def attempt_of(folder, monkeypatch):
@@ -189,7 +190,7 @@ def test_a_program_that_reads_its_earlier_work_continues_without_load(
     (xp.folder / reads).write_text("1")
     xp = start()
     Path(os.environ["XP_ATTEMPT"], "start.json").touch()
-    watch_for_a_resume(xp)
+    watch_for_a_resume(xp, os.environ["XP_ATTEMPT"])
     for row in first_rows:
         xp.link.push_metrics(row)
     (xp.folder / reads).read_text()
