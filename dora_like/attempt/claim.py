@@ -286,6 +286,7 @@ def close_killed(registry: Registry, run: Attempt, why: str) -> None:
     """Give an outcome to an attempt outside a job, whose process is known to be gone."""
     run.outcome = Outcome("failed", why, ended=run.last_sign_of_life(registry))
     effects.settle(registry, run, run.outcome)
+    kept_work.note_in_outcome(registry, run, run.outcome)
     run.outcome.used = closing.close(registry, run)
     with suppress(CannotWrite):
         run.end(run.outcome)

@@ -96,6 +96,10 @@ class Schema(ABC):
         """Return what the program gets under each key, excluded or not. Some may be paths."""
         return ()
 
+    def layers(self, xp: XP) -> list[tuple[str, str]]:
+        """Return the files that are merged into its config, each with the key that it is under."""
+        return []
+
     def without_excluded(self, argv: Sequence[str]) -> list[str]:
         """Return these valid arguments without any that is excluded, even at its default value."""
         return list(argv)

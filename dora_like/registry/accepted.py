@@ -5,6 +5,7 @@ no file. A run is known by its signature and the time at which it began. So an a
 with the run that `--rerun` sets aside. The record is changed only under the lock.
 """
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -38,11 +39,15 @@ def read(registry: Registry) -> dict[str, dict[str, Acceptance]]:
         raise type(error)(f"{error} It holds what `xp accept` has accepted.") from None
 
 
-def add(registry: Registry, new: Mapping[tuple[str, str], Acceptance]) -> None:
+def add(registry: Registry, new: Mapping[tuple[str, str], list[str]]) -> None:
+    """Add digests to those of each run. The last is today's, and it stays the last."""
     with registry.lock():
         runs = read(registry)
-        for (sig, began), acceptance in new.items():
-            runs.setdefault(sig, {})[began] = acceptance
+        for (sig, began), (*digests, today) in new.items():
+            earlier = runs.setdefault(sig, {}).get(began)
+            known = dict.fromkeys([*(earlier.used if earlier else ()), *digests])
+            known.pop(today, None)
+            runs[sig][began] = Acceptance([*known, today], time.time())
         _write(registry, runs)
 
 

@@ -5,13 +5,12 @@ own. So a later edit is still caught, and a revert to either version marks nothi
 """
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 from dora_like.errors import XPError
-from dora_like.registry import accepted, used
+from dora_like.registry import accepted, files, used
 from dora_like.registry.runs import sig_of
 from dora_like.registry.used import Used
 from dora_like.runtime.xp import XP
@@ -19,6 +18,7 @@ from dora_like.versions import contents, syntax
 from dora_like.versions.contents import MISSING
 from dora_like.versions.references import Reference, References
 from dora_like.versions.staleness import RunVersion, Versions
+from dora_like.versions.startup.fingerprints import matches
 from dora_like.versions.today import Checkout
 
 
@@ -33,18 +33,17 @@ class EntryPoints:
 
 
 def accept(
-    versions: Versions, root: str, runs: Sequence[RunVersion], find: Callable[[XP], EntryPoints]
+    versions: Versions, runs: Sequence[RunVersion], find: Callable[[XP], EntryPoints]
 ) -> None:
-    """Accept today's project for these runs. `find` may import the program, and is asked only where
-    the records do not say enough. The caller has held the lock since it read the runs."""
+    """Accept the project at the root of `versions` for these runs.
+
+    `find` may import the program, so it is asked only where the records do not say enough.
+    """
     assert versions.checkouts
-    today = _Today(versions, versions.checkouts.at(root), runs, find)
-    new = {}
-    for run in runs:
-        earlier = run.acceptance.used if run.acceptance else []
-        digest = today.digest_for(run)
-        digests = [one for one in dict.fromkeys([*earlier, *run.digests]) if one != digest]
-        new[sig_of(run.sig), run.began] = accepted.Acceptance([*digests, digest], time.time())
+    today = _Today(versions, versions.checkouts.holding([]), runs, find)
+    new = {(sig_of(run.sig), run.began): [*run.digests, today.digest_for(run)] for run in runs}
+    if not all(used.is_stored(digests[-1]) for digests in new.values()):
+        raise files.CannotWrite(f"cannot write in {versions.registry.dir}. Nothing was accepted.")
     accepted.add(versions.registry, new)
 
 
@@ -56,7 +55,9 @@ class _Today:
         find: Callable[[XP], EntryPoints],
     ) -> None:  # fmt: skip
         self._versions, self._checkout, self._find = versions, checkout, find
-        sites = {place for run in runs for one in run.usages for place in one.record.places.values()}
+        sites = {
+            place for run in runs for one in run.usages for place in one.record.places.values()
+        }
         self._references = References(versions.registry, checkout, sorted(sites))
         self._keep_text, self._stored = cache(contents.keep_text), dict[str, str]()
         self._gained = cache(self._gained_by)
@@ -87,7 +88,9 @@ class _Today:
         today = Used()
         for record in (usage.record for usage in run.usages):
             for name in record.files:
-                today.files[name] = self._checkout.fingerprint(name) or record.fingerprints(name)[-1]
+                today.files[name] = (
+                    self._checkout.fingerprint(name) or record.fingerprints(name)[-1]
+                )
             for name, then in record.packages.items():
                 now = self._checkout.package_version(record.places.get(name, ""), name)
                 today.packages[name] = then if now is None else now or MISSING
@@ -109,8 +112,17 @@ class _Today:
                 f"{self._checkout.root}.\nRun `xp accept` in that program's project, or leave the "
                 "XP out. Nothing was accepted."
             )
-        found.update(Reference(self._name(path)) for path in points.paths)
+        registry = f"{os.path.realpath(self._versions.registry.dir)}/"
+        paths = (
+            one for one in points.paths if not f"{os.path.realpath(one)}/".startswith(registry)
+        )
+        names = (self._name(path) for path in paths)
+        found.update(Reference(name) for name in names if not self._is_shared_output(name))
         return found | references.of_words(points.words) | self._add_hydra(points.hydra, record)
+
+    def _is_shared_output(self, name: str) -> bool:
+        dora = self._versions.registry.dora
+        return any(matches(name, pattern) for pattern in (*dora.outputs, *dora.caches))
 
     def _add_hydra(self, layers: Sequence[tuple[str, str]], record: Used) -> set[Reference]:
         record.hydra = [(self._name(path), package) for path, package in layers] or record.hydra

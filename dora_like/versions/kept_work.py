@@ -38,7 +38,8 @@ def key_of(
         return ["0", UNKNOWN] if has_rows else []
     found = [digest for one in attempts for digest in one.start.builds_on]
     first = attempts[0]
-    if len(attempts) == 1 and not first.start.evaluates and _has_files(first) and first.ending:
+    has_work = first.ending and (first.ending.is_success or _has_files(first))
+    if len(attempts) == 1 and has_work and not first.start.evaluates:
         with_rows = set[str]()  # The history would tell us no more.
     else:
         with_rows = _writers(summary or History(history).summary())

@@ -39,7 +39,9 @@ class References:
         self._registry = os.path.realpath(registry.dir)
         self._is_file, self.of_file = cache(self._is_a_file), cache(self._of_file)
 
-    def closure(self, first: Iterable[Reference], known: Iterable[Reference] = ()) -> set[Reference]:
+    def closure(
+        self, first: Iterable[Reference], known: Iterable[Reference] = ()
+    ) -> set[Reference]:
         """Return these and all that they lead to, except by way of the files that are `known`."""
         found, waiting, passed = set(), list(first), set(known)
         while waiting:
@@ -119,7 +121,9 @@ class References:
         for folder, inner, names in os.walk(self._checkout.path(top)):
             is_ours = "pyvenv.cfg" not in names and os.path.realpath(folder) != self._registry
             is_code = is_ours and (not names or any(map(syntax.is_python, names)))
-            inner[:] = [one for one in inner if one.isidentifier() and one not in ("grids", "tests")]
+            inner[:] = [
+                one for one in inner if one.isidentifier() and one not in ("grids", "tests")
+            ]
             if not (is_code or folder == self._checkout.path(top)):
                 inner.clear()
                 continue

@@ -78,6 +78,11 @@ class RunVersion:
         unread = (digest for digest in self.digests if not self.versions.usage(digest))
         return any(not (self.acceptance and one in self.acceptance.used) for one in unread)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it has run with two versions in turn."""
+        return len(self._stages()) > 1
+
     @cached_property
     def xp(self) -> XP:
         try:

@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from dora_like.errors import XPError, did_you_mean
 from dora_like.programs.hydra.fast import Composed
 from dora_like.programs.hydra.overrides import Override
-from dora_like.programs.hydra.sources import Sources
+from dora_like.programs.hydra.sources import Sources, layers_of
 from dora_like.programs.hydra.tree import content, name_of, plain
 
 _REMEMBERED = 128  # Sets of group choices. Each takes about a megabyte.
@@ -71,6 +71,8 @@ class Composer(ConfigLoaderImpl):
         self.repository = Sources(self.config_search_path)
         self.composed = lru_cache(_REMEMBERED)(self._composed)
         self.uses_resolvers = False
+        self.layers: list[tuple[str, str]] = []  # The last config's files, each with its package.
+        self._layers: dict[tuple[Any, ...], list[tuple[str, str]]] = {}
         self._repositories: dict[tuple[str, ...], Any] = {}
         self._merged: dict[tuple[Any, ...], tuple[DictConfig, frozenset[str]]] = {}
         self._last: tuple[DictConfig | None, frozenset[str]] = (None, frozenset())
@@ -115,11 +117,13 @@ class Composer(ConfigLoaderImpl):
         key = (paths, *((default.config_path, default.package) for default in defaults))
         if key not in self._merged:
             if len(self._merged) >= _REMEMBERED:
-                del self._merged[next(iter(self._merged))]
+                oldest = next(iter(self._merged))
+                del self._merged[oldest], self._layers[oldest]
             self._from_code: set[str] = set()
             cfg = super()._compose_config_from_defaults_list(defaults, _Copies(repo))  # type: ignore[arg-type]
             self._merged[key] = (cfg, frozenset(self._from_code))
-        self._last = self._merged[key]
+            self._layers[key] = list(layers_of(defaults, repo))
+        self._last, self.layers = self._merged[key], self._layers[key]
         return copy.deepcopy(self._merged[key][0])
 
     def _load_single_config(self, default: ResultDefault, repo: Any) -> ConfigResult:

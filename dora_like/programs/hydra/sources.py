@@ -3,13 +3,14 @@
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 
@@ -76,6 +77,17 @@ class Sources(ConfigRepository):
         held = self._files.setdefault(path, read_bytes(path))
         for name in map(bytes.decode, _VARIABLE.findall(held or b"")):
             self._variables.setdefault(name, os.environ.get(name))
+
+
+def layers_of(defaults: Iterable[ResultDefault], repo: Any) -> Iterator[tuple[str, str]]:
+    """Yield the project's files in a defaults list, each with the package that it goes under."""
+    ours = {s.full_path(): _folders(s) for s in repo.get_sources() if s.provider != "hydra"}
+    for default in defaults:
+        name = ConfigSource._normalize_file_name(default.config_path or "")
+        folders = ours.get(repo.load_config(default.config_path).path, ())
+        paths = (os.path.normpath(f"{folder}/{name}") for folder in folders)
+        if path := next(filter(os.path.isfile, paths), ""):
+            yield path, default.package or ""
 
 
 def _folders(source: ConfigSource) -> list[str]:
