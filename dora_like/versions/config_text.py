@@ -80,19 +80,17 @@ def leaves(tree: Any, path: tuple[str, ...] = ()) -> Leaves:
     return found
 
 
-def _scalars(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield "{"
-        for pair in value.items():
-            yield from _scalars(pair)
-        yield "}"
-    elif isinstance(value, list | tuple | set):
-        yield "["
-        for item in sorted(value, key=ascii) if isinstance(value, set) else value:
-            yield from _scalars(item)
-        yield "]"
-    else:
-        yield ascii(value)
+def _scalars(tree: Any) -> Iterator[str]:
+    """Yield the whole tree as text. Each container gives its kind and its length first."""
+    waiting = [tree]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list | tuple | set):
+            yield f"{type(value).__name__}:{len(value)}"
+            items = value.items() if isinstance(value, dict) else value
+            waiting += sorted(items, key=ascii) if isinstance(value, set) else items
+        else:
+            yield ascii(value)
 
 
 def parse_toml(content: bytes) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Which edits of Hydra's YAML files reach an XP's config. Hydra itself is not imported."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ class Layer:
     """One file of a defaults list, with its values under the keys that the config gives them."""
 
     def __init__(self, tree: dict[Any, Any], header: str, package: str, group: str) -> None:
-        self.header, self._group = header, group
+        self.header, self.group = header, group
         self._defaults = tree.pop("defaults", None) or []
         self._tree, self._prefix = tree, tuple(filter(None, package.split(".")))
         found = config_text.leaves(tree, self._prefix) if tree else {}
@@ -43,7 +42,7 @@ class Layer:
 
     def replaces(self, key: str) -> bool:
         """Return True if its value hides an earlier file's. An empty dict or `???` does not."""
-        return self.values.get(key) not in (None, "{ }", "'???'")
+        return self.values.get(key) not in (None, "dict:0", "'???'")
 
     def setting(self, name: str) -> Any:
         """Return what the file gives our setting `name`, or None."""
@@ -57,8 +56,8 @@ class Layer:
             if isinstance(entry, dict) and len(entry) == 1:
                 ((left, option),) = entry.items()
                 *keywords, name = str(left).split() or [""]
-                is_absolute = name.startswith(("/", "hydra/")) or not self._group
-                group = name.lstrip("/") if is_absolute else f"{self._group}/{name}"
+                is_absolute = name.startswith(("/", "hydra/")) or not self.group
+                group = name.lstrip("/") if is_absolute else f"{self.group}/{name}"
                 yield group, f"{keywords} {option!a}"
             else:
                 yield "", ascii(entry)
@@ -73,13 +72,6 @@ class Layer:
             if path:
                 found[".".join(path)] = list(inner)
         return found
-
-
-def group_of(path: str, layers: Iterable[Sequence[str]]) -> str:
-    """Return the config group of a file. The primary config lies above all the groups."""
-    top = min((os.path.dirname(name) for name, _ in layers), key=len)
-    folder = f"{os.path.dirname(path)}/"
-    return folder.removeprefix(f"{top}/").strip("/") if folder.startswith(top) else ""
 
 
 def changes(old: Layer, new: Layer) -> list[KeyChange]:
@@ -127,7 +119,8 @@ class Composition:
             is_left_out = self._is_excluded(change.key) or self._is_excluded(f"{key}.*")
         else:
             key = change.key
-            if any(_is_within(key, typed) for typed in self._typed):
+            # `model=big` chooses a file, which may itself set the key `model`.
+            if key in self._typed and all(key != one.group for one in self.layers):
                 return False
             if any(one.replaces(key) for one in self.layers[layer + 1 :]):
                 return False

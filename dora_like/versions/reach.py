@@ -48,7 +48,7 @@ class Reach:
         self._source, self._layer = cache(syntax.parse), cache(Layer.parse)
         self._python_changes, self._key_changes = cache(syntax.changes), cache(hydra_files.changes)
         self._config_details, self._has_word = cache(_config_details), cache(_has_word)
-        self._texts_of = cache(_files_with_text)
+        self._texts_of, self._group_of = cache(_files_with_text), cache(_group_of)
         self._no_text: set[tuple[str, int]] = set()
 
     def also_look_in(self, *registries: Registry) -> None:
@@ -172,7 +172,7 @@ class Reach:
         for index, (path, package) in enumerate(usage.record.hydra):
             if path != name:
                 continue
-            group = hydra_files.group_of(path, usage.record.hydra)
+            group = self._group_of(usage, path)
             before, after = self._layer(old, package, group), self._layer(new, package, group)
             if before is None or after is None:
                 return _BROKEN if before else _WHOLE_FILE
@@ -186,7 +186,8 @@ class Reach:
             record, layers = usage.record, []
             for path, package in record.hydra:
                 text = self.text(usage, path, record.files.get(path, "")) or b""
-                layers.append(self._layer(text, package, "") or Layer({}, "", package, ""))
+                group = self._group_of(usage, path)
+                layers.append(self._layer(text, package, group) or Layer({}, "", package, group))
             excluded = self._harmless.excluded(xp.origin.program, record, usage.checkout)
             kept = [*self._defaults(xp).values(), *(value for _, value in xp.delta)]
             self._compositions[key] = Composition(xp.argv, excluded, kept, layers)
@@ -231,6 +232,13 @@ class Reach:
 def _files_with_text(usage: Usage) -> tuple[tuple[str, str], ...]:
     pairs = usage.record.files.items()
     return tuple(pair for pair in pairs if contents.has_text(pair[0]) and pair[1] != MISSING)
+
+
+def _group_of(usage: Usage, path: str) -> str:
+    """Return the config group of one of Hydra's files. The primary config lies above the groups."""
+    top = min((os.path.dirname(name) for name, _ in usage.record.hydra), key=len)
+    folder = f"{os.path.dirname(path)}/"
+    return folder.removeprefix(f"{top}/").strip("/") if folder.startswith(top) else ""
 
 
 def _has_word(text: bytes, pattern: str) -> bool:
