@@ -85,7 +85,7 @@ def test_every_format_marks_stale_numbers_and_no_mean_mixes_versions(trained, mo
     assert "† from a stale XP" in best and f"2 XPs are stale: {WHY}" in best
     assert ls("--markdown", "-c", "acc").stdout.count("0.5 (stale)") == 2
     latex = ls("--latex", "--mean_over", "seed")
-    assert latex.stdout.count(r"\rlap{$^{\dagger}$}") == 1 and "} Stale: " in latex.stdout
+    assert latex.stdout.count(r"\rlap{$^{\dagger}$}") == 1 and "$ Stale: " in latex.stdout
     assert WHY in latex.stderr
     cells = list(csv.DictReader(io.StringIO(ls("--csv").stdout)))
     assert [(row["acc"], row["stale"]) for row in cells][1:] == [("0.5", "True"), ("0.9", "False")]
