@@ -314,6 +314,22 @@ def test_two_senders_never_mix_and_old_trees_go_only_when_no_job_needs_them(lapt
     assert "absolute path of helper.py" in laptop.on("grid", "g", code=1).stderr
 
 
+def test_a_pulled_copy_keeps_its_marks_and_shares_a_mean_only_with_its_own_version(laptop):
+    def listed(*words):
+        return [(row["stale"], row["changed"]) for row in laptop.json("ls", "-s", "lr", *words)]
+
+    laptop.write("data/set.txt", "their data")
+    for lr, word in ((1, "first"), (2, "second")):
+        laptop.write("helper.py", f"WORD = '{word}'\n")
+        laptop.on("run", "--", f"--lr={lr}")
+    laptop.xp("pull", "big")
+    laptop.xp("run", "--", "--lr=3")
+    means = laptop.json("ls", "--mean_over", "lr,remote,data", "-s", "lr")
+    assert [(row["count"], row["stale"]) for row in means] == [(1, True), (2, False)]
+    laptop.write("helper.py", "WORD = 'first'\n")
+    assert listed() == [(True, ["helper.py"]), (False, []), (True, ["helper.py"])]
+
+
 def test_pulled_copies_are_apart_and_one_signature_may_be_on_two_clusters(laptop):
     small = laptop.there.with_name("small")
     shutil.copytree(laptop.there, small)
