@@ -30,6 +30,7 @@ COMMANDS = {
     "report": ("report", "write one HTML page about a grid"),
     "tag": ("tag", "tag XPs, to find them and keep them from `xp gc`"),
     "note": ("note", "write a note on XPs"),
+    "accept": ("accept", "declare the changes so far harmless to XPs"),
     "cancel": ("cancel", "cancel XPs or grids"),
     "rm": ("rm", "delete XPs or grids; asks first"),
     "gc": ("gc", "delete what no XP uses; asks first"),

@@ -35,6 +35,13 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_where(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "-w", "--where", action="append", default=[], metavar="FILTER",
+        help="such as 'lr<1e-3' or state=failed; may be repeated",
+    )  # fmt: skip
+
+
 def add_query(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "targets",
@@ -42,11 +49,8 @@ def add_query(parser: argparse.ArgumentParser) -> None:
         metavar="GRID|SIG",
         help="by default, every XP; add @1 for earlier runs",
     )
-    add = parser.add_argument_group("which XPs").add_argument
-    add(
-        "-w", "--where", action="append", default=[], metavar="FILTER",
-        help="such as 'lr<1e-3' or state=failed; may be repeated",
-    )  # fmt: skip
+    add = (group := parser.add_argument_group("which XPs")).add_argument
+    add_where(group)
     add("-s", "--sort", metavar="KEY", help="a metric or an argument, ascending")
     add("--reverse", action="store_true", help="descending")
     add("--best", action="store_true", help="sort by each XP's best value, with the best XP first")

@@ -34,7 +34,8 @@ class Lab:
         (self.root / name).write_text(text)
 
     def edit(self, name, old, new):
-        assert old in (text := (self.root / name).read_text())
+        text = (self.root / name).read_text()
+        assert old in text
         self.write(name, text.replace(old, new))
 
     def run(self, *names, argv=(), hydra=(), sig=None, **fields):

@@ -71,7 +71,8 @@ def digest(text, name="a.py"):
     ],
 )
 def test_these_edits_change_nothing(old, new):
-    assert (edited := MODEL.replace(old, new)) != MODEL
+    edited = MODEL.replace(old, new)
+    assert edited != MODEL
     assert changes(MODEL, edited) == [] and digest(edited) == digest(MODEL)
 
 
