@@ -29,6 +29,7 @@ SECTIONS = {
     "reading": "Reading metrics",
     "start": "What is added to a program's start",
     "queries": "Queries and reports",
+    "staleness": "Staleness",
     "top": "`xp top`",
     "remote": "Working from a laptop",
     "sweep": "Early stopping",
