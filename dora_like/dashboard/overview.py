@@ -76,7 +76,8 @@ class Overview:
             text = formats.cell(value, exact=key.kind == "config")
             is_number = isinstance(value, int | float)
             style = RED if key.is_metric and text in ("nan", "inf", "-inf") else ""
-            text += formats.mark(marked)
+            # A space keeps a number in line with those that have a mark.
+            text += formats.mark(marked) or " " * bool(self.why_stale and key.is_metric)
             cells.append(Text(text, style, justify="right" if is_number else "left"))
         if entry.problem:
             cells[2].append("!", f"bold {RED}")

@@ -131,7 +131,7 @@ function drawParallel(matching) {
   const diverged = xps.filter((xp) => hasDiverged(xp)).length;
   $("#parallel-note").replaceChildren(
     diverged ? make("span", { className: "bad" }, `${counted(diverged)} with NaN or inf `) : "",
-    ...legends(xps) ? make("span", {}, "dashed if unfinished ") : "",
+    hasUnfinished(xps) ? make("span", {}, "dashed if unfinished ") : "",
     xps.length > MOST_LINES ? make("span", {}, "only some are drawn, evenly by rank ") : "",
     make("span", { className: "mouse" }, "drag over an axis to choose XPs"));
 }

@@ -22,8 +22,8 @@ function cell(column, xp, isTextual) {
   return make("td", { title: whole(value), className }, cut(shown(column, value), LONGEST_CELL) + markOf(column, xp));
 }
 
-const legends = (xps) =>
-  [xps.some((xp) => xp.unfinished && xp.length) && "* from an unfinished XP", hasStale(xps) && "† from a stale XP"];
+const hasUnfinished = (xps) => xps.some((xp) => xp.unfinished && xp.length);
+const legends = (xps) => [hasUnfinished(xps) && "* from an unfinished XP", hasStale(xps) && "† from a stale XP"];
 
 function heading(column) {
   const isSorted = column.label === view.sort;
