@@ -3,13 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from dora_like.env import in_the_checkout
 from dora_like.errors import XPError, did_you_mean
 from dora_like.hooks import lasting_path
 
@@ -239,7 +240,11 @@ class DoraConfig(_Settings):
     def __setattr__(self, name: str, value: Any) -> None:
         value = _checked_setting(self, name, value)
         if name in ("dir", "shared") and value is not None:
-            value = Path(lasting_path(os.path.expanduser(value)))
+            value = Path(in_the_checkout(lasting_path(os.path.expanduser(value))))
+        if name in ("outputs", "caches"):
+            refuse_contradiction(
+                value, vars(self).get("caches" if name == "outputs" else "outputs", ())
+            )
         super().__setattr__(name, value)
 
     def is_excluded(self, key: str) -> bool:
@@ -278,7 +283,34 @@ def check_metrics(metrics: Any) -> re.Pattern[str] | None:
     return None
 
 
+def check_folders(setting: str, paths: Iterable[str]) -> None:
+    """Refuse a value of `outputs` or `caches` that names no one place by a relative path."""
+    for path in paths:
+        name = os.path.normpath(path).removeprefix("../")
+        if os.path.isabs(path) or path.startswith("~"):
+            problem = "is absolute, and what lies at an absolute path is always shared"
+        elif re.search(r"[*?{\0]", path):
+            problem = "is a pattern, and each folder must be named"
+        elif name == "." or name.split("/")[0] == "..":
+            problem = "is not a folder in the project, or beside it"
+        else:
+            continue
+        raise XPError(
+            f"{path!r} in `{setting}` {problem}. Give a path from the project's root, "
+            f'as in {setting}=["{"runs" if setting == "outputs" else "data"}"].'
+        )
+
+
+def refuse_contradiction(outputs: Iterable[str], caches: Iterable[str]) -> None:
+    for path in sorted(set(map(os.path.normpath, outputs)) & set(map(os.path.normpath, caches))):
+        raise XPError(
+            f"{path!r} is in both `outputs`, which makes it each XP's own, and `caches`, which "
+            "makes it shared. Take it out of one."
+        )
+
+
 PATH_LISTS = ("inputs", "outputs", "caches")  # A command has these as options too.
+OF_A_WORKING_FOLDER = ("outputs", "caches", "work_in_folder")
 _DORA_LISTS = ("exclude", "post_git_save_commands", "forward_env", "harmless", *PATH_LISTS)
 
 
@@ -324,6 +356,8 @@ def _checked_setting(config: Any, key: str, value: Any, what: str = "dora settin
         items = [value] if isinstance(value, str) else value
         if not isinstance(items, Sequence | Set) or not all(isinstance(v, str) for v in items):
             raise refuse("a list of strings")
+        if key in ("outputs", "caches"):
+            check_folders(key, items)
         return list(items)
     is_a_stray_bool = isinstance(value, bool) and entry.type is not bool
     if is_a_stray_bool or not isinstance(value, _ACCEPTED.get(entry.type, entry.type)):

@@ -121,6 +121,9 @@ CODE = Variable("XP_CODE", str, "", "For a remote's `setup`: the sent code.", in
 SITE: Variable[dict[str, Any]] = Variable(
     "XP_SITE", table, {}, "On a remote: its `slurm` settings, as JSON.", internal=True
 )
+WORK: Variable[dict[str, Any]] = Variable(
+    "XP_WORK", table, {}, "The working folder, and what it stands for, as JSON.", internal=True
+)
 ORIGINAL_DIR = Variable("XP_ORIGINAL_DIR", str, "", "Where the command was typed.", internal=True)
 PARENT = Variable(
     "XP_PARENT", str, "", "The running program's pid, `main` and registry.", internal=True
@@ -131,3 +134,11 @@ SHARED_GPUS = Variable(
 LOCAL_JOB = Variable(
     "XP_LOCAL_JOB", str, "", "A local job's id, index, restarts and runner.", internal=True
 )
+
+
+def in_the_checkout(path: str) -> str:
+    """Return what an absolute path in the working folder stands for. Any other stays as it is."""
+    work = WORK.get()
+    if work and f"{path}/".startswith(f"{work['top']}/"):
+        return f"{work['checkout']}{path.removeprefix(work['top'])}"
+    return path

@@ -75,6 +75,7 @@ def new_start(argv: list[str], excluded: dict[str, Any], holder: int = 0, **fiel
     fields.setdefault("user", machine.username())
     fields.setdefault("machine", machine.fingerprint())
     fields.setdefault("secrets", secret_digests.of_the_environment())
+    fields.setdefault("has_working_folder", True)
     started = machine.process_started(pid)
     return Start(machine.hostname(), pid, started, list(argv), excluded, **fields)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from dora_like import console
 from dora_like.attempt import training_signs
-from dora_like.registry import changes, files, jobs, records, spares
+from dora_like.registry import changes, files, jobs, records, spares, working
 from dora_like.registry.attempts import Attempt, Outcome, have_completed, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import COMMAND
@@ -46,7 +46,8 @@ def note_work(registry: Registry, attempt: Attempt, earlier: Sequence[Attempt]) 
 
 
 def settle(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
-    """Add to an attempt's outcome what became of the work that it found."""
+    """Tidy an attempt's working folder, and add to its outcome what became of earlier work."""
+    working.leave(registry.folder(attempt.sig), attempt.number, attempt.start.forced)
     if attempt.start.token and attempt.number == 1:
         return
     with suppress(files.DamagedFile, files.CannotWrite):

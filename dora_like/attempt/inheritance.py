@@ -10,7 +10,7 @@ from dora_like.errors import XPError
 from dora_like.history import provenance
 from dora_like.history.reader import History
 from dora_like.process import permissions
-from dora_like.registry import disk, files
+from dora_like.registry import disk, files, working
 from dora_like.registry.attempts import Attempt, own_attempt, read_attempts
 from dora_like.registry.progress import progress
 from dora_like.registry.states import State
@@ -39,6 +39,7 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
         raise XPError(f"XP {sig} extends {parent}, which has no completed work. Run that first.")
     history = History(f"{source}/{registry.dora.history}")
     logs = [os.path.relpath(history.log_path(name), source) for name in history.logs()]
+    working.leave(source, len(attempts))  # Its last step may have been lost.
     try:
         for name in [*logs, *program_names(registry, parent)]:
             if not re.fullmatch(r"\..*\.tmp", name):
@@ -82,6 +83,8 @@ def await_inheritance(registry: Registry, sig: str) -> None:
 def _copy(source: str, target: str, name: str) -> None:
     old, new = f"{source}/{name}", f"{target}/{name}"
     if os.path.isdir(old) and not os.path.islink(old):
+        if os.path.islink(new):  # A working folder's link to a shared folder gives way.
+            os.unlink(new)
         permissions.make_folder_like(old, new)
         for inner in disk.listing(old):
             _copy(source, target, f"{name}/{inner}")

@@ -16,4 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, project: Project) -> None:
     survey = Survey(project.registry_to_change())
+    if not args.dry_run:
+        survey.tidy_working_folders()
     deleting.run(args, survey, lambda survey: plan_gc(survey, args.unlisted))

@@ -18,12 +18,13 @@ from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.process import devices
 from dora_like.process.import_path import expose_dora, import_folders, pose_as_program, put_first
+from dora_like.programs.working import wish_of
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.versions import recording
-from dora_like.versions.enter import enter_snapshot
+from dora_like.versions import recording, working_folder
+from dora_like.versions.enter import enter_snapshot, enter_working_folder
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
 
@@ -70,13 +71,20 @@ class RunSpec:
         os.chdir(root)
         put_first(*import_folders(root, module))
         expose_dora()
+        registry, wish = Registry(dora), wish_of(self.main, self.argv, self.root, self.code)
+        attempt = Attempt.read(env.ATTEMPT.get())
+        if (self.code or wish.is_a_command) and working_folder.is_wanted(registry, attempt):
+            enter_working_folder(registry, attempt, wish)
         pose_as_program(self.argv)
         recording.locate(dora, self.root)
         main = getattr(import_module(module), name)
         main.dora.update(self.settings)  # Flags have changed some, and a plain script has none.
         if not self.code and not main.schema.program:  # A command goes by the project's root.
             os.chdir(self.typed_in)
-        return main.run_job(dora, self.sig, self.argv)
+        try:
+            return main.run_job(dora, self.sig, self.argv)
+        finally:
+            os.chdir(root)  # The working folder is about to go.
 
 
 def lacking_torch(what: str) -> XPError:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dora_like import console, hooks
-from dora_like.conf import SlurmConfig
+from dora_like.conf import OF_A_WORKING_FOLDER, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.graphs import once_each
 from dora_like.identity.lookup import Lookup
@@ -126,7 +126,9 @@ class Programs:
 
     def _add(self, key: object, main: DecoratedMain, argv: list[str]) -> ListedProgram:
         lookup = main.lookup_beside(self.first.lookup)
-        settings = {name: getattr(main.dora, name) for name in _OF_A_PROGRAM}
+        settings = {
+            name: getattr(main.dora, name) for name in (*_OF_A_PROGRAM, *OF_A_WORKING_FOLDER)
+        }
         entry = EntryPoint(main.target, main.defaults_digest(), settings)
         self._known[key] = ListedProgram(main, lookup, argv, entry)
         return self._known[key]

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from dora_like import console, env
 from dora_like.attempt import inheritance
-from dora_like.conf import DoraConfig, SlurmConfig
+from dora_like.conf import OF_A_WORKING_FOLDER, DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.identity.lookup import Drift, Lookup
 from dora_like.identity.names import name_of, names_of
@@ -74,7 +74,7 @@ class DecoratedMain:
     def _place_by_default(self) -> None:
         """Outside `xp`, use the registry that it would, or that of the program that started us."""
         if not self._is_placed:
-            here = Path.cwd()
+            here = Path(env.in_the_checkout(os.getcwd()))
             folder = configured_dir(self.target.partition(":")[0], here)
             self.place(folder)
             if folder or self.schema.dora.dir.is_relative_to(here):
@@ -248,7 +248,7 @@ class DecoratedMain:
         files.make_folders(folder)
         env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
         with xp.enter():
-            if self.dora.work_in_folder:
+            if moves := self.dora.work_in_folder and not self.schema.program:  # A command's own.
                 env.ORIGINAL_DIR.set(env.ORIGINAL_DIR.get() or before)
                 _ = xp.cfg  # Built here, in case it reads files by relative paths.
                 os.chdir(folder)
@@ -260,7 +260,7 @@ class DecoratedMain:
                 if "link" in vars(xp):
                     xp.link._settle()
                 stop.finish_callbacks()  # They may call `get_xp`, or write in its folder.
-                if self.dora.work_in_folder:
+                if moves:
                     os.chdir(before)
 
     def _call(self, xp: XP, started_in: str) -> Any:
@@ -296,6 +296,8 @@ class DecoratedMain:
         self.place(dora.dir)
         self.dora.xps, self.dora.git_save = dora.xps, dora.git_save
         self.dora.history, self.dora.wandb = dora.history, dora.wandb
+        if self.schema.program:  # No code gives a command its settings.
+            self.dora.update({name: getattr(dora, name) for name in OF_A_WORKING_FOLDER})
         self._recorded.refresh()
 
     def run_job(self, dora: DoraConfig, sig: str, argv: Sequence[str], defaults: str = "") -> Any:

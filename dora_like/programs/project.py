@@ -114,7 +114,7 @@ class Project:
     @cached_property
     def typed_in(self) -> Path:
         try:
-            return Path.cwd()
+            return Path(env.in_the_checkout(os.getcwd()))  # A job may call `xp`.
         except FileNotFoundError:
             raise XPError("the working directory was deleted. Go to your project.") from None
 

@@ -1,14 +1,15 @@
 """Which of a program's files hold its metrics."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from glob import glob, has_magic
+from pathlib import Path
 from typing import NamedTuple
 
 from dora_like.conf import check_metrics
 from dora_like.readers import formats
-from dora_like.registry import disk
+from dora_like.registry import disk, working
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 
@@ -34,17 +35,25 @@ def find(registry: Registry, attempt: Attempt) -> list[Source]:
 
     def sources(names: list[str], kind: str, format: formats.Format) -> list[Source]:
         names.sort(key=lambda name: (disk.modified(f"{top}/{name}"), name))
-        return [Source(n, f"{top}/{n}", os.path.dirname(n), kind, format) for n in names]
+        return [
+            Source(n, f"{top}/{n}", os.path.dirname(n.removeprefix(f"{cwd}/")), kind, format)
+            for n in names
+            if not is_borrowed(n)
+        ]
 
     disk.refresh(top)
+    cwd, is_borrowed = working.cwd_in(top), working.borrowed_test(top)
     if setting:
+        places = [""] if setting.startswith("{folder}/") else ["", f"{cwd}/"]
         setting = setting.removeprefix("{folder}/")
         table = partial(formats.table, delimiter="\t" if setting.endswith(".tsv") else ",")
-        names = glob(setting, root_dir=top, recursive=True)
+        parts = Path(setting).parts
+        names = list({name for place in places for name in _matches(top, place, parts)})
         found = sources(names, NAMED, table if setting.endswith("sv") else formats.json_lines)
         if not has_magic(os.path.basename(setting)):
             return found
-        return [one._replace(folder=os.path.splitext(one.key)[0]) for one in found]
+        stems = (os.path.splitext(one.key.removeprefix(f"{cwd}/"))[0] for one in found)
+        return [one._replace(folder=stem) for one, stem in zip(found, stems, strict=True)]
     names = list(_walk(top))
     newest = {}  # Each checkpoint holds the whole log so far.
     for one in sources(
@@ -58,6 +67,24 @@ def find(registry: Registry, attempt: Attempt) -> list[Source]:
         *sources([n for n in names if os.path.basename(n) == "metrics.csv"], TABLE, formats.table),
         *newest.values(),
     ]
+
+
+def _matches(top: str, prefix: str, parts: Sequence[str]) -> Iterator[str]:
+    """Do as `glob` does, except that no link is followed to the code, or from the working folder
+    to what other XPs write too."""
+    part, *rest = parts
+    is_borrowed = prefix.startswith(f"{working.FOLDER}/")
+    for name in glob("*" if part == "**" else part, root_dir=f"{top}/{prefix}"):
+        path = prefix + name
+        if os.path.islink(f"{top}/{path}") and (is_borrowed or path == "code"):
+            if not os.path.realpath(f"{top}/{path}").startswith(f"{os.path.realpath(top)}/"):
+                continue
+        if part == "**":
+            yield from _matches(top, f"{path}/", parts)
+        else:
+            yield from _matches(top, f"{path}/", rest) if rest else [path]
+    if part == "**":
+        yield from _matches(top, prefix, rest)
 
 
 def _walk(top: str) -> Iterator[str]:

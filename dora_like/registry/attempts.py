@@ -64,6 +64,7 @@ class Start:
     secrets: list[str] = field(default_factory=list)  # See identity/secret_digests.py.
     is_training: bool = False  # A grid or `--replace_done` says so, even if it trains nothing.
     builds_on: list[str] = field(default_factory=list)  # Versions of work that no attempt here did.
+    has_working_folder: bool = False  # False if an earlier release started it, or sent its job.
 
 
 @dataclass

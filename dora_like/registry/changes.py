@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from dora_like.registry import disk, files, work
+from dora_like.registry import disk, files, work, working
 from dora_like.registry.store import Registry
 
 Stamps = dict[str, tuple[int, int]]  # Each file's size and time, by its path in the XP's folder.
@@ -36,9 +36,10 @@ def stamps(registry: Registry, sig: str) -> Stamps:
 def each_stamp(registry: Registry, sig: str) -> Iterator[tuple[str, tuple[int, int]]]:
     top = registry.folder(sig)
     names = [name for name in work.program_names(registry, sig) if name != registry.dora.history]
+    is_borrowed = working.borrowed_test(top)
     while names:
         name = names.pop()
-        if os.path.basename(name).startswith(".") or name.endswith(".log"):
+        if os.path.basename(name).startswith(".") or name.endswith(".log") or is_borrowed(name):
             continue
         with suppress(OSError):
             mode = os.lstat(f"{top}/{name}").st_mode

@@ -108,6 +108,7 @@ class Ticket:
     families: list[dict[str, str]] = field(default_factory=list)  # For a pack, each like `parents`.
     search: str = ""  # The one from which a pack's jobs add `members`, under the lock.
     from_a_grid: bool = True
+    has_working_folder: bool = False  # The jobs of earlier releases work in the code's own folder.
     writer: int = files.FORMAT  # It is written back in the format of the release that sent it.
 
     @property

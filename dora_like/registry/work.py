@@ -4,7 +4,7 @@ import os
 import shutil
 from contextlib import suppress
 
-from dora_like.registry import disk, files, logs
+from dora_like.registry import disk, files, logs, working
 from dora_like.registry.records import ARGV_FILE, IDENTITY_FILES
 from dora_like.registry.store import Registry
 
@@ -17,6 +17,8 @@ def program_names(registry: Registry, sig: str) -> list[str]:
     rendezvous = os.path.splitext(dora.rendezvous_file)[0]
     with suppress(FileNotFoundError):
         names = disk.listing(registry.folder(sig))
+        if working.FOLDER in names and working.is_only_borrowed(registry.folder(sig)):
+            ours.add(working.FOLDER)
         return [name for name in names if name not in ours and not name.startswith(rendezvous)]
     return []
 
@@ -40,6 +42,7 @@ def clear(registry: Registry, sig: str, keep_as: str = "") -> None:
         disk.remove_tree(spare)
         if not disk.refresh(folder):
             return
+        working.leave(folder)  # An attempt may have been killed.
         os.makedirs(f"{spare}/new/.xp", exist_ok=True)
         for kept in (ARGV_FILE, *(f".xp/{file}" for file in IDENTITY_FILES)):
             if disk.exists(f"{folder}/{kept}"):

@@ -11,7 +11,7 @@ from glob import escape, glob
 from dora_like import console
 from dora_like.errors import XPError
 from dora_like.history.reader import History
-from dora_like.registry import accepted, disk, files, grids
+from dora_like.registry import accepted, disk, files, grids, working
 from dora_like.registry.runs import LEDGER, EarlierRuns, number_of, sig_of
 from dora_like.registry.spares import SPARES
 from dora_like.registry.store import Registry
@@ -123,9 +123,10 @@ def _of_xp(registry: Registry, top: str, sheep: Sheep, checkpoints: bool) -> Lis
     listed = Listed(Seen.of(sheep), {}, {})
     writers = History(f"{top}/{folder}/{dora.history}").summary().writers
     listed.begun_by = writers[0][0] if writers else ""
+    is_borrowed = working.borrowed_test(f"{top}/{folder}")
     for name in _walk(f"{top}/{folder}", None if checkpoints else (".xp", ".hydra", logs)):
         is_light = any(fnmatchcase(name, pattern) for pattern in patterns)
-        if not (is_light or checkpoints):
+        if not (is_light or checkpoints) or is_borrowed(name) or name.startswith(working.PASSING):
             continue
         stamps = listed.files if is_light else listed.checkpoints
         if found := _fresh_stamp(f"{top}/{folder}/{name}"):

@@ -25,6 +25,7 @@ from dora_like.registry import (
     labels,
     logs,
     records,
+    working,
 )
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
 from dora_like.registry.lock import check_still_held
@@ -79,6 +80,15 @@ class Survey:
                     if claim.is_alive(self.registry, attempt) is not False:
                         return f"its attempt {attempt.number} may still be running"
         return ""
+
+    def tidy_working_folders(self) -> None:
+        """Remove the links that killed attempts have left."""
+
+        def tidy(sig: str) -> None:
+            if last := self.flock[sig].last_attempt:
+                working.leave(self.registry.folder(sig), last)
+
+        _each(tidy, [sig for sig in self.sigs if sig not in self.busy])
 
     def with_needs(self, reasons: dict[str, str]) -> dict[str, str]:
         """These XPs, those that they need, and so on, each with the reason that it stays."""

@@ -16,7 +16,7 @@ from dora_like.attempt import claim
 from dora_like.backends import get_backend
 from dora_like.backends.protocol import Backend, JobStatus, NotInstalled, Unreachable
 from dora_like.graphs import all_parents, once_each, parents_before_children
-from dora_like.registry import disk, files, jobs
+from dora_like.registry import disk, files, jobs, working
 from dora_like.registry.attempts import Attempt, attempt_numbers, read_attempts
 from dora_like.registry.by_tickets import recover_job
 from dora_like.registry.copies import original_of, shared_with_original
@@ -256,6 +256,8 @@ class Observer:
             is_spared = self._caches_successes and facts.outcome and facts.outcome.is_success
             is_needless = is_spared or is_left_open or self._leaving or facts.outcome_says_all
             if not is_needless and (final := final_of(facts)):
+                if facts.last and not facts.last.outcome:  # It was killed.
+                    working.leave(registry.folder(facts.xp.sig), facts.last.number)
                 path = jobs.final_in_ticket(registry, facts.xp.sig, _job(facts))
                 path = path if facts.ended_at_first_attempt else ""
                 jobs.write_final(registry, facts.xp.sig, final, path)

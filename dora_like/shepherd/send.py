@@ -336,6 +336,7 @@ def _new_ticket(
         code=codebase.code,
         git=codebase.git,
         from_a_grid=members[0].from_a_grid,
+        has_working_folder=True,
     )
     if pack := members[0].pack:
         ticket.assignment, ticket.pack, ticket.pack_size = Assignment.SHARED, vars(pack), size

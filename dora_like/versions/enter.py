@@ -1,4 +1,4 @@
-"""Putting a process in the code that it must run: the project's folder, or a snapshot of it."""
+"""Putting a process in the code that it must run: the checkout or a snapshot, and a working folder."""
 
 import atexit
 import os
@@ -6,14 +6,19 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import dora_like
 from dora_like import env, hooks
 from dora_like.errors import XPError
 from dora_like.process.import_path import expose_dora, import_folders, inherited_path, put_first
 from dora_like.registry import disk
+from dora_like.registry.attempts import Attempt
 from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Ticket
+from dora_like.registry.store import Registry
+from dora_like.versions.working_folder import Wish, current, provide
 
 _NFS_MEMORY = 120  # Seconds, after which no cache is left from before the submission.
 
@@ -53,20 +58,47 @@ def _refresh_sources(folder: str) -> None:
                 _refresh_sources(entry.path)
 
 
+def enter_working_folder(registry: Registry, attempt: Attempt, wish: Wish) -> None:
+    """Go from the code to the XP's working folder. A snapshot is then imported through that folder,
+    so that what a program writes beside its `__file__` is its XP's too."""
+    root = provide(registry, attempt, wish)
+    top, source = current()["top"], current()["source"]
+    os.chdir(root)
+    if not wish.code or source != os.path.realpath(wish.code) or registry.dora.local_code:
+        return
+    moved = partial(_twin, source, top)
+    sys.path[:] = [entry and moved(entry) for entry in sys.path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(moved, inherited_path()))
+    for module in list(sys.modules.values()):  # A pack has imported some already.
+        names = getattr(module, "__dict__", {})
+        if str(names.get("__file__")).startswith(f"{wish.code}/") and not _is_ours(names):
+            names["__file__"] = moved(names["__file__"])
+            if isinstance(names.get("__path__"), list):
+                names["__path__"][:] = map(moved, names["__path__"])
+
+
+def _is_ours(names: dict[str, Any]) -> bool:
+    return str(names.get("__name__")).partition(".")[0] == "dora_like"
+
+
+def _twin(old_top: str, new_top: str, path: str) -> str:
+    """What is only linked there, such as a virtual environment, stays where it is."""
+    inside = os.path.relpath(os.path.realpath(path), old_top)
+    twin = os.path.normpath(os.path.join(new_top, inside))
+    if inside.split(os.sep)[0] == ".." or not os.path.exists(twin):
+        return path
+    return (
+        twin if f"{os.path.realpath(twin)}/".startswith(f"{os.path.realpath(new_top)}/") else path
+    )
+
+
 def enter_snapshot(root: str, code: str, local: bool = False) -> str:
     """Send every import of the checkout to the snapshot `code`. Returns the root's place there."""
     place = read_place(code)
     checkout = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
     if local:
         code = _copy_to_this_node(code)
-
-    def moved(path: str) -> str:
-        """What the snapshot lacks, such as an ignored virtual environment, stays where it is."""
-        inside = os.path.relpath(os.path.realpath(path), checkout)
-        twin = os.path.normpath(os.path.join(code, inside))
-        is_copied = os.path.exists(twin) and os.path.realpath(twin) != os.path.realpath(path)
-        return twin if inside.split(os.sep)[0] != ".." and is_copied else path
-
+    moved = partial(_twin, checkout, code)
     # A child process reads the .pth files again, so their folders must be named in PYTHONPATH.
     folders = [moved(entry) for entry in sys.path if entry and moved(entry) != entry]
     for name, path in editable_modules():

@@ -111,6 +111,8 @@ def _settle_by_index(job: RunningJob, status: int, signals: Container[int]) -> _
 def _settle_shared(members: Members, status: int) -> _Departure:
     """The job goes back in the queue if it was cut short, and members are left."""
     first, now = members.job(0), Situation()
+    with suppress(OSError):
+        disk.remove_tree(first.spares)
     # This is asked first: a job that is pending now has released its members before we look.
     queued = _queued_siblings(members)
     if status:

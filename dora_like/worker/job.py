@@ -85,8 +85,23 @@ class RunningJob:
             self.argv, self.excluded, holder, git=code, log=ticket.log_pattern(self.log_name),
             token=ticket.token, job_id=self.job_id, restart=self.restart, backend=ticket.backend,
             user=ticket.user, cluster=cluster, launch=self.launch, is_training=ticket.from_a_grid,
-            **fields,
+            has_working_folder=ticket.has_working_folder, **fields,
         )  # fmt: skip
+
+    @property
+    def spares(self) -> str:
+        """Return where a pack's job keeps the borrowed files of its slots between two XPs."""
+        return f"{self.ticket.folder}/spares-{self.job_id}"
+
+    def spare(self, attempt: Attempt) -> str:
+        """Return that of the attempt's slot. With no snapshot, the files may have changed since,
+        and another node's cache would confuse the folders of two XPs."""
+        is_reused = (
+            self.is_shared
+            and self.ticket.code
+            and attempt.start.world_size == self.ticket.nodes == 1
+        )
+        return f"{self.spares}/{attempt.start.slot}" if is_reused else ""
 
     def close_dead(self, attempt: Attempt) -> Outcome:
         """For an attempt whose processes are gone, and whose last step was lost."""

@@ -23,11 +23,12 @@ from dora_like.process import children, devices, machine
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec
 from dora_like.process.tracebacks import show_error
-from dora_like.registry import files, logs
+from dora_like.programs.working import wish_of
+from dora_like.registry import files, logs, working
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
-from dora_like.versions import recording
-from dora_like.versions.enter import enter_code
+from dora_like.versions import recording, working_folder
+from dora_like.versions.enter import enter_code, enter_working_folder
 from dora_like.worker import take
 from dora_like.worker.job import RunningJob
 
@@ -87,6 +88,7 @@ def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[
         if stop.is_requested():
             raise SystemExit  # The signal came before the program has begun.
         prepare()
+        _enter_working_folder(job, supervisor.attempt)
         recording.locate(dora, job.ticket.root)
         devices.restrict(dora.devices)
         if job.slurm.one_task_per_node:
@@ -118,6 +120,15 @@ def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[
     if os.getpid() == pid:
         shut_down(dora.shutdown_timeout)
     return 0
+
+
+def _enter_working_folder(job: RunningJob, attempt: Attempt) -> None:
+    ticket = job.ticket
+    if working_folder.is_wanted(job.registry, attempt):
+        wish = wish_of(ticket.main, job.argv, ticket.root, ticket.code)
+        enter_working_folder(job.registry, attempt, replace(wish, spare=job.spare(attempt)))
+    elif ticket.has_working_folder:
+        os.chdir(ticket.root)
 
 
 class RowJudge(Protocol):
@@ -157,6 +168,8 @@ class JobSupervisor(Supervisor):
         report = self.silence.with_nccl_timeout(self.report(status))
         children.kill_descendants()  # First, so that their time is counted.
         self.attempt.report(self.measured(report))
+        if spare := self._job.spare(self.attempt):
+            working.hand_on(self._job.registry.folder(self._job.sig), spare)
         if report.result == "stopped":
             self._wait_for_other_ranks()
         elif report.result in ("error", "hung"):

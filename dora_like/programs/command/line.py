@@ -16,13 +16,15 @@ from os import PathLike, fspath
 from signal import Signals
 from typing import Any
 
-from dora_like.conf import PATH_LISTS, check_metrics, is_excluded
+from dora_like.conf import PATH_LISTS, check_folders, check_metrics, is_excluded
 from dora_like.errors import XPError, did_you_mean
 from dora_like.identity.signature import jsonable, refuse_if_unstable
 from dora_like.registry.records import flatten
 
+COMMAND_MAIN = "dora_like.programs.command.main:main"
 STYLES = ("--key=value", "--key value", "--dashed-key=value", "--dashed-key value", "key=value")
 SET, RAW, LAST = "--xp_set=", "--xp_arg=", "--xp_last="
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(folder|sig)\}")  # `${folder}` is Hydra's, or a shell's.
 _SHELL_WORDS = re.compile(r"\|\|?|&&?|;|[12&]?>>?(&[12])?|<")
 
 
@@ -101,9 +103,9 @@ class CommandLine:
 
     def to_run(self, folder: str, sig: str) -> list[str]:
         filled = {"{folder}": folder, "{sig}": sig}
-        words = [re.sub(r"\{(folder|sig)\}", lambda found: filled[found[0]], w) for w in self.words]
         flags = [word for pair in self.keywords.items() for word in self._spelt(*pair)]
-        return [*words, *self.raw, *flags, *self.last]
+        words = [*self.words, *self.raw, *flags, *self.last]
+        return [_PLACEHOLDER.sub(lambda found: filled[found[0]], word) for word in words]
 
     def _spelt(self, key: str, value: Any) -> list[str]:
         if self.options.style == "key=value":
@@ -137,6 +139,8 @@ def checked(command: Any, **given: Any) -> CommandLine:
     options.exclude = _texts("exclude", options.exclude, "keys or patterns")
     for name in PATH_LISTS:
         setattr(options, name, _texts(name, getattr(options, name), "paths"))
+    check_folders("outputs", options.outputs)
+    check_folders("caches", options.caches)
     if not isinstance(options.wandb, bool):
         raise XPError(f"wandb={options.wandb!r} must be True or False.")
     if options.metrics is not None:

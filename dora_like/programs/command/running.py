@@ -19,23 +19,28 @@ from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
 from dora_like.process.signals import wait_for_child
 from dora_like.programs.command.line import CommandLine
+from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.versions import closing, named, recording
+from dora_like.versions import closing, named, recording, working_folder
 
 RUNNING = "xp: running "
+_SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
 _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
-def run_command(xp: XP, root: Path) -> None:
+def run_command(xp: XP, checkout_root: Path | None) -> None:
+    """A job gives no root, since it has entered its working folder."""
     line = CommandLine.parse(xp.argv)
+    root = _working_root(xp, checkout_root) if checkout_root else Path.cwd()
     words = line.to_run(str(xp.folder), xp.sig)
+    cwd = root / line.options.cwd
     if get_distrib_spec().rank == 0:
         console.say(announcement(xp))
-    cwd = line.options.cwd
-    values = named.in_command(words, f"{recording.project_view()}/{cwd}")
-    recording.note_named(values, line.options, str(root / cwd), cwd)
+    words[: len(line.words)] = _naming_the_working_files(words[: len(line.words)], cwd, xp)
+    values = named.in_command(words, f"{recording.project_view()}/{line.options.cwd}")
+    recording.note_named(values, line.options, str(cwd), line.options.cwd)
     environment = _environment(xp)
     stop.note_unseen_handler()
     warning = signal.Signals[line.options.signal] if line.options.signal else None
@@ -43,7 +48,7 @@ def run_command(xp: XP, root: Path) -> None:
         environment[env.STOP_FOLDER.name] = folder
         command = _Command(warning, Path(folder))
         with closing.keeping_texts(Registry(xp.dora)):
-            status = command.run(words, root / cwd, environment)
+            status = command.run(words, xp.folder if xp.dora.work_in_folder else cwd, environment)
         was_cut_short = command.was_signalled or Path(folder, stop.HEEDED).exists()
     if was_cut_short and command.interrupted:
         raise KeyboardInterrupt
@@ -52,6 +57,33 @@ def run_command(xp: XP, root: Path) -> None:
         raise SystemExit
     if status:
         raise CommandFailed(status)
+
+
+def _working_root(xp: XP, root: Path) -> Path:
+    registry = Registry(xp.dora)
+    attempt = Attempt.read(env.ATTEMPT.get())
+    if not working_folder.is_wanted(registry, attempt):
+        return root
+    wish = working_folder.Wish(str(root), "", True, CommandLine.parse(xp.argv).options.cwd)
+    return Path(working_folder.provide(registry, attempt, wish))
+
+
+def _naming_the_working_files(words: list[str], cwd: Path, xp: XP) -> list[str]:
+    """A script that is given by its path in the checkout must run as it was submitted too. In the
+    XP's folder, a command must still find the project's files that it names."""
+    words, work = list(words), working_folder.current()
+    for index, word in enumerate(words if work else []):
+        if os.path.isabs(word) and (index == 0 or word.endswith(_SCRIPTS)):
+            parent, name = os.path.split(word)
+            inside = os.path.relpath(f"{os.path.realpath(parent)}/{name}", work["checkout"])
+            saved = f"{work['source']}/{inside}"
+            if not inside.startswith("..") and os.path.realpath(saved) == saved:
+                words[index] = f"{work['top']}/{inside}" if os.path.isfile(saved) else word
+    for index, word in enumerate(words if xp.dora.work_in_folder else []):
+        flag, equals, name = word.rpartition("=") if word.startswith("-") else ("", "", word)
+        if (index or "/" in word) and os.path.isfile(cwd / name):
+            words[index] = f"{flag}{equals}{cwd / name}"
+    return words
 
 
 def announcement(xp: XP) -> str:

@@ -10,15 +10,14 @@ from typing import Any
 from dora_like.conf import PATH_LISTS, DoraConfig, SlurmConfig
 from dora_like.errors import XPError
 from dora_like.identity.schema import Description, Schema
-from dora_like.programs.command.line import RAW, SET, CommandLine, keyword_argv
+from dora_like.programs.command.line import COMMAND_MAIN, RAW, SET, CommandLine, keyword_argv
 from dora_like.programs.command.overriding import with_typed_keywords
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry.records import nest
 from dora_like.runtime.xp import COMMAND, XP
 
-COMMAND_MAIN = "dora_like.programs.command.main:main"
 _OPTIONS = ("exclude", "metrics", "wandb")
-_FOR_A_MAIN = ("added", "renamed", "share_xps_with", "work_in_folder")
+_FOR_A_MAIN = ("added", "renamed", "share_xps_with")
 
 
 class CommandSchema(Schema):
@@ -68,10 +67,10 @@ class CommandSchema(Schema):
         return SlurmConfig()
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
-        return function(xp, self.root or Path.cwd())
+        return function(xp, self.root)
 
 
-def _run(xp: XP, root: Path) -> None:
+def _run(xp: XP, root: Path | None) -> None:
     from dora_like.programs.command.running import run_command
 
     run_command(xp, root)
@@ -81,7 +80,7 @@ def main_for(dora: DoraConfig, root: Path | None, line: CommandLine | None = Non
     """With the project's registry, and none of the settings that describe its own `main`."""
     options = (line or CommandLine([])).options
     dora = replace(
-        dora, exclude=[], added={}, renamed={}, share_xps_with=None, work_in_folder=False,
+        dora, exclude=[], added={}, renamed={}, share_xps_with=None,
         metrics=options.metrics, wandb=options.wandb,
     )  # fmt: skip
     for name in PATH_LISTS:

@@ -76,7 +76,8 @@ def run(function: Callable[..., Any], cfg: DictConfig, folder: Path) -> Any:
     own = cfg.hydra
     own.mode = RunMode.RUN
     own.run.dir = own.runtime.output_dir = escape(str(folder))
-    own.runtime.cwd = escape(typed_in if os.path.samefile(started_in, folder) else started_in)
+    original = typed_in if os.path.samefile(started_in, folder) else env.in_the_checkout(started_in)
+    own.runtime.cwd = escape(original)
     HydraConfig().set_config(cfg)
     configure_log(own.hydra_logging, own.verbose)
     callbacks = Callbacks(cfg)

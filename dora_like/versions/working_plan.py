@@ -1,0 +1,239 @@
+"""What an XP's working folder borrows from the project.
+
+Every folder of the code is a real folder there, so that a new file in it is the XP's own. A file
+that a program may write is copied, since a shell or native code would write through a link. Code is
+hard-linked, so that `Path(__file__).resolve()` stays in the working folder. What git ignores is a
+symlink, and so is shared.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from dora_like.conf import DoraConfig
+from dora_like.errors import XPError
+from dora_like.registry import codes, disk, files
+from dora_like.registry.store import Registry
+from dora_like.registry.working import PROJECT
+from dora_like.versions.git import paths_inside
+from dora_like.versions.private import is_private_file
+
+_CODE = (".py", ".pyi", ".pyx", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".rs")
+_TEXT = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin", ".R", ".jl")
+_LARGEST_TEXT = 1 << 18
+# Each attempt pays for its copies. Beyond these, a file is read-only, and Python copies on a write.
+_MOST_COPIES, _MOST_COPIED_BYTES = 500, 16 << 20
+_NAMES_ABOVE = ".xp-names-above"  # In a snapshot: a cache of what `_names_above` finds in its text.
+# As in `../data`, `join("..", "data")`, `Path("..") / "data"` and `ROOT.parent / "data"`.
+_ABOVE = re.compile(
+    r"""(?: \.\./ | (?: \.\./?["']\)? | \.parent | \.parents\[\d\] | pardir ) \s*[,/]\s* f?["'] )
+    (\w[\w.+-]*)""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The project that a working folder stands for."""
+
+    checkout: str  # Its top.
+    place: str  # The project's root, from that top.
+    code: str = ""  # The snapshot, if there is one.
+
+    @property
+    def source(self) -> str:
+        return self.code or self.checkout
+
+    def name_of(self, path: str) -> str:
+        """Return the name in the working folder of a path that is relative to the root."""
+        return os.path.normpath(os.path.join(PROJECT, self.place, path))
+
+
+@dataclass
+class WorkingPlan:
+    """Each name is relative to the XP's `work/`, and has its original or its target."""
+
+    folders: dict[str, str] = field(default_factory=dict)  # Parents come first.
+    symlinks: dict[str, str] = field(default_factory=dict)
+    hard_links: dict[str, str] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)
+
+    def remove(self, name: str) -> None:
+        for entries in vars(self).values():
+            for one in [one for one in entries if f"{one}/".startswith(f"{name}/")]:
+                del entries[one]
+
+    def open(self, name: str, like: str) -> None:
+        """Make this name and those above it real folders, with a link to each thing they hold."""
+        if not name or name in self.folders:
+            return
+        self.open(os.path.dirname(name), like)
+        target = self.symlinks.pop(name, "")
+        self.folders[name] = target if os.path.isabs(target) and os.path.isdir(target) else like
+        if self.folders[name] == target:
+            self.symlinks.update({f"{name}/{one}": f"{target}/{one}" for one in os.listdir(target)})
+
+
+def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool) -> WorkingPlan:
+    """Return what all XPs of one program borrow. `is_guarded` if that program is Python's."""
+    plan, saved = WorkingPlan(), _saved_in_the_checkout(origin, dora)
+    found = _add_tree(plan, origin, saved)
+    for name in paths_inside(origin.checkout, dora.dir) - {"."}:
+        _open_registry(plan, origin, f"{PROJECT}/{name}", dora)
+    if (own_name := os.path.basename(origin.checkout)) in (above := _names_above(origin, found)):
+        plan.symlinks.update({own_name: PROJECT} if own_name != PROJECT else {})
+    plan.symlinks.update(
+        _siblings(origin, dora, above | set(_ABOVE.findall(" ".join(dora.inputs))))
+    )
+    _choose_copies(plan, found, is_guarded)
+    _declare(plan, origin, dora)
+    return plan
+
+
+def _saved_in_the_checkout(origin: Origin, dora: DoraConfig) -> set[str] | None:
+    """Return the files and folders that a snapshot would copy, or None if there is a snapshot."""
+    if origin.code:
+        return None
+    from dora_like.versions.selection import folders_of, select
+
+    found = select(origin.checkout, dora, origin.place)
+    return {*found.files, *found.folders(), *folders_of([f"{origin.place}/"])}
+
+
+def _add_tree(plan: WorkingPlan, origin: Origin, saved: set[str] | None) -> dict[str, int]:
+    """Link everything. Return the size of each of the code's files."""
+    sizes, left = {}, [""]
+    for prefix in left:
+        plan.folders[f"{PROJECT}/{prefix}".rstrip("/")] = folder = f"{origin.source}/{prefix}"
+        has_modules = False
+        for entry in os.scandir(folder):
+            inside, name = prefix + entry.name, f"{PROJECT}/{prefix}{entry.name}"
+            if entry.name in ("__pycache__", ".git") or inside.startswith((".xp-", "..xp-")):
+                continue
+            if entry.is_symlink():
+                plan.symlinks[name] = _target(entry.path, inside)
+            elif saved is not None and inside not in saved:
+                plan.symlinks[name] = entry.path
+            elif entry.is_dir():
+                left.append(f"{inside}/")
+            else:
+                (plan.hard_links if origin.code else plan.symlinks)[name] = entry.path
+                sizes[name], has_modules = entry.stat().st_size, has_modules or name.endswith(".py")
+        if has_modules and origin.code:  # Or each XP would compile the modules again.
+            with suppress(OSError):
+                os.makedirs(f"{folder}__pycache__", exist_ok=True)
+                plan.symlinks[f"{PROJECT}/{prefix}__pycache__"] = f"{folder}__pycache__"
+    return sizes
+
+
+def _target(link: str, inside: str) -> str:
+    """A link within the project stays within the working folder."""
+    target = os.readlink(link)
+    leaves = os.path.normpath(os.path.join(os.path.dirname(inside), target)).startswith("..")
+    return os.path.realpath(link) if leaves else target
+
+
+def _open_registry(plan: WorkingPlan, origin: Origin, name: str, dora: DoraConfig) -> None:
+    """A program may write in `outputs/` too. A link to the XPs would be a cycle, in which
+    TensorBoard and `glob` never end."""
+    plan.open(os.path.dirname(name), origin.checkout)
+    if origin.code and name in plan.folders:  # The snapshot has links to the user's entries.
+        return
+    plan.remove(name)
+    plan.folders[name] = str(dora.dir)
+    for entry in files.list_folder(dora.dir):
+        if not codes.is_of_the_registry(dora, entry):
+            plan.symlinks[f"{name}/{entry}"] = f"{dora.dir}/{entry}"
+
+
+def _choose_copies(plan: WorkingPlan, sizes: dict[str, int], is_guarded: bool) -> None:
+    """Files near the top come first, since results and checkpoints are there."""
+    if not is_guarded and os.geteuid() == 0:  # No file is read-only to root.
+        plan.copies, plan.hard_links = plan.hard_links, {}
+    ignored = {}
+    for name in plan.symlinks.keys() - sizes.keys():
+        path = plan.symlinks[name]
+        if os.path.isabs(path) and not re.search(r"/\.[^/]*$|[._]lock$|__pycache__$", name):
+            with suppress(OSError):
+                if stat.S_ISREG((status := os.lstat(path)).st_mode) and not is_private_file(path):
+                    ignored[name] = status.st_size
+    count, room = _MOST_COPIES, _MOST_COPIED_BYTES
+    every = {**ignored, **sizes}
+    for name in sorted(every, key=lambda one: (one.count("/"), one in ignored, every[one])):
+        source = plan.hard_links if name in plan.hard_links else plan.symlinks
+        if count and every[name] <= room and not name.endswith(_CODE) and name in source:
+            plan.copies[name] = source.pop(name)
+            count, room = count - 1, room - every[name]
+
+
+def _names_above(origin: Origin, sizes: dict[str, int]) -> set[str]:
+    """Return the names that the project's text looks for in a folder above."""
+    cache = f"{origin.code}/{_NAMES_ABOVE}"
+    if origin.code and (known := files.read_bytes(cache)) is not None:
+        return set(os.fsdecode(known).split())
+
+    def named_in(name: str) -> list[str]:
+        with suppress(OSError), open(origin.source + name.removeprefix(PROJECT), "rb") as file:
+            text = file.read().decode(errors="replace")
+            return _ABOVE.findall(text) if ".." in text or ".par" in text else []
+        return []
+
+    texts = [name for name in sizes if name.endswith(_TEXT) and sizes[name] <= _LARGEST_TEXT]
+    names = {name for found in files.overlapped(named_in, texts) for name in found}
+    if origin.code:
+        with suppress(files.CannotWrite):
+            files.write_whole(cache, os.fsencode("\n".join(sorted(names))))
+    return names
+
+
+def _siblings(origin: Origin, dora: DoraConfig, names: Iterable[str]) -> dict[str, str]:
+    """Only those that are named are linked, or `tensorboard --logdir outputs` would walk through
+    all of the user's other projects."""
+    above, registry = os.path.dirname(origin.checkout), os.path.realpath(dora.dir)
+    links = {}
+    for name in set(names) - {PROJECT, os.path.basename(origin.checkout)}:
+        if os.path.exists(path := os.path.join(above, name)) and os.path.realpath(path) != registry:
+            links[name] = path
+    return links
+
+
+def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig) -> None:
+    """Apply `outputs` and `caches`. Where one is inside another, the inner one wins."""
+    declared = {origin.name_of(path): False for path in dora.outputs}
+    declared |= {origin.name_of(path): True for path in dora.caches}
+    above = os.path.dirname(origin.checkout)
+    for name, is_shared in sorted(declared.items()):
+        is_inside = name.startswith(f"{PROJECT}/")
+        real = origin.checkout + name.removeprefix(PROJECT) if is_inside else f"{above}/{name}"
+        plan.open(os.path.dirname(name), origin.checkout)
+        plan.remove(name)
+        if is_shared:
+            _make_cache(real)
+            plan.symlinks[name] = real
+        elif os.path.isdir(real):  # The program may count on it being there.
+            plan.folders[name] = real
+
+
+def _make_cache(path: str) -> None:
+    try:
+        if not disk.exists(path):
+            os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise XPError(f"cannot make {path}, which `caches` names: {error.strerror}.") from None
+
+
+def named_by(text: str, origin: Origin, registry: Registry, sig: str) -> dict[str, str]:
+    """Return the links that one XP needs, whose arguments, config and environment are this text:
+    to what it names beside the checkout, and to the other XPs that it names."""
+    dora = registry.dora
+    links = _siblings(origin, dora, _ABOVE.findall(text))
+    for inside in paths_inside(origin.checkout, dora.dir) - {"."}:
+        named = {f"{dora.xps}/{word}" for word in re.findall(r"\b[0-9a-f]{8,40}\b", text)}
+        named.update(re.findall(r"\bgrids/[\w.-]+/[0-9a-f]{8,40}\b", text))
+        for name in named:
+            if not name.endswith(f"/{sig}") and os.path.isdir(path := f"{registry.dir}/{name}"):
+                links[f"{PROJECT}/{inside}/{name}"] = path
+    return links
