@@ -73,12 +73,12 @@ def _matches(top: str, prefix: str, parts: Sequence[str]) -> Iterator[str]:
     """Do as `glob` does, except that no link is followed to the code, or from the working folder
     to what other XPs write too."""
     part, *rest = parts
-    is_borrowed = prefix.startswith(f"{working.FOLDER}/")
+    is_working = prefix.startswith(f"{working.FOLDER}/")
     for name in glob("*" if part == "**" else part, root_dir=f"{top}/{prefix}"):
         path = prefix + name
-        if os.path.islink(f"{top}/{path}") and (is_borrowed or path == "code"):
-            if not os.path.realpath(f"{top}/{path}").startswith(f"{os.path.realpath(top)}/"):
-                continue
+        may_leave = (is_working or path == "code") and os.path.islink(f"{top}/{path}")
+        if may_leave and not Path(top, path).resolve().is_relative_to(os.path.realpath(top)):
+            continue
         if part == "**":
             yield from _matches(top, f"{path}/", parts)
         else:

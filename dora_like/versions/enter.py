@@ -1,4 +1,4 @@
-"""Putting a process in the code that it must run: the checkout or a snapshot, and a working folder."""
+"""Putting a process in the code that it must run, and in its XP's working folder."""
 
 import atexit
 import os

@@ -11,14 +11,14 @@ import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.registry import codes, disk, files
 from dora_like.registry.store import Registry
 from dora_like.registry.working import PROJECT
-from dora_like.versions.git import paths_inside
+from dora_like.versions.git import paths_inside, run_lightly
 from dora_like.versions.private import is_private_file
 
 _CODE = (".py", ".pyi", ".pyx", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".rs")
@@ -81,8 +81,8 @@ def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool) -> WorkingPlan:
     """Return what all XPs of one program borrow. `is_guarded` if that program is Python's."""
     plan, saved = WorkingPlan(), _saved_in_the_checkout(origin, dora)
     found = _add_tree(plan, origin, saved)
-    for name in paths_inside(origin.checkout, dora.dir) - {"."}:
-        _open_registry(plan, origin, f"{PROJECT}/{name}", dora)
+    for name in paths_inside(origin.checkout, dora.dir):
+        _open_registry(plan, origin, os.path.normpath(f"{PROJECT}/{name}"), dora)
     if (own_name := os.path.basename(origin.checkout)) in (above := _names_above(origin, found)):
         plan.symlinks.update({own_name: PROJECT} if own_name != PROJECT else {})
     plan.symlinks.update(
@@ -99,8 +99,10 @@ def _saved_in_the_checkout(origin: Origin, dora: DoraConfig) -> set[str] | None:
         return None
     from dora_like.versions.selection import folders_of, select
 
-    found = select(origin.checkout, dora, origin.place)
-    return {*found.files, *found.folders(), *folders_of([f"{origin.place}/"])}
+    if "." in paths_inside(origin.checkout, dora.dir):  # `dir` may be the project itself.
+        dora = replace(dora, dir=dora.dir / dora.xps)
+    found = select(origin.checkout, dora, origin.place, run_lightly)
+    return {*found.files, *found.folders(), *folders_of([f"{origin.place}/", *found.large])}
 
 
 def _add_tree(plan: WorkingPlan, origin: Origin, saved: set[str] | None) -> dict[str, int]:
@@ -140,7 +142,10 @@ def _open_registry(plan: WorkingPlan, origin: Origin, name: str, dora: DoraConfi
     """A program may write in `outputs/` too. A link to the XPs would be a cycle, in which
     TensorBoard and `glob` never end."""
     plan.open(os.path.dirname(name), origin.checkout)
-    if origin.code and name in plan.folders:  # The snapshot has links to the user's entries.
+    if name in plan.folders:  # It has the user's entries already.
+        for entry in files.list_folder(dora.dir):
+            if codes.is_of_the_registry(dora, entry):
+                plan.remove(f"{name}/{entry}")
         return
     plan.remove(name)
     plan.folders[name] = str(dora.dir)
@@ -156,7 +161,9 @@ def _choose_copies(plan: WorkingPlan, sizes: dict[str, int], is_guarded: bool) -
     ignored = {}
     for name in plan.symlinks.keys() - sizes.keys():
         path = plan.symlinks[name]
-        if os.path.isabs(path) and not re.search(r"/\.[^/]*$|[._]lock$|__pycache__$", name):
+        if os.path.isabs(path) and not os.path.exists(path):  # A write would make it there again.
+            del plan.symlinks[name]
+        elif os.path.isabs(path) and not re.search(r"/\.[^/]*$|[._]lock$|__pycache__$", name):
             with suppress(OSError):
                 if stat.S_ISREG((status := os.lstat(path)).st_mode) and not is_private_file(path):
                     ignored[name] = status.st_size
@@ -230,10 +237,10 @@ def named_by(text: str, origin: Origin, registry: Registry, sig: str) -> dict[st
     to what it names beside the checkout, and to the other XPs that it names."""
     dora = registry.dora
     links = _siblings(origin, dora, _ABOVE.findall(text))
-    for inside in paths_inside(origin.checkout, dora.dir) - {"."}:
+    for inside in paths_inside(origin.checkout, dora.dir):
         named = {f"{dora.xps}/{word}" for word in re.findall(r"\b[0-9a-f]{8,40}\b", text)}
         named.update(re.findall(r"\bgrids/[\w.-]+/[0-9a-f]{8,40}\b", text))
         for name in named:
             if not name.endswith(f"/{sig}") and os.path.isdir(path := f"{registry.dir}/{name}"):
-                links[f"{PROJECT}/{inside}/{name}"] = path
+                links[os.path.normpath(f"{PROJECT}/{inside}/{name}")] = path
     return links
