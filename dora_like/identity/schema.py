@@ -100,6 +100,9 @@ class Schema(ABC):
         """Return the files that are merged into its config, each with the key that it is under."""
         return []
 
+    def prepare(self, xp: XP) -> None:  # noqa: B027
+        """Make what the program needs before it is observed and called. The XP is claimed."""
+
     def without_excluded(self, argv: Sequence[str]) -> list[str]:
         """Return these valid arguments without any that is excluded, even at its default value."""
         return list(argv)

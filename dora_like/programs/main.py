@@ -248,11 +248,14 @@ class DecoratedMain:
         files.make_folders(folder)
         env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
         with xp.enter():
-            if moves := self.dora.work_in_folder and not self.schema.program:  # A command's own.
+            if (
+                moves := self.dora.work_in_folder and not self.schema.program
+            ):  # A command moves itself.
                 env.ORIGINAL_DIR.set(env.ORIGINAL_DIR.get() or before)
                 _ = xp.cfg  # Built here, in case it reads files by relative paths.
                 os.chdir(folder)
             try:
+                self.schema.prepare(xp)
                 with self._recorded.starting(xp) if xp.has_program_cfg else nullcontext():
                     self._inherit(xp)
                     return self._call(xp, before)

@@ -71,7 +71,11 @@ def _use_places(registry: Registry, root: str) -> Ledger:
     owned = [registry.xps, codes.codes_folder(dora), f"{registry.dir}/{dora.shep.arrays}"]
     owned += [f"{registry.dir}/xp_logs", registry.cache]
     owned = list(dict.fromkeys([*owned, *map(os.path.realpath, owned)]))
-    places = Places(_tops(root), owned, [*_patterns("caches", dora), *_patterns("outputs", dora)])
+    places = Places(
+        _tops(root, env.WORK.get().get("source", "")),
+        owned,
+        [*_patterns("caches", dora), *_patterns("outputs", dora)],
+    )
     ledger = observer.ledger or Ledger(places, "")
     ledger.places, ledger.cache = places, contents.cache_folder(registry)
     ledger.keep_text = partial(contents.keep_text, registry)
@@ -80,8 +84,11 @@ def _use_places(registry: Registry, root: str) -> Ledger:
 
 
 @cache
-def _tops(root: str) -> dict[str, list[str]]:
-    """Return the place of the checkout, of this process's snapshot, and of the checkout's links."""
+def _tops(root: str, source: str) -> dict[str, list[str]]:
+    """Return the place of the checkout, of this process's snapshot, and of the checkout's links.
+
+    `source` is what the working folder has borrowed its files from, if there is one.
+    """
     real, tops = os.path.realpath(root), {}
     with suppress(OSError):
         for entry in os.scandir(real):  # A program may resolve `data` before it reads there.
@@ -91,7 +98,8 @@ def _tops(root: str) -> dict[str, list[str]]:
     above = [folder for folder in _upwards(real) if folder != os.path.expanduser("~")]
     checkout = next((folder for folder in above if os.path.exists(f"{folder}/.git")), real)
     views = [(checkout, real)]
-    if snapshot := _snapshot_in_use():
+    borrowed = source if source and os.path.exists(f"{source}/{codes.RECORD}") else ""
+    for snapshot in dict.fromkeys(filter(None, [borrowed, _snapshot_in_use()])):
         views.append((snapshot, os.path.normpath(f"{snapshot}/{codes.read_place(snapshot)}")))
     for top, view in views:
         for folder in _upwards(view):

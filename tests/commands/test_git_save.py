@@ -18,8 +18,8 @@ def test_run_uses_a_snapshot_and_paths_from_where_it_was_typed(project):
     [ran] = project.events()
     assert ran["values"] == ran["child"] == ["edited"]
     assert ran["folder"] == f"{project.outputs}/xps/{ran['sig']}"
-    assert Path(ran["cwd"]).parent == project.outputs / "codes"
-    assert Path(ran["folder"], "code").resolve() == Path(ran["cwd"])
+    assert ran["cwd"] == f"{ran['folder']}/work/project"
+    assert Path(ran["folder"], "code").resolve().parent == project.outputs / "codes"
     assert ran["data"] == str(project.root / "proj/data")
 
 
@@ -46,7 +46,7 @@ def test_job_of_a_project_in_a_subfolder_runs_from_a_local_copy_and_removes_it(p
     assert states(project.finish(cwd="work", env={"TMPDIR": str(local)})) == ["COMPLETED"]
     [ran] = project.events()
     assert ran["values"] == ran["child"] == ["committed", 64]
-    assert Path(ran["cwd"]).parent.parent == local and ran["cwd"].endswith("/work")
+    assert ran["cwd"] == f"{ran['folder']}/work/project/work"
     assert list(local.glob("xp-code-*")) == []
 
 
@@ -147,7 +147,7 @@ def test_copies_of_the_program_in_a_snapshot_use_the_real_registry(project):
 
 @pytest.mark.slow
 def test_queued_job_keeps_its_machines_default_after_the_grid_ran_with_edited_code(project):
-    flag = 'parser.add_argument("--device", default="cuda" if "codes" in os.getcwd() else "cpu")'
+    flag = 'parser.add_argument("--device", default="cuda" if "/xps/" in os.getcwd() else "cpu")'
     source = TRAIN.replace("\n\n\n@", f"\n{flag}\n\n\n@")
     saving_project(project).train(source).grid("launcher(gate='gate')\nlauncher(seed=1)")
     project.env["XP_LOCAL_CORES"] = "1"
@@ -180,4 +180,4 @@ def test_a_monitor_that_has_only_cancelled_so_far_sends_a_waiting_xp_with_a_snap
     wait_until(lambda: json.loads(path.read_text())["token"] != job["token"])
     project.open_gate()
     monitor.wait()
-    assert Path(project.events("ran", waiting["sig"])[0]["cwd"]).parent.name == "codes"
+    assert (project.outputs / "xps" / waiting["sig"] / "code").resolve().parent.name == "codes"

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import textwrap
 
 import pytest
 from harness import XP, states, wait_until
@@ -39,7 +40,7 @@ def bare(project):
 
 def test_a_folder_of_grids_is_a_project_and_values_stay_text(bare):
     bare.grid("""
-        values = dict(a_b="$(touch x); {folder}", on=True, off=False, none=None, items=[1, 2.5])
+        values = dict(a_b="$(touch x); ${folder}", on=True, off=False, none=None, items=[1, 2.5])
         for n, style in enumerate(["--key=value", "--dashed-key value", "key=value"]):
             launcher.program(f"python echo.py {n} --to={{folder}}/x {{sig}}", style=style)(values)
     """)
@@ -47,7 +48,7 @@ def test_a_folder_of_grids_is_a_project_and_values_stay_text(bare):
     assert states(rows) == ["COMPLETED"] * 3, bare.logs()
     argvs = [seen(bare, row)["argv"] for row in rows]
     assert argvs[0][1:3] == [f"--to={bare.outputs}/xps/{rows[0]['sig']}/x", rows[0]["sig"]]
-    text = "$(touch x); {folder}"
+    text = "$(touch x); ${folder}"
     assert [argv[3:] for argv in argvs] == [
         [f"--a_b={text}", "--on", "--no-off", "--items", "1", "2.5"],
         ["--a-b", text, "--on", "--no-off", "--items", "1", "2.5"],
@@ -121,7 +122,7 @@ def test_launch_and_run_need_no_project_and_an_edited_script_is_marked(bare):
     assert len(bare.info(row["sig"])["files"]["echo.py"]) == 2
     (bare.root / "sub").mkdir()
     bare.xp("run", "--", "sh", "-c", "touch here", cwd="sub")
-    assert (bare.root / "sub/here").exists() and len(bare.json("ls")) == 2
+    assert any(bare.outputs.glob("xps/*/work/project/sub/here")) and len(bare.json("ls")) == 2
 
 
 def test_a_script_called_train_is_not_imported(bare):
@@ -135,7 +136,8 @@ def test_a_snapshot_holds_the_script_as_it_was_sent(bare):
     bare.run("git", "init", "-q")
     bare.grid("launcher.program('python echo.py')()")
     [row] = bare.finish()
-    assert seen(bare, row)["cwd"].startswith(f"{bare.outputs}/codes/")
+    assert seen(bare, row)["cwd"] == f"{bare.outputs}/xps/{row['sig']}/work/project"
+    assert (bare.outputs / "xps" / row["sig"] / "code/echo.py").read_text() == textwrap.dedent(ECHO)
 
 
 @pytest.mark.slow
@@ -198,9 +200,9 @@ def test_early_stopping_ends_a_program_that_only_writes_a_file(project, decorate
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_command_that_saves_and_exits_0_on_a_signal_has_not_completed(bare, number):
-    script = "trap 'exit 0' TERM INT HUP; touch up; while :; do sleep 0.1; done"
+    script = "trap 'exit 0' TERM INT HUP; touch $SCRATCH/up; while :; do sleep 0.1; done"
     running = bare.start(XP, "run", "--", "sh", "-c", script)
-    wait_until((bare.root / "up").exists)
+    wait_until((bare.scratch / "up").exists)
     running.send_signal(number)
     assert running.wait(60) == 128 + number
     assert states(bare.json("ls")) == ["CANCELLED"]
@@ -213,7 +215,7 @@ def test_a_command_gets_a_signal_that_did_not_wake_its_rank(bare):
         import os, signal, sys, threading, time
 
         def take_the_signal():
-            while not os.path.exists("started"):
+            while not os.path.exists(os.environ["SCRATCH"] + "/started"):
                 time.sleep(0.05)
             signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
 
@@ -224,7 +226,7 @@ def test_a_command_gets_a_signal_that_did_not_wake_its_rank(bare):
         sys.addaudithook(on_event)
     """
     site = bare.write("site/sitecustomize.py", hook).parent
-    script = "trap 'echo saved; exit' TERM; touch started; sleep 60 & wait"
+    script = "trap 'echo saved; exit' TERM; touch $SCRATCH/started; sleep 60 & wait"
     done = bare.xp("run", "--", "sh", "-c", script, env={"PYTHONPATH": str(site)}, code=143)
     assert done.stdout == "saved\n"
 

@@ -18,7 +18,9 @@ from dora_like.identity.secrets import Secrets, named_words
 from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
 from dora_like.process.signals import wait_for_child
-from dora_like.programs.command.line import CommandLine
+from dora_like.programs.command.line import COMMAND_MAIN, CommandLine
+from dora_like.programs.working import wish_of
+from dora_like.registry import working
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
@@ -33,7 +35,8 @@ _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 def run_command(xp: XP, checkout_root: Path | None) -> None:
     """A job gives no root, since it has entered its working folder."""
     line = CommandLine.parse(xp.argv)
-    root = _working_root(xp, checkout_root) if checkout_root else Path.cwd()
+    work = working_folder.current()
+    root = Path(work["top"], work["place"]) if work else checkout_root or Path.cwd()
     words = line.to_run(str(xp.folder), xp.sig)
     cwd = root / line.options.cwd
     if get_distrib_spec().rank == 0:
@@ -50,6 +53,8 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
         with closing.keeping_texts(Registry(xp.dora)):
             status = command.run(words, xp.folder if xp.dora.work_in_folder else cwd, environment)
         was_cut_short = command.was_signalled or Path(folder, stop.HEEDED).exists()
+    if work and checkout_root and not working.is_only_borrowed(str(xp.folder)):
+        console.say(f"xp: what the command has written by relative paths is in {cwd}.")
     if was_cut_short and command.interrupted:
         raise KeyboardInterrupt
     if was_cut_short:  # Its exit status cannot tell work that is saved from work that is done.
@@ -59,13 +64,11 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
         raise CommandFailed(status)
 
 
-def _working_root(xp: XP, root: Path) -> Path:
-    registry = Registry(xp.dora)
-    attempt = Attempt.read(env.ATTEMPT.get())
-    if not working_folder.is_wanted(registry, attempt):
-        return root
-    wish = working_folder.Wish(str(root), "", True, CommandLine.parse(xp.argv).options.cwd)
-    return Path(working_folder.provide(registry, attempt, wish))
+def provide_folder(xp: XP, root: Path) -> None:
+    """Give a command under `xp run` its working folder, which borrows from the checkout."""
+    registry, attempt = Registry(xp.dora), Attempt.read(env.ATTEMPT.get())
+    if working_folder.is_wanted(registry, attempt):
+        working_folder.provide(registry, attempt, wish_of(COMMAND_MAIN, xp.argv, str(root), ""))
 
 
 def _naming_the_working_files(words: list[str], cwd: Path, xp: XP) -> list[str]:

@@ -66,6 +66,12 @@ class CommandSchema(Schema):
     def slurm(self, argv: Sequence[str] = ()) -> SlurmConfig:
         return SlurmConfig()
 
+    def prepare(self, xp: XP) -> None:
+        if self.root:  # A job is in its working folder already.
+            from dora_like.programs.command.running import provide_folder
+
+            provide_folder(xp, self.root)
+
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         return function(xp, self.root)
 

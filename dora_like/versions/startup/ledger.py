@@ -138,7 +138,7 @@ class Ledger:
             self._catch_up()
             if name in self._written or self.is_in_a_crowd(name):
                 return
-            if self.places.is_owned(os.path.realpath(path)):
+            if self.places.is_owned(os.path.realpath(self.places.original(path))):
                 return
             if name not in self._stamps and self._joins_a_crowd(place):
                 return
@@ -150,6 +150,7 @@ class Ledger:
         is_settled = len(self._versions.get(place.name, ())) >= _MOST_VERSIONS
         if self._stamps.get(place.name) == now or (is_settled and self.journal):
             return
+        path = self.places.original(path)  # The working folder's files go with the attempt.
         if then and then.split()[:2] != now.split()[:2]:  # What was used is lost.
             self.write([kind, place.name, f"lost-{fingerprints.of_bytes(then.encode())}", "", ""])
         elif fingerprint := fingerprints.of("", path, self.cache):

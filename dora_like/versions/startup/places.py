@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from . import working
 from .fingerprints import is_pattern, is_secret_name, matches
 
 _NO_INPUTS = (".git", ".cache", "__pycache__")
@@ -34,6 +35,14 @@ class Places:
     def __init__(self, tops: dict[str, list[str]], owned: list[str], ignored: list[str]) -> None:
         self.tops, self.owned, self.ignored = tops, owned, ignored
         self._folders: dict[str, Place | str] = {}
+        self._working = working.current()
+
+    def original(self, path: str) -> str:
+        """Return the project's file that a file in the working folder stands for, if any."""
+        if self._working:
+            real = os.path.realpath(path) if path.startswith(self._working.top) else path
+            return found if (found := self._working.original(real)) != real else path
+        return path
 
     def of(self, path: str) -> Place:
         """Return the place of an absolute path. In a folder that is known, it costs no call."""
@@ -49,6 +58,9 @@ class Places:
         above = self._folder(folder, links)
         if isinstance(above, str):
             target = _target(above, name) if links else ""
+            if not target and self._working:
+                found = self._working.original(own := f"{above}/{name}")
+                target = found if found != own else ""
             return self._of(target, links - 1) if target else IGNORED
         if above is OUTSIDE or above is IGNORED:
             return above

@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import hook
+from . import hook, working
 
 _NO_WORK = (".log", "_log.out", ".lock", ".py", ".pyc", "/checkpoint.json")
 
@@ -26,6 +26,8 @@ class EarlierWork(NamedTuple):
         if self.sig not in path or path.endswith(_NO_WORK):
             return False
         if is_inside and inside.startswith((".", *self.ours)):
+            return False
+        if (work := working.current()) and work.is_borrowed(os.path.abspath(opened)):
             return False
         status = os.stat(opened)
         return stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_mtime <= self.began
