@@ -26,7 +26,8 @@ _TEXT = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin"
 _LARGEST_TEXT = 1 << 18
 # Each attempt pays for its copies. Beyond these, a file is read-only, and Python copies on a write.
 _MOST_COPIES, _MOST_COPIED_BYTES = 500, 16 << 20
-_NAMES_ABOVE = ".xp-names-above"  # In a snapshot: a cache of what `_names_above` finds in its text.
+# In a snapshot: a cache of what `_names_above` finds in its text.
+_NAMES_ABOVE = "__pycache__/xp-names-above"
 # As in `../data`, `join("..", "data")`, `Path("..") / "data"` and `ROOT.parent / "data"`.
 _ABOVE = re.compile(
     r"""(?: \.\./ | (?: \.\./?["']\)? | \.parent | \.parents\[\d\] | pardir ) \s*[,/]\s* f?["'] )
