@@ -74,16 +74,17 @@ def keep_text(registry: Registry, path: str, fingerprint: str) -> None:
 
 
 def holds_a_secret(source: str, is_python: bool) -> bool:
-    if "PRIVATE KEY-----" in source:
-        return True
-    if any(known in source for known in Secrets.of_the_environment().known):
-        return True
+    return "PRIVATE KEY-----" in source or bool(secrets_in(source, is_python))
+
+
+def secrets_in(source: str, is_python: bool) -> set[str]:
+    known = {secret for secret in Secrets.of_the_environment().known if secret in source}
     found = set(found_in("", source))
     if not is_python:
-        return bool(found) or any(is_secret(*pair) for pair in _SETTING.findall(source))
+        return known | found | {pair[1] for pair in _SETTING.findall(source) if is_secret(*pair)}
     # In `login(token=args.token)`, what follows the name is code and not a value.
     literals = "\n".join(_STRING_OR_COMMENT.findall(source)) if found else ""
-    return any(secret in literals for secret in found)
+    return known | {secret for secret in found if secret in literals}
 
 
 def _text_path(registry: Registry, fingerprint: str) -> str:

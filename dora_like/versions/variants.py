@@ -34,7 +34,7 @@ _SOURCE = re.compile(
 _CONFIG = re.compile(r"(?i).*\.(?:ya?ml|toml|json[5c]?|(?:jso|libso)nnet|ini|cfg|conf|gin|xml)")
 _OF_CONFIGS = re.compile(r"(?i)conf(?:ig\w*)?|cfgs?|settings")
 # Other tools keep their own records in these folders, with copies of the code among them.
-_OF_OTHER_TOOLS = re.compile(r"\.(?!config$).*|wandb|mlruns|lightning_logs|multirun")
+_OF_OTHER_TOOLS = re.compile(r"\.(?!config$|\.$).*|wandb|mlruns|lightning_logs|multirun")
 _RESULTS = r"results?|outputs?|out|logs?|runs|checkpoints|ckpts?|reports?|figures|plots"
 _RESULTS_FOLDER = re.compile(rf"(?i){_RESULTS}")
 _RESULTS_FILE = re.compile(
@@ -65,7 +65,7 @@ def save(
     counted = {
         name
         for name in names.difference(_of_grids(folder, sorted(names), inside(grid_folders)))
-        if is_code(name, f"{folder}/{name}") and not any(matches(name, one) for one in declared)
+        if is_code(name, _start_of(f"{folder}/{name}")) and not any(matches(name, one) for one in declared)
     }
     counted |= names.intersection(inside(scripts))
     described = _described(folder, counted, saved.links)
@@ -94,7 +94,15 @@ def _name(described: object) -> str:
     return "abcdef"[int(digits[-8:], 16) % 6] + digits[: _DIGITS - 1]
 
 
-def is_code(name: str, path: str) -> bool:
+def _start_of(path: str) -> bytes:
+    """Read what `is_code` looks at. A checkout may hold thousands of images."""
+    if not (_CONFIG.fullmatch(path) or "." not in os.path.basename(path)):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(_LARGEST_CONFIG + 1)
+
+
+def is_code(name: str, content: bytes) -> bool:
     """Return True for a source or config file. `name` is its place in the checkout."""
     *folders, leaf = name.split("/")
     if any(map(_OF_OTHER_TOOLS.fullmatch, folders)):
@@ -102,16 +110,15 @@ def is_code(name: str, path: str) -> bool:
     if _SOURCE.fullmatch(name):
         return True
     if not _CONFIG.fullmatch(name):
-        with open(path, "rb") as file:
-            return "." not in leaf and file.read(2) == b"#!"
-    if leaf.startswith(".") or is_secret_name(leaf) or os.path.getsize(path) > _LARGEST_CONFIG:
+        return "." not in leaf and content.startswith(b"#!")
+    if leaf.startswith(".") or is_secret_name(leaf) or len(content) > _LARGEST_CONFIG:
         return False
     for folder in folders:
         if _OF_CONFIGS.fullmatch(folder) or _RESULTS_FOLDER.fullmatch(folder):
             return bool(_OF_CONFIGS.fullmatch(folder))
     if _RESULTS_FILE.fullmatch(leaf):
         return False
-    return not leaf.endswith(".json") or _may_be_a_config(Path(path).read_bytes())
+    return not leaf.endswith(".json") or _may_be_a_config(content)
 
 
 def _may_be_a_config(text: bytes) -> bool:

@@ -1,0 +1,131 @@
+"""All that is on record of the files and packages with which one run made its numbers."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dora_like.registry import codes, files, garbage, used
+from dora_like.registry.attempts import read_attempts
+from dora_like.registry.store import Registry
+from dora_like.report.entries import Entry
+from dora_like.versions import code_trees, contents
+from dora_like.versions.code_trees import LARGEST_TEXT, CodeTree
+from dora_like.versions.staleness import Versions
+from dora_like.versions.startup.fingerprints import MISSING, of_bytes
+
+
+@dataclass
+class RunCode:
+    """Each file and package has every version that the run used, oldest first."""
+
+    name: str
+    root: Path
+    registries: list[Registry]  # Texts are named by their content, so any of them may have one.
+    is_observed: bool = False  # Otherwise it has not started, or is an earlier release's.
+    files: dict[str, list[str]] = field(default_factory=dict)
+    inputs: set[str] = field(default_factory=set)
+    packages: dict[str, list[str]] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)
+    tree: CodeTree | None = None
+    is_tree_whole: bool = True  # A commit lacks the changes that were not committed.
+    doubts: list[str] = field(default_factory=list)  # What a diff of it cannot show.
+
+    @property
+    def whole_tree(self) -> CodeTree | None:
+        """Return the tree to go by for the files that the run was not seen to use."""
+        return self.tree if self.is_tree_whole or not self.is_observed else None
+
+    def content(self, name: str) -> bytes | None:
+        """Return the file as the run last had it. It is empty if missing, and None if unknown."""
+        if name not in self.files:
+            tree = self.whole_tree
+            return tree and (tree.read(name) if name in tree.files else b"")
+        fingerprint = self.files[name][-1]
+        if fingerprint == MISSING:
+            return b""
+        for registry in self.registries:
+            if (text := contents.text(registry, fingerprint)) is not None:
+                return text
+        for text in (self.tree and self.tree.read(name), _read(self.root / name)):
+            if text is not None and of_bytes(text) == fingerprint:
+                return text
+        return None
+
+    def _add(self, one: used.Used) -> None:
+        self.is_observed = True
+        self.inputs.update(one.inputs)
+        self.places.update(one.places)
+        for name in one.files:
+            for fingerprint in one.fingerprints(name):
+                _note(self.files, name, fingerprint)
+        for name, version in one.packages.items():
+            _note(self.packages, name, version)
+
+
+def _note(versions: dict[str, list[str]], name: str, version: str) -> None:
+    if versions.setdefault(name, [])[-1:] != [version]:
+        versions[name].append(version)
+
+
+def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size <= LARGEST_TEXT:
+            return path.read_bytes()
+    return None
+
+
+def of_run(entry: Entry, info: dict[str, Any], local: Registry, root: Path) -> RunCode:
+    """`info` is the run's `details`. A pulled run's code may also be in the `local` registry."""
+    registry, sig = entry.registry, entry.sheep.xp.sig
+    run = RunCode(entry.sig, root, [registry, local])
+    with suppress(files.DamagedFile):
+        for digest in Versions(registry).key(sig, read_attempts(registry, sig), entry.summary):
+            if one := used.read(registry, digest):
+                run._add(one)
+    if folder := _snapshot(entry, info, run.registries):
+        run.tree = code_trees.of_snapshot(folder)
+    else:
+        run.tree, run.is_tree_whole = code_trees.of_commit(root, info["commit"]), not info["dirty"]
+    if not (run.is_observed or run.tree):
+        run.doubts.append(f"neither git nor a snapshot has the code of {run.name}")
+    elif not (run.is_observed or run.is_tree_whole):
+        run.doubts.append(f"{run.name} also had uncommitted changes, which are not on record")
+    stretches = {(one["commit"], one["code"]) for one in info["made_by"]}
+    has_two = any(versions[1:] for versions in run.files.values())
+    is_own = all(one["sig"] == sig.partition("@")[0] for one in info["made_by"])
+    if has_two or (len(stretches) > 1 and not (run.is_observed and is_own)):
+        run.doubts.append(f"the files of {run.name} changed on the way, and only the last count here")
+    return run
+
+
+def _snapshot(entry: Entry, info: dict[str, Any], registries: list[Registry]) -> str | None:
+    """Return the one that made its metrics. Dora and the first release only left a link."""
+    if not (info["packages"] or info["code"] or info["commit"]):
+        return garbage.snapshot_of(entry.registry, entry.sig)
+    name = os.path.basename(info["code"] or ".none")  # Registries get moved.
+    folders = (f"{codes.codes_folder(registry.dora)}/{name}" for registry in registries)
+    return next(filter(os.path.isdir, folders), None)
+
+
+def of_today(run: RunCode, local: Registry, is_whole: bool) -> RunCode:
+    """Return today's version of what the run used, and with `is_whole` the checkout too.
+
+    What cannot be seen from here is left out. That includes all that a pulled run had on its host.
+    """
+    root, is_pulled = run.root, bool(run.registries[0].remote)
+    today = RunCode("today", root, [local], is_observed=True, inputs=run.inputs)
+    names = [name for name in run.files if not (is_pulled and name in run.inputs)]
+    found = files.overlapped(lambda name: contents.fingerprint(local, root, name), names)
+    for name, fingerprint in zip(names, found, strict=True):
+        is_elsewhere = os.path.isabs(name) and (is_pulled or fingerprint == MISSING)
+        if fingerprint and not is_elsewhere:
+            today.files[name] = [fingerprint]
+    installed = contents.InstalledPackages(root)
+    for name, place in () if is_pulled else run.places.items():
+        if (version := installed.version(place, name)) is not None:
+            today.packages[name] = [version]
+    if is_whole and run.whole_tree:
+        today.tree = code_trees.of_checkout(local.dora, root)
+    return today
