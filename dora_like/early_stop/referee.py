@@ -24,6 +24,7 @@ class Referee:
     """Its verdicts are on disk, so each process of an attempt can have one of its own."""
 
     def __init__(self, job: RunningJob, announce: Callable[[Report], None]) -> None:
+        self._job = job
         self._registry, self._sig, self._token = job.registry, job.sig, job.ticket.token
         self._announce, self.has_stopped, self._has_warned = announce, False, False
         self.history = self._history_of(self._sig)
@@ -118,25 +119,42 @@ class Referee:
                     return values.to_compare(found, rung, own.at)
             return None
 
-        found = files.overlapped(value_of, [sig for sig in bracket.sigs if sig != self._sig])
-        others = [value for value in found if value is not None]
-        why = "" if self._wanted_in_full else values.verdict(rule, rung, own.value, others)
-        recorded[str(rule)][str(rung)] = {**own._asdict(), "verdict": why, "token": self._token}
+        sigs = [] if self._wanted_in_full else [sig for sig in bracket.sigs if sig != self._sig]
+        found = zip(sigs, files.overlapped(value_of, sigs), strict=True)
+        verdict = self._verdict(rule, rung, own.value, {s: v for s, v in found if v is not None})
+        recorded[str(rule)][str(rung)] = {**own._asdict(), **verdict, "token": self._token}
         rungs.write_rungs(self._registry, self._sig, recorded)
+
+    def _verdict(
+        self, rule: StopRule, rung: int, value: float, others: dict[str, float]
+    ) -> dict[str, Any]:
+        """Return why to stop, if at all, and the versions of the XPs that were better."""
+        if values.place(value, list(others.values()), rule.mode) == 1:
+            return {"verdict": ""}  # It is first among any of them, so no version need be read.
+        from dora_like.early_stop.rivals import comparable
+
+        rivals = comparable(self._job, others)
+        if not (why := values.verdict(rule, rung, value, [others[sig] for sig in rivals])):
+            return {"verdict": ""}
+        better = (one for sig, one in rivals.items() if values.beats(others[sig], value, rule.mode))
+        return {"verdict": why, "beaten_by": sorted({d for one in better for d in one.to_inherit()})}
 
     def act(self, recorded: dict[str, dict[str, Any]] | None = None) -> None:
         """Stop if every grid that lists the XP says so. A new job gets another chance."""
         if not self._brackets or self._wanted_in_full or self.has_stopped:
             return
         recorded, verdicts = self._recorded() if recorded is None else recorded, []
+        beaten_by: list[str] = []
         for bracket in self._brackets:
             ours = recorded.get(str(bracket.rule), {})
             latest = ours[max(ours, key=int)] if ours else {}
             verdicts.append(latest.get("verdict", "") if latest.get("token") == self._token else "")
+            beaten_by += latest.get("beaten_by", [])
         if all(verdicts):
             self.has_stopped, reason = True, "; ".join(dict.fromkeys(verdicts))
             if not stop.is_requested():
                 console.say(f"xp: stopping early: {reason}.")
             rules = [str(bracket.rule) for bracket in self._brackets]
-            self._announce(Report(0, hostname(), "stopped", reason, stopped_by=rules))
+            report = Report(0, hostname(), "stopped", reason, stopped_by=rules, beaten_by=beaten_by)
+            self._announce(report)
             stop.request_stop()

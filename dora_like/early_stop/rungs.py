@@ -103,7 +103,10 @@ def brackets_of(registry: Registry, sig: str) -> tuple[list[Bracket], bool]:
 
 
 def read_rungs(registry: Registry, sig: str) -> dict[str, dict[str, Any]]:
-    """By rule and rung: `value`, the point `at` which it was taken, `verdict` and `token`."""
+    """By rule and rung: `value`, the point `at` which it was taken, `verdict` and `token`.
+
+    After a stop, `beaten_by` has the digests of what the better XPs had used.
+    """
     rungs = files.read_if_sound(_Rungs, registry.own_file(sig, "rungs.json"))
     return rungs.rules if rungs else {}
 

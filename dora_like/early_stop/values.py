@@ -59,7 +59,11 @@ def place(value: float, others: Sequence[float], mode: str) -> int:
     """Count from 1 for the best. Equal values share the better place, and NaN comes last."""
     if math.isnan(value):
         return len(others) + 1
-    return 1 + sum(other < value if mode == "min" else other > value for other in others)
+    return 1 + sum(beats(other, value, mode) for other in others)
+
+
+def beats(value: float, other: float, mode: str) -> bool:
+    return value < other if mode == "min" else value > other
 
 
 def verdict(rule: StopRule, rung: int, value: float, others: Sequence[float]) -> str:

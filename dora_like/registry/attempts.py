@@ -80,6 +80,7 @@ class Report:
     time: files.Time = field(default_factory=time.time)
     cause: Cause = Cause.NONE
     stopped_by: list[str] = field(default_factory=list)  # Early stopping's rules.
+    beaten_by: list[str] = field(default_factory=list)  # Digests of what the better XPs had used.
     node: str = ""  # The backend's name for `host`.
     usage: dict[str, float] = field(default_factory=dict)  # See process/usage.py.
 
@@ -112,6 +113,7 @@ class Outcome:
     ended: files.Time = field(default_factory=time.time)
     cause: Cause = Cause.NONE
     stopped_by: list[str] = field(default_factory=list)
+    beaten_by: list[str] = field(default_factory=list)
     node: str = ""  # One that it blames.
     changed: str = ""  # Outside a job: one of the files of earlier work that it changed.
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
@@ -133,7 +135,9 @@ def success_of(reports: Sequence[Report], world_size: int) -> Outcome | None:
     if [report.result for report in reports].count("ok") == world_size:
         return Outcome("completed")
     stopped = next((report for report in reports if report.result == "stopped"), None)
-    return Outcome("stopped", stopped.error, stopped_by=stopped.stopped_by) if stopped else None
+    return stopped and Outcome(
+        "stopped", stopped.error, stopped_by=stopped.stopped_by, beaten_by=stopped.beaten_by
+    )
 
 
 @dataclass

@@ -16,6 +16,7 @@ from dora_like.registry.states import LIVE, State
 from dora_like.runtime.xp import XP, read_xp
 from dora_like.search import records as searches
 from dora_like.search.call import SearchCall
+from dora_like.search.evidence import Evidence
 from dora_like.search.jobs import halt, has_jobs, job_of, live_jobs, release_jobs
 from dora_like.search.records import Search, Trial
 from dora_like.search.results import Results
@@ -74,12 +75,12 @@ class _GridSearches(GridPart):
         for name, call in self._calls.items():
             search, stored = self._ours[name], self._stored.get(name)
             trials = Trials(search, call.template.program.main, call.template.program.main.lookup())
-            results = Results(self._registry)
+            results, evidence = Results(self._registry), Evidence(self._registry, self._listing.root)
             with console.Progress("Proposing trials"):
-                search.known = self._evidence(call, trials, results)
+                search.known = self._known(call, trials, results)
                 may_go_on = search.left and (search.end != "cancelled" or rules.retry)
                 for _ in range(self._room(call, trials, rules) if may_go_on else 0):
-                    if search.planned and trials.propose(results):
+                    if search.planned and trials.propose(results, evidence):
                         self._list(call, search, search.trials[-1])
             call.feed.left = 0 if search.end == "used up" else search.left
             if stored and search.budget > stored.budget:
@@ -110,7 +111,7 @@ class _GridSearches(GridPart):
         live = live_jobs(self._registry, stored)
         return live is None or len(live) >= job.array_size
 
-    def _evidence(self, call: SearchCall, trials: Trials, results: Results) -> list[Trial]:
+    def _known(self, call: SearchCall, trials: Trials, results: Results) -> list[Trial]:
         """Return the matching XPs, with those that have yet to end unless nothing will run them."""
         listed, own = self._listing.wanted, {trial.sig for trial in trials.search.trials}
         others = sorted({*self._registry.sigs(), *listed} - own)

@@ -12,6 +12,7 @@ from dora_like.programs.main import DecoratedMain
 from dora_like.registry.states import State
 from dora_like.runtime.xp import XP
 from dora_like.search import space
+from dora_like.search.evidence import Evidence
 from dora_like.search.probes import Probes
 from dora_like.search.records import Defaults, Point, Search, Trial
 from dora_like.search.results import Results, why_hopeless
@@ -64,7 +65,7 @@ class Trials(NamedTuple):
             }
         return changes
 
-    def propose(self, results: Results) -> XP | None:
+    def propose(self, results: Results, evidence: Evidence) -> XP | None:
         """Add one trial to the search, or else give it its `end`. Writes nothing."""
         from dora_like.search.sampler import candidates  # It imports Optuna.
 
@@ -74,10 +75,12 @@ class Trials(NamedTuple):
         if why := why_hopeless(search, results):
             search.end, search.why = "stopped", why
             return None
-        evidence = [(one.point, results[one.sig]) for one in tried if not one.differs]
+        sound = [one for one in tried if not one.differs] if search.sampler == "tpe" else []
+        left_out = evidence.left_out([one.sig for one in sound], results)
+        told = [(one.point, results[one.sig]) for one in sound if one.sig not in left_out]
         taken, sigs = {space.text_of(one.point) for one in tried}, {one.sig for one in tried}
         refusals: list[XPError] = []
-        for point in candidates(search, evidence):
+        for point in candidates(search, told):
             if space.text_of(point) in taken:
                 continue
             taken.add(space.text_of(point))

@@ -51,6 +51,9 @@ def key_of(
         is_work = one.ending or one.number in pushers
         if digest := used.digest_of(registry, one) or (is_work and UNKNOWN):
             found.append(digest)
+    # An early stop holds only as long as the runs that were better do.
+    last = next((one.ending for one in reversed(attempts) if one.has_trained), None)
+    found += last.beaten_by if last else []
     return [f"{first.start.started:.3f}", *dict.fromkeys(found)] if found else []
 
 

@@ -1,0 +1,63 @@
+"""Which of a search's runs may be compared. The others keep their points, and count for nothing.
+
+Nothing is recorded, so a revert, `xp accept` or `--rerun` brings a run back at once.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from dora_like.errors import XPError
+from dora_like.history import provenance
+from dora_like.registry import files
+from dora_like.registry.attempts import read_attempts
+from dora_like.registry.jobs import read_job
+from dora_like.registry.store import Registry
+from dora_like.search.results import Results
+from dora_like.shepherd.ancestry import Ancestry, Run
+from dora_like.versions.job_code import JobCode
+from dora_like.versions.staleness import RunVersion
+
+
+def conflicting(runs: Mapping[str, RunVersion]) -> list[str]:
+    """Return those that cannot be compared with the last. A known version beats an unknown one."""
+    if not runs:
+        return []
+    versions = list(runs.values())
+    groups = versions[0].versions.groups(versions)
+    known = [group for group, run in zip(groups, versions, strict=True) if not run.is_unknown]
+    return [sig for sig, group in zip(runs, groups, strict=True) if group != (known or groups)[-1]]
+
+
+class Evidence:
+    """Judges runs by the code that the next trials will run: a snapshot, or else the checkout."""
+
+    def __init__(self, registry: Registry, root: files.PathLike, snapshot: str = "") -> None:
+        self._registry, self._root, self._snapshot = registry, root, snapshot
+        self._settled: dict[str, Run] = {}
+
+    def left_out(self, sigs: Sequence[str], results: Results) -> set[str]:
+        """Return those that are no evidence. The search's latest trial comes last in `sigs`."""
+        code = JobCode(self._registry, self._root, self._snapshot)
+        runs = files.overlapped(lambda sig: self._settled.get(sig) or self._read(sig), sigs)
+        self._settled |= {run.name: run for run in runs if results[run.name].is_settled}
+        ancestry = Ancestry(self._registry, code.versions, runs)
+        marks, fitting = ancestry.freshness(sigs), {}
+        for sig in sigs:
+            # A stale parent is the next trial's too. One that was run again is not.
+            version = marks[sig].own
+            is_known = version and version.digests and not version.is_unknown
+            if version and is_known and not (code.differences(version) or marks[sig].rerun):
+                fitting[sig] = version
+        begun = {
+            sig
+            for sig in sigs
+            if results[sig].value is not None or ((own := marks[sig].own) and own.digests)
+        }
+        return begun.difference(fitting).union(conflicting(fitting))
+
+    def _read(self, sig: str) -> Run:
+        registry = self._registry
+        with suppress(XPError):
+            attempts, has_inherited = read_attempts(registry, sig), provenance.has_inherited(registry, sig)
+            return Run(sig, read_job(registry, sig), attempts, has_inherited)
+        return Run(sig, None, [])
