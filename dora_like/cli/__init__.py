@@ -25,7 +25,7 @@ COMMANDS = {
     "info": ("info", "show one XP, its logs or its metrics"),
     "ls": ("ls", "list, filter, rank and average XPs"),
     "top": ("top", "watch every grid and XP, live"),
-    "diff": ("diff", "compare two XPs: config, metrics and code"),
+    "diff": ("diff", "compare two XPs, or one with today's code, data and packages"),
     "plot": ("plot", "draw learning curves, here or in a file"),
     "report": ("report", "write one HTML page about a grid"),
     "tag": ("tag", "tag XPs, to find them and keep them from `xp gc`"),

@@ -5,17 +5,20 @@ Nothing is recorded, so a revert, `xp accept` or `--rerun` brings a run back at 
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
+from dora_like import hooks
 from dora_like.errors import XPError
 from dora_like.history import provenance
 from dora_like.registry import files
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.jobs import read_job
 from dora_like.registry.store import Registry
+from dora_like.report.features import Seen
 from dora_like.search.results import Results
 from dora_like.shepherd.ancestry import Ancestry, Run
 from dora_like.versions.job_code import JobCode
-from dora_like.versions.staleness import RunVersion
+from dora_like.versions.staleness import RunVersion, Versions
 
 
 def conflicting(runs: Mapping[str, RunVersion]) -> list[str]:
@@ -26,6 +29,30 @@ def conflicting(runs: Mapping[str, RunVersion]) -> list[str]:
     groups = versions[0].versions.groups(versions)
     known = [group for group, run in zip(groups, versions, strict=True) if not run.is_unknown]
     return [sig for sig, group in zip(runs, groups, strict=True) if group != (known or groups)[-1]]
+
+
+class LeftOut(NamedTuple):
+    """The runs that cannot be the best today, by the reason."""
+
+    stale: list[str]
+    unknown: list[str]
+    conflicting: list[str]
+    comparable_stale: list[str]  # The stale ones that agree with the last of them.
+
+    @classmethod
+    def among(cls, registry: Registry, sigs: Sequence[str], seen: Seen) -> "LeftOut":
+        """The search's latest trial comes last in `sigs`."""
+        marks = {sig: seen[sig][0].freshness for sig in sigs if sig in seen}
+        if unread := [sig for sig in sigs if sig not in marks or not marks[sig].own]:
+            marks |= Ancestry(registry, Versions(registry)).freshness(unread)
+        judged = hooks.load("remote", "list XPs").marks_of(registry, sigs) if registry.remote else marks
+        stale = {sig: None for sig in sigs if judged[sig].is_stale}
+        runs = {sig: own for sig in sigs if (own := marks[sig].own) and own.digests}
+        apart = conflicting({sig: run for sig, run in runs.items() if sig not in stale})
+        unknown = [sig for sig in apart if runs[sig].is_unknown]
+        others = set(conflicting({sig: run for sig, run in runs.items() if sig in stale}))
+        alike = [sig for sig in stale if sig not in others]
+        return cls(list(stale), unknown, [sig for sig in apart if not runs[sig].is_unknown], alike)
 
 
 class Evidence:

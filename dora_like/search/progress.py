@@ -7,7 +7,7 @@ from functools import cached_property
 from dora_like.console import printable
 from dora_like.identity.messages import some
 from dora_like.identity.names import name_of
-from dora_like.registry import files
+from dora_like.registry import files, grids
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.registry.store import Registry
@@ -15,8 +15,11 @@ from dora_like.report.entries import Entry
 from dora_like.report.features import Seen, TrialEnd
 from dora_like.search import records as searches
 from dora_like.search import results
+from dora_like.search.evidence import LeftOut
 from dora_like.search.jobs import job_of, live_jobs
 from dora_like.search.records import Search, Trial
+
+_MOST_SPELT_OUT = 4  # Signatures, in a command that we suggest.
 
 
 class SearchProgress:
@@ -26,7 +29,7 @@ class SearchProgress:
         self, registry: Registry, search: Search, seen: Seen, is_one_of_several: bool
     ) -> None:
         self._is_one_of_several = is_one_of_several
-        self._registry, self._search = registry, search
+        self._registry, self._search, self._seen = registry, search, seen
         self.grid, self.metric, self.mode = search.grid, search.metric, search.mode
         self.listed_as: Mapping[str, str] = {}  # A pulled XP may be listed as SIG@REMOTE.
 
@@ -45,15 +48,33 @@ class SearchProgress:
     def has_fallen_short(self) -> bool:
         search = self._search
         has_gaps = any(self._results[one.sig].state is State.CANCELLED for one in search.known)
-        return bool(self._why or (search.left and (search.end != "used up" or has_gaps)))
+        if self._why or (search.left and (search.end != "used up" or has_gaps)):
+            return True
+        return bool(search.left) and any(one.sig in self._uncounted for one in search.known)
+
+    @cached_property
+    def _left_out(self) -> LeftOut:
+        ended = self._ended([*self._search.known, *self._search.trials])
+        return LeftOut.among(self._registry, [t.sig for t in ended if not t.differs], self._seen)
+
+    @cached_property
+    def _uncounted(self) -> set[str]:
+        return {*self._left_out.stale, *self._left_out.unknown, *self._left_out.conflicting}
 
     def _final(self, trial: Trial) -> float | None:
-        return None if trial.differs else self._results[trial.sig].final
+        counts = not trial.differs and trial.sig not in self._uncounted
+        return self._results[trial.sig].final if counts else None
 
     def _best(self, trials: Iterable[Trial]) -> Trial | None:
+        return self._best_of(one for one in trials if self._final(one) is not None)
+
+    def _best_of(self, trials: Iterable[Trial]) -> Trial | None:
         sign = 1 if self.mode == "min" else -1
-        valued = [one for one in trials if self._final(one) is not None]
-        return min(valued, key=lambda one: sign * (self._final(one) or 0), default=None)
+        valued = [one for one in trials if self._results[one.sig].final is not None]
+        return min(valued, key=lambda one: sign * (self._results[one.sig].final or 0), default=None)
+
+    def _named(self, best: Trial) -> str:
+        return f"{self._results[best.sig].final:.4g}, by {best.sig} ({name_of(best.point.items())})"
 
     def _ended(self, trials: Iterable[Trial]) -> list[Trial]:
         return [one for one in trials if self._results[one.sig].state in ENDED]
@@ -73,17 +94,45 @@ class SearchProgress:
             )
         done, total = len(self._ended(search.trials)), max(search.budget, len(search.trials))
         text += f": {done:,} of {total:,} trials done"
-        text += f", and {count:,} known before." if (count := len(known) - len(cancelled)) else "."
+        count = len({one.sig for one in known}.difference(cancelled, self._uncounted))
+        text += f", and {count:,} known before." if count else "."
+        set_aside = set(self._left_out.comparable_stale)
         if best := self._best([*search.known, *search.trials]):
-            name = name_of(best.point.items())
-            text += f" Best: {self._final(best):.4g}, by {best.sig} ({name})."
-        elif done > len(kept):
+            text += f" Best: {self._named(best)}."
+        elif old := self._best_of(t for t in search.trials if t.sig in set_aside):
+            text += f" Its best trial is stale: {self._named(old)}."
+        elif done > len(kept) + sum(trial.sig in self._uncounted for trial in search.trials):
             text += " None has completed with a value."
         if kept:
             text += f" Left out, since kept with other defaults: {some(kept)}."
+        text += self._about_the_left_out()
         if cancelled:
             text += f" Not run, since cancelled before: {some(cancelled)}."
         return printable(f"{text} {self._outlook()}".rstrip())
+
+    def _about_the_left_out(self) -> str:
+        """Their points are not tried again, so say how to get them back."""
+        found, text = self._left_out, ""
+        reasons = {
+            "stale": found.stale,
+            "of an unknown version": found.unknown,
+            "of another version": found.conflicting,
+        }
+        for reason, sigs in reasons.items():
+            text += f" Left out, since {reason}: {some(sigs)}." if sigs else ""
+        if not text or self._registry.remote:
+            return text
+        listed = set(grids.members(self._registry, self.grid))
+        outside = sorted(self._uncounted - listed)
+        targets = [self.grid] * bool(self._uncounted & listed)
+        targets += outside if len(outside) < _MOST_SPELT_OUT else ["SIG..."]
+        redo = []
+        if listed.intersection(found.stale):
+            redo.append(f"`xp grid {self.grid} --where stale=true --rerun`")
+        if rest := sorted(self._uncounted - listed.intersection(found.stale)):
+            redo.append(f"`xp launch -f {'SIG' if rest[1:] else rest[0]} --rerun`")
+        it = "them" if len(self._uncounted) > 1 else "it"
+        return f"{text} To count {it}, use `xp accept {' '.join(targets)}` or {' and '.join(redo)}."
 
     def _outlook(self) -> str:
         search = self._search
