@@ -75,6 +75,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
     code = ProjectCode(main, project.root, may_save=not args.no_git_save, variant=project.variant)
     shepherd = Shepherd(main.registry, args.backend or "", lookup.damaged, code)
     goal = goal_of(args, rules, main, roster)
+    if args.variant and goal.only_submits:
+        variants.warn_of_unnamed_changes(project, main.registry, xp)
     if args.dry_run:
         return _preview(args, shepherd, roster, goal)
     monitor = Monitor(shepherd, roster, submit(shepherd, roster, goal))

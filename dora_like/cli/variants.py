@@ -13,13 +13,15 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from dora_like import console
 from dora_like.conf import DoraConfig
 from dora_like.errors import UsageError, XPError
+from dora_like.identity.messages import some
 from dora_like.identity.variants import Variant, code_of
 from dora_like.process.tracebacks import show_error
 from dora_like.programs.project import Project
 from dora_like.registry.store import Registry
-from dora_like.runtime.xp import read_xp
+from dora_like.runtime.xp import XP, read_xp
 
 
 def enter_present_code(args: argparse.Namespace, project: Project) -> None:
@@ -39,6 +41,19 @@ def _save(args: argparse.Namespace, project: Project) -> Variant:
     line = CommandLine.parse(argv) if main.schema.program else None
     scripts = [project.root / line.options.cwd / word for word in line.words[:2]] if line else []
     return variants.save(main.dora, project.root, list(grids), scripts)
+
+
+def warn_of_unnamed_changes(project: Project, registry: Registry, xp: XP) -> None:
+    """A user who has edited only data may expect a new variant."""
+    from dora_like.versions import variants
+
+    assert project.variant
+    with suppress(XPError):  # It is new, or its state names a damaged file.
+        if names := variants.unnamed_changes(registry, xp, project.variant, project.root):
+            console.warn(
+                f"{some(names)} changed since XP {xp.sig} was submitted, but only source and config "
+                "files make a new variant.\n--rerun starts this one again, and keeps its old run."
+            )
 
 
 def enter_code_of(prefix: str, project: Project) -> None:

@@ -17,13 +17,14 @@ from dora_like.errors import XPError
 from dora_like.hooks import lasting_path
 from dora_like.identity.variants import Variant, code_of
 from dora_like.registry import codes, disk, files, garbage
-from dora_like.registry.attempts import read_attempts
+from dora_like.registry.attempts import have_completed, read_attempts
 from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.store import Registry
-from dora_like.runtime.xp import XP
-from dora_like.versions import git, syntax
+from dora_like.runtime.xp import CODE, XP
+from dora_like.versions import code_trees, git, syntax
 from dora_like.versions.create import snapshot
 from dora_like.versions.selection import folders_of, grid_files, select
+from dora_like.versions.staleness import Versions
 from dora_like.versions.startup.fingerprints import is_secret_name, matches
 
 _SOURCE = re.compile(
@@ -162,6 +163,23 @@ def of_xp(registry: Registry, xp: XP, root: Path) -> Variant:
         f"XP {xp.sig} is a variant, and its snapshot is gone. It cannot run other code.\n"
         "Restore its code in the checkout, and use `xp launch --variant`."
     )
+
+
+def unnamed_changes(registry: Registry, xp: XP, today: Variant, root: Path) -> list[str]:
+    """Return what differs since a variant was sent, although its name is the same.
+
+    Once it has completed, that is what it used. Until then, any saved file may be one that it reads.
+    """
+    attempts, versions = read_attempts(registry, xp.sig), Versions(registry, root)
+    ordinary = XP(xp.dora, xp.sig, xp.argv, [pair for pair in xp.delta if pair[0] != CODE])
+    ordinary.origin = xp.origin
+    edits = versions.of(xp.sig, versions.key(xp.sig, attempts), ordinary).changed
+    names = [edit.name for edit in edits]
+    if not have_completed(attempts, None):
+        then, now = map(code_trees.of_snapshot, (of_xp(registry, xp, root).snapshot, today.snapshot))
+        differing = (n for n in then.files if n in now.files and not then.has_the_same(n, now))
+        names += [name for name in differing if not is_code(name, now.read(name) or b"")]
+    return list(dict.fromkeys(names))
 
 
 def _snapshots_of(registry: Registry, sig: str) -> Iterator[tuple[str, dict[str, object]]]:

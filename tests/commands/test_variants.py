@@ -101,8 +101,10 @@ def test_edits_run_side_by_side_and_each_keeps_its_code(project, kind):
     ):
         assert line.startswith(f"{code(row)},{width},") and f",{mean}," in line
     listed = project.json("ls", "--where", f"xp.code={code(second)}")
-    assert len(listed) == 2
+    assert [row["stale"] for row in listed] == [False, False]
     assert "-SCALE = 1\n+SCALE = 2" in project.xp("diff", first["sig"], second["sig"]).stdout
+    shown = project.xp("diff", second["sig"]).stdout
+    assert "is a variant, so it is never stale" in shown and "-SCALE = 2\n+SCALE = 1" in shown
 
 
 @pytest.mark.slow
@@ -145,6 +147,21 @@ def test_an_edit_to_a_shell_script_is_a_variant(project):
     assert project.wait_for(first["sig"], "COMPLETED")["metrics"] == {"score": 1}
 
 
+@pytest.mark.slow
+def test_data_is_no_part_of_the_name_and_still_keeps_seeds_apart(project):
+    write(project, scale='int(open("scale.txt").read())')
+    project.write("scale.txt", "1")
+    first = finish(project, "--variant")
+    project.write("scale.txt", "2")
+    done = project.xp("launch", "--variant")
+    assert f"scale.txt changed since XP {first['sig']}" in done.stderr
+    second = finish(project, "--variant", "--", "--seed=1")
+    assert (code(second), second["metrics"]["score"]) == (code(first), 21)
+    assert finish(project, "-f", first["sig"], "--", "--seed=2")["metrics"]["score"] == 12
+    means = project.json("ls", "--mean_over", "seed")
+    assert sorted(row["metrics"]["score"]["mean"] for row in means) == [11, 21]
+
+
 @pytest.mark.full
 def test_a_requeue_runs_the_snapshot(slurm_project):
     project = slurm_project.train()
@@ -154,6 +171,7 @@ def test_a_requeue_runs_the_snapshot(slurm_project):
     project.write("proj/train.py", "raise SystemExit('the checkout')")
     project.write("pyproject.toml", '[tool.xp]\nmain = "proj.train"\ndir = "outputs"')
     preempt(project.cluster)
+    wait_until(lambda: project.events("stop"), what=project.logs)
     project.open_gate()
     assert project.wait_for(row["sig"], "COMPLETED")["attempts"] == 2
 
