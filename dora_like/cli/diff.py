@@ -52,7 +52,9 @@ def _entry(registry: Registry, word: str) -> Entry:
         raise UsageError(f"`xp diff` takes signatures, and {word!r} is not one. See `xp ls`.")
     found = features.load_with_pulled(registry, [name])
     places = ", ".join(entry.registry.remote or "local" for entry in found)
-    fitting = [entry for entry in found if (entry.registry.remote or "local") == (remote or "local")]
+    fitting = [
+        entry for entry in found if (entry.registry.remote or "local") == (remote or "local")
+    ]
     if len(found := fitting if fitting or remote else found) != 1:
         raise UsageError(f"{name} is on {places}. Name one, as in {name}@{places.split(', ')[-1]}.")
     # A list adds arguments such as `run` and `remote`, which are no part of the config.

@@ -51,8 +51,9 @@ def warn_of_unnamed_changes(project: Project, registry: Registry, xp: XP) -> Non
     with suppress(XPError):  # It is new, or its state names a damaged file.
         if names := variants.unnamed_changes(registry, xp, project.variant, project.root):
             console.warn(
-                f"{some(names)} changed since XP {xp.sig} was submitted, but only source and config "
-                "files make a new variant.\n--rerun starts this one again, and keeps its old run."
+                f"{some(names)} changed since XP {xp.sig} was submitted, but only source and "
+                "config files make a new variant.\n"
+                "--rerun starts this one again, and keeps its old run."
             )
 
 

@@ -137,7 +137,10 @@ class Referee:
         if not (why := values.verdict(rule, rung, value, [others[sig] for sig in rivals])):
             return {"verdict": ""}
         better = (one for sig, one in rivals.items() if values.beats(others[sig], value, rule.mode))
-        return {"verdict": why, "beaten_by": sorted({d for one in better for d in one.to_inherit()})}
+        return {
+            "verdict": why,
+            "beaten_by": sorted({d for one in better for d in one.to_inherit()}),
+        }
 
     def act(self, recorded: dict[str, dict[str, Any]] | None = None) -> None:
         """Stop if every grid that lists the XP says so. A new job gets another chance."""

@@ -135,7 +135,9 @@ def success_of(reports: Sequence[Report], world_size: int) -> Outcome | None:
     if [report.result for report in reports].count("ok") == world_size:
         return Outcome("completed")
     stopped = next((report for report in reports if report.result == "stopped"), None)
-    return stopped and Outcome(
+    if stopped is None:
+        return None
+    return Outcome(
         "stopped", stopped.error, stopped_by=stopped.stopped_by, beaten_by=stopped.beaten_by
     )
 

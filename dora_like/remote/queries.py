@@ -19,6 +19,7 @@ from dora_like.remote.copies import LOCAL, Copy, Pulled, Seen, copies_in
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
 from dora_like.report.targets import is_grid, select_runs
+from dora_like.shepherd.sheep import Freshness
 
 _NO_RECORD = Pulled(0, Seen(State.UNKNOWN, "the record of its pull is damaged. Pull it again"))
 
@@ -49,6 +50,11 @@ def load(registry: Registry, targets: Sequence[str] = ()) -> list[Entry]:
             if counts[entry.sig] > 1:
                 entry.suffix = f"@{copy.remote}"
     return found
+
+
+def marks_of(copy: Copy, sigs: Sequence[str]) -> dict[str, Freshness]:
+    """Return the stale marks that these XPs had when they were pulled."""
+    return {sig: Freshness(**vars((copy.pulled(sig) or _NO_RECORD).seen.marks)) for sig in sigs}
 
 
 def _has(registry: Registry, target: str) -> bool:

@@ -33,7 +33,10 @@ def compare(a: RunCode, b: RunCode, place: str) -> CodeDiff:
     in_trees -= {name for name in in_trees for tree in trees or () if tree.hides(name)}
     for name in sorted({*a.files, *b.files, *in_trees}):
         shown = os.path.normpath(os.path.join(place, name))
-        is_input, users = name in a.inputs or name in b.inputs, [s for s in (a, b) if name in s.files]
+        is_input, users = (
+            name in a.inputs or name in b.inputs,
+            [s for s in (a, b) if name in s.files],
+        )
         if trees and name in in_trees and len(users) < 2:
             differs: bool | None = not trees[0].has_the_same(name, trees[1])
         else:
@@ -59,7 +62,7 @@ def _differs(name: str, a: RunCode, b: RunCode) -> bool | None:
     def fingerprint(run: RunCode) -> str:
         if name in run.files:
             return run.files[name][-1]
-        content = run.whole_tree and run.whole_tree.read(name)
+        content = run.whole_tree.read(name) if run.whole_tree else None
         return of_bytes(content) if content is not None and len(content) <= LARGEST_TEXT else ""
 
     ours, theirs = fingerprint(a), fingerprint(b)

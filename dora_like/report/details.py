@@ -1,8 +1,10 @@
 """All that is known of one XP, as `xp info` shows it."""
 
+import os
 import shlex
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from dora_like import hooks
@@ -20,6 +22,7 @@ from dora_like.report.command import NoCommand, reproducing_line
 from dora_like.report.entries import Catalog
 from dora_like.report.rows import row_json
 from dora_like.report.values import Moment, short_commits
+from dora_like.runtime.xp import COMMAND, XP
 from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.stale import each_cause, way_out
 
@@ -80,7 +83,8 @@ def details(sheep: Sheep) -> dict[str, Any]:
         "earlier": list(map(registry.folder, earlier)),
         "earlier_runs": list(map(_earlier_run, entries.load(registry, earlier) if earlier else ())),
         "attempt_list": [_attempt(sheep, one, one is attempts[-1]) for one in attempts],
-        **_used(registry, attempts),
+        **(seen := _used(registry, attempts)),
+        "scripts": _scripts(xp, seen["files"]),
         "problems": list(filter(None, problems)),
     }
 
@@ -95,6 +99,19 @@ def _used(registry: Registry, attempts: Sequence[Attempt]) -> dict[str, Any]:
             if (seen := found[kind].setdefault(name, []))[-1:] != [version]:
                 seen.append(version)
     return found
+
+
+def _scripts(xp: XP, files: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Return each version of the files that a command names, as it spells them."""
+    delta = dict(xp.delta)
+    words = shlex.split(str(delta.get(COMMAND, "")))
+    names = [word.partition("=")[2] if word.startswith("-") else word for word in words]
+    for path in (module.replace(".", "/") for flag, module in pairwise(words) if flag == "-m"):
+        names += [f"{path}.py", f"{path}/__main__.py", f"src/{path}.py"]
+    paths = {name: os.path.normpath(os.path.join(delta.get("xp.cwd", ""), name)) for name in names}
+    return {
+        name: [one[:12] for one in files[path]] for name, path in paths.items() if path in files
+    }
 
 
 def _earlier_run(entry: entries.Entry) -> dict[str, Any]:

@@ -220,12 +220,6 @@ def _of_a_pair(found: dict[str, Any]) -> list[str]:
     lines = _section(["Config", *names], config, "the same.")
     lines += _section(["Metrics", *names, "change"], metrics, "none.")
     lines += _packages_and_inputs(found, *names)
-    scripts = [
-        [name, *(" -> ".join(versions.get(side, ())) for side in "ab")]
-        for name, versions in _sides(a["scripts"], b["scripts"]).items()
-        if versions.get("a") != versions.get("b")
-    ]
-    lines += _section(["Scripts", *names], scripts)
     for side in (a, b):
         first, *spans = map(printable, describe_code(side))
         if spans:

@@ -40,15 +40,16 @@ class RunCode:
     def content(self, name: str) -> bytes | None:
         """Return the file as the run last had it. It is empty if missing, and None if unknown."""
         if name not in self.files:
-            tree = self.whole_tree
-            return tree and (tree.read(name) if name in tree.files else b"")
+            if (tree := self.whole_tree) is None:
+                return None
+            return tree.read(name) if name in tree.files else b""
         fingerprint = self.files[name][-1]
         if fingerprint == MISSING:
             return b""
         for registry in self.registries:
             if (text := contents.text(registry, fingerprint)) is not None:
                 return text
-        for text in (self.tree and self.tree.read(name), _read(self.root / name)):
+        for text in (self.tree.read(name) if self.tree else None, _read(self.root / name)):
             if text is not None and of_bytes(text) == fingerprint:
                 return text
         return None
@@ -84,7 +85,7 @@ def of_run(entry: Entry, info: dict[str, Any], local: Registry, root: Path) -> R
         for digest in Versions(registry).key(sig, read_attempts(registry, sig), entry.summary):
             if one := used.read(registry, digest):
                 run._add(one)
-    if folder := _snapshot(entry, info, run.registries):
+    if folder := _snapshot(entry, info, run):
         run.tree = code_trees.of_snapshot(folder)
     else:
         run.tree, run.is_tree_whole = code_trees.of_commit(root, info["commit"]), not info["dirty"]
@@ -96,16 +97,18 @@ def of_run(entry: Entry, info: dict[str, Any], local: Registry, root: Path) -> R
     has_two = any(versions[1:] for versions in run.files.values())
     is_own = all(one["sig"] == sig.partition("@")[0] for one in info["made_by"])
     if has_two or (len(stretches) > 1 and not (run.is_observed and is_own)):
-        run.doubts.append(f"the files of {run.name} changed on the way, and only the last count here")
+        run.doubts.append(
+            f"the files of {run.name} changed on the way, and only the last count here"
+        )
     return run
 
 
-def _snapshot(entry: Entry, info: dict[str, Any], registries: list[Registry]) -> str | None:
+def _snapshot(entry: Entry, info: dict[str, Any], run: RunCode) -> str | None:
     """Return the one that made its metrics. Dora and the first release only left a link."""
-    if not (info["packages"] or info["code"] or info["commit"]):
+    if not (run.is_observed or info["packages"] or info["code"] or info["commit"]):
         return garbage.snapshot_of(entry.registry, entry.sig)
     name = os.path.basename(info["code"] or ".none")  # Registries get moved.
-    folders = (f"{codes.codes_folder(registry.dora)}/{name}" for registry in registries)
+    folders = (f"{codes.codes_folder(registry.dora)}/{name}" for registry in run.registries)
     return next(filter(os.path.isdir, folders), None)
 
 

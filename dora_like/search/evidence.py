@@ -45,7 +45,9 @@ class LeftOut(NamedTuple):
         marks = {sig: seen[sig][0].freshness for sig in sigs if sig in seen}
         if unread := [sig for sig in sigs if sig not in marks or not marks[sig].own]:
             marks |= Ancestry(registry, Versions(registry)).freshness(unread)
-        judged = hooks.load("remote", "list XPs").marks_of(registry, sigs) if registry.remote else marks
+        judged = (
+            hooks.load("remote", "list XPs").marks_of(registry, sigs) if registry.remote else marks
+        )
         stale = {sig: None for sig in sigs if judged[sig].is_stale}
         runs = {sig: own for sig in sigs if (own := marks[sig].own) and own.digests}
         apart = conflicting({sig: run for sig, run in runs.items() if sig not in stale})
@@ -85,6 +87,9 @@ class Evidence:
     def _read(self, sig: str) -> Run:
         registry = self._registry
         with suppress(XPError):
-            attempts, has_inherited = read_attempts(registry, sig), provenance.has_inherited(registry, sig)
+            attempts, has_inherited = (
+                read_attempts(registry, sig),
+                provenance.has_inherited(registry, sig),
+            )
             return Run(sig, read_job(registry, sig), attempts, has_inherited)
         return Run(sig, None, [])

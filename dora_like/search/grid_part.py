@@ -75,7 +75,10 @@ class _GridSearches(GridPart):
         for name, call in self._calls.items():
             search, stored = self._ours[name], self._stored.get(name)
             trials = Trials(search, call.template.program.main, call.template.program.main.lookup())
-            results, evidence = Results(self._registry), Evidence(self._registry, self._listing.root)
+            results, evidence = (
+                Results(self._registry),
+                Evidence(self._registry, self._listing.root),
+            )
             with console.Progress("Proposing trials"):
                 search.known = self._known(call, trials, results)
                 may_go_on = search.left and (search.end != "cancelled" or rules.retry)

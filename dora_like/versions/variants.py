@@ -66,7 +66,8 @@ def save(
     counted = {
         name
         for name in names.difference(_of_grids(folder, sorted(names), inside(grid_folders)))
-        if is_code(name, _start_of(f"{folder}/{name}")) and not any(matches(name, one) for one in declared)
+        if is_code(name, _start_of(f"{folder}/{name}"))
+        and not any(matches(name, one) for one in declared)
     }
     counted |= names.intersection(inside(scripts))
     described = _described(folder, counted, saved.links)
@@ -168,7 +169,7 @@ def of_xp(registry: Registry, xp: XP, root: Path) -> Variant:
 def unnamed_changes(registry: Registry, xp: XP, today: Variant, root: Path) -> list[str]:
     """Return what differs since a variant was sent, although its name is the same.
 
-    Once it has completed, that is what it used. Until then, any saved file may be one that it reads.
+    Once it has completed, that is what it used. Until then, it may read any saved file.
     """
     attempts, versions = read_attempts(registry, xp.sig), Versions(registry, root)
     ordinary = XP(xp.dora, xp.sig, xp.argv, [pair for pair in xp.delta if pair[0] != CODE])
@@ -176,7 +177,9 @@ def unnamed_changes(registry: Registry, xp: XP, today: Variant, root: Path) -> l
     edits = versions.of(xp.sig, versions.key(xp.sig, attempts), ordinary).changed
     names = [edit.name for edit in edits]
     if not have_completed(attempts, None):
-        then, now = map(code_trees.of_snapshot, (of_xp(registry, xp, root).snapshot, today.snapshot))
+        then, now = map(
+            code_trees.of_snapshot, (of_xp(registry, xp, root).snapshot, today.snapshot)
+        )
         differing = (n for n in then.files if n in now.files and not then.has_the_same(n, now))
         names += [name for name in differing if not is_code(name, now.read(name) or b"")]
     return list(dict.fromkeys(names))
