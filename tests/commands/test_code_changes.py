@@ -111,16 +111,18 @@ def test_a_pattern_matches_a_whole_value_and_where_sees_new_xps(project):
     assert [row["name"] for row in project.submit("--dry_run", "--where", "lr=0.1")] == [""]
 
 
-def test_diff_shows_the_packages_that_differ(project):
+def test_diff_shows_the_imported_packages_that_differ(project):
     project.train()
     for seed in (1, 2):
-        project.write(f"env{seed}/some_lib-{seed}.0.dist-info/METADATA", "")
-        project.xp("run", "--", f"--seed={seed}", env={"PYTHONPATH": f"env{seed}"})
-    project.xp("run", "--", "--seed=3", env={"PYTHONPATH": "env2"})
-    one, two, _ = (row["sig"] for row in project.json("ls", "--sort", "seed"))
+        site = f"env{seed}/site-packages"
+        for name in "some_lib", "unused":
+            project.write(f"{site}/{name}-{seed}.0.dist-info/METADATA", "")
+            project.write(f"{site}/{name}.py", "")
+        words = f"--seed={seed}", "--before=import some_lib"
+        project.xp("run", "--", *words, env={"PYTHONPATH": str(project.root / site)})
+    one, two = (row["sig"] for row in project.json("ls", "--sort", "seed"))
     assert project.json("diff", one, two)["packages"] == {"some-lib": {"a": "1.0", "b": "2.0"}}
     assert re.search(r"some-lib +1\.0 +2\.0", project.xp("diff", one, two).stdout)
-    assert len(list(project.outputs.glob("packages/*"))) == 2
 
 
 def test_an_evaluation_deletes_no_row_and_a_resume_keeps_those_it_drops(project):

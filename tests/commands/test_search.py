@@ -203,7 +203,7 @@ def test_an_edit_to_a_default_stops_it_rather_than_mix_two_experiments(project):
     toy = project.train().root.joinpath("proj/train.py")
     searching(project, "trials=3", before="launcher.bind_(gate='gate')")
     toy.write_text(toy.read_text() + "\nimport random\nrandom.seed(0)\n")  # So no import is shared.
-    project.submit()
+    project.submit("--no_git_save")
     wait_for_starts(project, 1)
     toy.write_text(
         toy.read_text().replace('"--steps", type=int, default=2', '"--steps", type=int, default=10')
@@ -240,6 +240,7 @@ def test_it_goes_on_after_a_searched_or_a_bound_key_is_renamed(project, key, bou
     renamed = {old: new for old, new in (("lr", key), ("wd", bound)) if old != new}
     edited = project, {key: 1, bound: 0}, f"renamed={renamed}", key
     assert sigs(searching_sums(*edited, 2, f"launcher.bind_({bound}=1)").finish()) == first
+    project.xp("accept", "g")  # A rename is an edit of the code.
     rows = searching_sums(*edited, 3, f"launcher.bind_({bound}=1)").finish("--check")
     assert sigs(rows)[:2] == first and [row["attempts"] for row in rows] == [1, 1, 1]
     assert "3 of 3 trials done." in table(project)
@@ -252,6 +253,7 @@ def test_it_keeps_earlier_trials_through_a_rename_and_back(project):
         project.train(SUMS.format({"lr": 1, key: 0}, settings))
         before = f"launcher.bind_({key}=1)"
         searching(project, f"trials={trials}", {"lr": [2, 3, 4, 5]}, before, metric="loss")
+        project.xp("accept", "g")
         return set(sigs(project.finish("--check")))
 
     edited = finish("wd", "", 1)
