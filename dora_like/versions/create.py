@@ -5,6 +5,7 @@ Its files are read-only. Each is a hard link to the same file of a recent snapsh
 as it was saved, and never to the checkout. All that is not copied is a symbolic link to there.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -40,6 +41,8 @@ def snapshot(dora: DoraConfig, root: str | os.PathLike[str], grid_dirs: list[Pat
     try:
         return _Checkout(top, place, dora, grid_dirs).save()
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise files.cannot_write(codes.codes_folder(dora), error) from None
         raise XPError(
             f"cannot save the code of {top} in {codes.codes_folder(dora)}: {error}."
         ) from None

@@ -27,6 +27,7 @@ SECTIONS = {
     "load": "Load on the disk and on Slurm",
     "histories": "Long histories",
     "reading": "Reading metrics",
+    "snapshots": "Snapshots",
     "start": "What is added to a program's start",
     "queries": "Queries and reports",
     "staleness": "Staleness",
