@@ -120,7 +120,7 @@ def job_drift(sig: str, drifted: Changes) -> str:
         f"XP {sig} did not start: its code has changed, and a default with it "
         f"({'; '.join(changes(drifted))}).\n"
         "Submit it again with --retry and --on_drift keep, accept or fork. If the default depends "
-        "on the machine, add its key to `exclude`, or give it as an argument. With git_save, a "
+        "on the machine, add its key to `exclude`, or give it as an argument. With git_save on, a "
         "job does not see later edits."
     )
 
