@@ -48,11 +48,12 @@ def run(
     evaluates: bool = False,
     is_training: bool = False,
     commit: dict[str, Any] | None = None,
+    source: str = ".",
     supervisor: Supervisor | None = None,
 ) -> Any:
     """Claim the XP, call `program`, and record how that ended. What it raises goes to the caller.
 
-    `commit` describes the code, if that is not the checkout here.
+    `commit` describes the code. By default, that is the checkout of `source`, or else the one here.
     """
     if claim.inherited(registry, xp.sig):
         return program()
@@ -62,6 +63,8 @@ def run(
         if spec.rank:
             attempt = _attempt_of_rank_0(registry, xp, spec, force)
         else:
+            if commit is None:
+                commit = git.describe(source, registry.dir) or git.describe(".", registry.dir)
             start = new_start(
                 registry, xp, commit, holder=os.getppid() if supervisor else pid, forced=force,
                 world_size=spec.world_size, gpus=count_gpus(spec), launch=launch_id(),
@@ -111,10 +114,9 @@ def count_gpus(spec: DistribSpec) -> int:
     return spec.world_size if (has_gpus if listed is None else listed) else 0
 
 
-def new_start(registry: Registry, xp: XP, commit: dict[str, Any] | None, **fields: Any) -> Start:
+def new_start(registry: Registry, xp: XP, commit: dict[str, Any], **fields: Any) -> Start:
     if job := allocation():
         fields.update(backend=job.name, job_id=job.job_id, restart=job.restart, cluster=job.cluster)
-    commit = git.describe(".", registry.dir) if commit is None else commit
     commit = {**commit, "packages": packages.record(registry.dir)}
     log = new_log(registry, xp.sig)
     return claim.new_start(xp.argv, xp.excluded, log=log, git=commit, **fields)

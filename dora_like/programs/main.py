@@ -99,7 +99,9 @@ class DecoratedMain:
             found = self._inherited(argv) or self._register(argv)
             xp, evaluates = found, purpose.decide(self.registry, found)
             program = functools.partial(self.run_xp, found)
-            return foreground.run(self.registry, found, program, evaluates=evaluates)
+            file = getattr(sys.modules.get(self.main.__module__), "__file__", None)
+            source = os.path.dirname(file or "") or "."
+            return foreground.run(self.registry, found, program, evaluates=evaluates, source=source)
         except XPError as error:
             if xp and not isinstance(error, claim.Busy):
                 raise

@@ -34,6 +34,14 @@ def test_info_shows_the_commit_and_its_dirt_without_a_snapshot(project):
     info = project.info("97d170e1")
     assert (info["commit"], info["dirty"]) == (commit, True)
 
+    project.write(".gitignore", "outputs")
+    project.write("pyproject.toml", "[tool.xp]\ndir = 'outputs'")
+    commit = commit_all(project.root)
+    call = "from proj.train import main; main()"
+    env = {"PYTHONPATH": str(project.root)}
+    project.run(sys.executable, "-c", call, "--seed=5", cwd="outputs", env=env)
+    assert project.info(project.events()[-1]["sig"])["commit"] == commit
+
 
 def test_job_of_a_project_in_a_subfolder_runs_from_a_local_copy_and_removes_it(project):
     saving_project(project, local_code=True)
