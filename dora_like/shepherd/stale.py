@@ -70,11 +70,11 @@ def way_out(flock: Iterable[Sheep], grid: str = "") -> str:
     rerun = f"`xp grid {grid} --where stale=true --rerun`" if grid else "--rerun"
     edited = [one.xp.sig for one in stale if one.freshness.own and one.freshness.own.is_stale]
     sigs = {one.xp.sig for one in stale}
-    # An edit that only a parent used is shown and accepted there.
+    # An XP stays stale for as long as a parent is.
     parents = [sig for one in stale for sig in one.freshness.stale_parents if sig not in sigs]
     see = "".join(f"See `xp diff {sig}`. " for sig in [*edited, *parents][:1])
-    if parents and not edited:
-        return f"{see}Accept or rerun that parent first."
+    if parents:
+        return f"{see}Start with the parent: `xp accept {parents[0]}` keeps it, --rerun redoes it."
     target = stale[0].xp.sig if len(stale) == 1 else grid or "SIG..."
     return f"{see}`xp accept {target}` keeps {it}, and {rerun} redoes {it}."
 

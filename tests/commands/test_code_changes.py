@@ -59,6 +59,7 @@ def commits(project):
 def test_a_rerun_that_pushes_nothing_says_so_and_is_not_credited(trained):
     project = trained
     fixed = version(project, 100)
+    project.xp("accept", "g")
     [row] = project.finish("--replace_done", "0")
     assert "pushed no metrics" in row["reason"] and row["metrics"]["loss"] == 0.1
     project.xp("gc", "--yes")
@@ -70,6 +71,7 @@ def test_a_rerun_that_pushes_nothing_says_so_and_is_not_credited(trained):
 def test_code_that_changed_on_the_way_shows_everywhere(trained):
     project = trained
     fixed = version(project, 100)
+    project.xp("accept", project.sig)
     project.xp("run", "--replace_done", "--", "--more=1")
     assert commits(project)[project.sig] == f"{project.first} -> {fixed}"
     for command in (["info", "-f", project.sig], ["diff", project.sig, project.other]):
@@ -148,9 +150,11 @@ def test_early_stopping_forgets_the_values_of_a_history_that_started_again(proje
         for lr in LRS: launcher(lr=lr)
     """
     project.train().grid(grid.replace("LRS", "[5]"))
-    for scale, flags in (("0.001", []), ("1", ["--replace_done"])):
-        project.write("scale", scale)
-        project.finish(*flags)
+    project.write("scale", "0.001")
+    project.finish()
+    project.write("scale", "1")
+    project.xp("accept", "g")
+    project.finish("--replace_done")
     project.grid(grid.replace("LRS", "[5, 1]"))
     assert states(project.finish()) == ["COMPLETED"] * 2
 
@@ -179,7 +183,8 @@ def test_an_extended_xp_goes_on_from_its_parent_and_seeds_still_average(either_p
 
     project.grid(f"launcher.slurm({SMALL}).extend({longer['sig'][:6]!r})(more=0, steps=5)", "h")
     fixed = version(project, 2)
-    [longest] = project.finish("--check", name="h")
+    [longest] = project.finish("--check", name="h", code=1)  # It goes on from stale work.
+    assert (longest["state"], longest["changed"]) == ("COMPLETED", ["proj/model.py"])
     assert commits(project)[longest["sig"]] == f"{first} -> {fixed}"
     shared = folder.with_name(longest["sig"]) / "checkpoints/000004/state.pkl"
     assert shared.stat().st_nlink == 2
@@ -192,7 +197,10 @@ def test_an_extended_xp_goes_on_from_its_parent_and_seeds_still_average(either_p
     assert (len(by_first), len(others)) == (4, 2)
 
     project.finish("--rerun", "--where", "steps=2", "--where", "seed=0")
-    [stale] = project.finish("--replace_done", "--where", f"sig={longer['sig']}")
+    again = ("--replace_done", "--where", f"sig={longer['sig']}")
+    assert f"parent {parent['sig']} was run again" in project.xp("grid", "g", *again, code=1).stderr
+    project.xp("accept", longer["sig"])
+    [stale] = project.finish(*again)
     assert stale["state"] == "FAILED" and "--rerun starts it" in stale["reason"]
 
 
