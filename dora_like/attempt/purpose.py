@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dora_like.backends import allocation
 from dora_like.errors import XPError
+from dora_like.identity.earlier_work import is_requeued
 from dora_like.registry import changes, files, labels, records
 from dora_like.registry.attempts import (
-    Attempt,
     deciding,
     own_attempt,
     read_attempts,
@@ -79,7 +78,7 @@ def prior_work(registry: Registry, sig: str) -> PriorWork | None:
     job, attempts = read_or_recover_job(registry, sig), read_attempts(registry, sig)
     since = [one for one in attempts if one.number > (job.attempts_before if job else 0)]
     trainings = [one for one in attempts if not one.start.evaluates]
-    if _is_requeued(trainings):
+    if is_requeued(attempts):
         return None
     tags = labels.read(registry).tags.get(sig, [])
     by_a_job = progress_as_known(registry, sig, job, attempts).of_job is State.COMPLETED
@@ -93,11 +92,3 @@ def prior_work(registry: Registry, sig: str) -> PriorWork | None:
     record = None if maker else records.read_record(registry, sig)
     excluded = maker.start.excluded if maker else record.excluded if record else {}
     return PriorWork(excluded, is_complete, by_a_job, tags)
-
-
-def _is_requeued(trainings: Sequence[Attempt]) -> bool:
-    """Return True in a hand-written batch job that goes on with its own unfinished attempt."""
-    if not trainings or trainings[-1].completes(None) or not (job := allocation()):
-        return False
-    last = trainings[-1].start
-    return (last.cluster, last.job_id) == (job.cluster, job.job_id) and last.restart < job.restart

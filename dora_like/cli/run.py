@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dora_like import console
-from dora_like.attempt import claim, foreground, purpose
+from dora_like.attempt import claim, foreground, purpose, questions
 from dora_like.attempt.run_supervisor import RunSupervisor
 from dora_like.cli import chosen, options, run_flags, variants
 from dora_like.conf import DoraConfig
@@ -73,6 +73,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
     if args.replace_done and not restarts:
         _refuse_if_stale(main.registry, xp)
     args.evaluates = not restarts and purpose.decide(main.registry, xp, args.replace_done)
+    if not (restarts or args.evaluates):
+        questions.ask_before_a_run(lookup, xp, root)
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
         return _launch(args, _run_spec(args, main, xp, root), hosts) if hosts else 0

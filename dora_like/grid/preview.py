@@ -8,6 +8,7 @@ from dora_like.backends.protocol import DoesNotFit, Shape, Unreachable
 from dora_like.console import narrowed, plural, printable, widened
 from dora_like.errors import XPError
 from dora_like.grid.view import full_names
+from dora_like.identity.lookup import Drift
 from dora_like.shepherd.cost import hours, most_gpu_hours, shares_of
 from dora_like.shepherd.plan import CLEARS, SENDS, Action, Goal, Wanted, coming, wanted_of
 from dora_like.shepherd.submit import Roster, Shepherd, check_commands
@@ -18,6 +19,10 @@ class Preview:
         self._shepherd, self._lookup = shepherd, roster.lookup
         seen, planned = shepherd.survey(roster, goal)
         self.flock = seen.flock
+        try:
+            shepherd.ask(roster, planned)
+        except Drift as error:
+            console.warn(str(error))
         # An XP has one line. The reason of the action that follows a clearing mentions it.
         actions = [action for action in planned if action.verb not in CLEARS]
         rows = {one.xp.sig: row for row, one in enumerate(roster.wanted)}

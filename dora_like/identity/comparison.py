@@ -5,10 +5,11 @@ Nothing here does I/O. docs/identity.md explains the decisions.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from dora_like.identity.outside import Supplier, are_comparable
 from dora_like.identity.schema import Description
 from dora_like.identity.secrets import HIDDEN, Secrets, holds_hidden, names_a_secret
 from dora_like.identity.signature import delta_text, digest
@@ -32,6 +33,7 @@ class Setting:
     program: str = ""
     program_file: str = ""
     snapshot: str = ""  # Its name, if the requests are for variants.
+    supplier_of: Callable[[str], Supplier] = lambda _: Supplier.MACHINE
 
     def __post_init__(self) -> None:
         # A change to `exclude` shows in the config's own digest.
@@ -47,13 +49,36 @@ class Request:
         self.arguments = digest(json.dumps(description.arguments))[:16]
         self.config_text = json.dumps(description.config)
         self.config = digest(self.config_text)
-        self.exact = _exact(self.config, description.groups, description.objects)
+        self.exact = _exact(
+            self.config, description.groups, description.objects, description.outside
+        )
         self.stamp = digest(self.exact + setting.text)
 
     def excludes(self, key: str) -> bool:
         """A command's own patterns are in its arguments, so they show in what it has left out."""
         is_ours = key in (CODE, EXTENDS)
         return not is_ours and (key in self.description.excluded or self.setting.is_excluded(key))
+
+    def supplier_of(self, key: str) -> Supplier | None:
+        """Return None for a value that the config's own text gives."""
+        today = self.description
+        if key in today.outside:
+            return Supplier.ENVIRONMENT if key in today.from_variables else Supplier.FILE
+        if "${" in str(today.resolved[key]):
+            return Supplier.JOB
+        return self.setting.supplier_of(key) if key in today.computed else None
+
+    def as_submitted(self, defaults: Mapping[str, Any]) -> "Request":
+        """Return it with these defaults wherever a job's environment has given others."""
+        today = self.description
+        theirs = {
+            key: defaults[key]
+            for key in (today.computed - today.named - today.secret) & defaults.keys()
+            if not same(defaults[key], today.config[key])
+            if self.supplier_of(key) is Supplier.ENVIRONMENT
+        }
+        today = replace(today, config=today.config | theirs, resolved=today.resolved | theirs)
+        return Request(today, self.code, self.setting) if theirs else self
 
     def resolved(self) -> str:
         if self.description.resolved is self.description.config:
@@ -73,7 +98,7 @@ class Request:
         argv, delta = list(today.argv), list(today.delta)
         config = Config(
             argv, delta, today.config, _only_resolved(today.config, today.resolved),
-            groups=today.groups, objects=today.objects, program=program,
+            groups=today.groups, objects=today.objects, program=program, outside=today.outside,
         )  # fmt: skip
         record = Record(
             argv, delta, today.excluded, self.config, resolved, {self.arguments: self.stamp},
@@ -95,6 +120,18 @@ class Difference:
     gained: dict[str, Any] = field(default_factory=dict)
     lost: dict[str, Any] = field(default_factory=dict)
     groups_exchanged: tuple[Sequence[str], Sequence[str]] = (), ()  # Those lost, and those gained.
+    # Those of `drifted` that have another value though their own code or text is the same.
+    suppliers: dict[str, Supplier] = field(default_factory=dict)
+    gone_program: str = ""  # It made the XP, and ours is not the same code under a new name.
+
+    @property
+    def by_environment(self) -> list[str]:
+        return [key for key in self.drifted if self.suppliers.get(key) is Supplier.ENVIRONMENT]
+
+    @property
+    def is_only_environment(self) -> bool:
+        others = {k: v for k, v in self.drifted.items() if k not in self.by_environment}
+        return replace(self, drifted=others).agrees
 
     @property
     def exchanged(self) -> bool:
@@ -103,7 +140,7 @@ class Difference:
 
     @property
     def agrees(self) -> bool:
-        changed = self.drifted or self.regrouped or self.contradicted
+        changed = self.drifted or self.regrouped or self.contradicted or self.gone_program
         return not (changed or self.unproven or self.exchanged)
 
     @property
@@ -122,9 +159,10 @@ def compare(request: Request, record: Record, config: Config) -> Difference:
     ran, resolved = config.ran_with(declared), config.ran_with(declared, resolved=True)
     proven, objects = config.amounts_to(declared), declared.translated(config.objects)
     recorded = {**declared.translated(config.later), **proven}
-    by_machine = set(still_machine_dependent(request, record))
+    unedited = set(still_machine_dependent(request, record))
     if same_code(record.code, request.code):
-        by_machine |= today.computed.difference(record.named)
+        unedited |= today.computed.difference(record.named)
+    local = declared.translated(config.local)
     for key, new in today.config.items():
         old = recorded.get(key, new)
         is_equal = same(old, new) or same(resolved.get(key, old), today.resolved[key])
@@ -135,9 +173,13 @@ def compare(request: Request, record: Record, config: Config) -> Difference:
                 found.unproven[key] = new
             elif type(old) is not type(new) and old == new:
                 found.retyped[key] = (old, new)
+            elif key in today.outside and key in ran:
+                _compare_supplied(found, request, key, resolved[key], local)
         elif key in today.named:
             found.contradicted.append(key)
-        elif key in by_machine and key in ran:
+        elif key in unedited and key in ran and "${" not in f"{old}{new}":
+            _compare_supplied(found, request, key, old, local)
+        elif key in unedited and key in ran:
             found.machine_dependent.append(key)
         else:
             found.drifted[key] = (old, new)
@@ -158,6 +200,32 @@ def compare(request: Request, record: Record, config: Config) -> Difference:
     found.groups_exchanged = old_groups, [group for group in today.groups if group not in had]
     _compare_shapes(found, today)
     return found
+
+
+def _compare_supplied(
+    found: Difference, request: Request, key: str, recorded: Any, local: dict[str, Any]
+) -> None:
+    """A job's set-up may give a variable another value than the shell did. Either is the XP's."""
+    now, supplier = request.description.resolved[key], request.supplier_of(key)
+    known = [old for old in (recorded, local.get(key, recorded)) if are_comparable(old, now)]
+    if not known or same(recorded, now):
+        return
+    is_its_own = supplier is Supplier.ENVIRONMENT and same(known[-1], now)
+    if is_its_own or supplier not in (Supplier.ENVIRONMENT, Supplier.FILE):
+        found.machine_dependent.append(key)
+    else:
+        found.drifted[key], found.suppliers[key] = (known[0], now), supplier
+
+
+def changed_on_resuming(request: Request, config: Config) -> Changes:
+    """Return the values from the environment that differ from those of the XP's last attempt."""
+    today, ran = request.description, request.setting.declared.translated(config.outside)
+    pairs = {
+        key: (old, today.outside.get(key, today.resolved[key]))
+        for key, old in ran.items()
+        if key in today.config and request.supplier_of(key) is Supplier.ENVIRONMENT
+    }
+    return {key: pair for key, pair in pairs.items() if are_comparable(*pair) and not same(*pair)}
 
 
 def still_machine_dependent(request: Request, record: Record) -> list[str]:
@@ -203,7 +271,8 @@ def recorded_values(request: Request, config: Config, found: Difference) -> dict
     """What must replace today's values for the program to get the recorded ones."""
     today, declared = request.description, request.setting.declared
     recorded = {**declared.translated(config.later), **config.amounts_to(declared)}
-    return {
+    supplied = {key: old for key, (old, _) in found.drifted.items() if key in found.suppliers}
+    return supplied | {
         key: old
         for key, old in recorded.items()
         if key in today.config
@@ -228,8 +297,15 @@ def accepted(
     current = [
         key for key in values if key in today.config and same(values[key], today.config[key])
     ]
-    resolved = {**was, **{key: today.resolved[key] for key in current}}
+    unread = {key for key in config.outside if key not in today.outside} - found.drifted.keys()
+    resolved = {**was, **{key: today.resolved[key] for key in current if key not in unread}}
     settled_now = {*found.drifted, *found.unproven}
+
+    def unsettled(old: dict[str, Any]) -> dict[str, Any]:
+        return {key: v for key, v in old.items() if declared.new_name(key) not in settled_now}
+
+    outside = unsettled(config.outside)
+    outside |= {key: today.outside[key] for key in settled_now & today.outside.keys()}
     # Under its own names, since a job may still run older code, from its snapshot.
     own = {declared.new_name(key): key for key in config.ran_with(Declarations())}
     own = {new: old for new, old in own.items() if old not in values or old == new}
@@ -238,7 +314,9 @@ def accepted(
     config = replace(
         config, values=values, resolved=_only_resolved(values, resolved),
         groups=today.groups, objects=today.objects, dismissed=[*config.dismissed, *found.lost],
-        later={k: v for k, v in config.later.items() if declared.new_name(k) not in settled_now},
+        later=unsettled(config.later), local=unsettled(config.local),
+        mixed=unsettled(config.mixed), outside=dict(sorted(outside.items())),
+        assumed=list(unsettled(dict.fromkeys(config.assumed))),
     )  # fmt: skip
     replaced = {default_digest(own.get(key, key), old) for key, (old, _) in found.drifted.items()}
     return for_config(
@@ -246,27 +324,54 @@ def accepted(
     ), config
 
 
-def after_start(request: Request, config: Config, found: Difference, is_first: bool) -> Config:
+def after_start(
+    request: Request, config: Config, found: Difference, is_first: bool, resumes: bool
+) -> Config:
     """Once an attempt has got the config of `request`. The first defines what the XP ran with."""
-    today, ran = request.description, config.ran_with(request.setting.declared)
-    local = {key: today.config[key] for key in found.machine_dependent}
-    if not is_first:
+    today, declared = request.description, request.setting.declared
+    ran, was = config.ran_with(declared), config.ran_with(declared, resolved=True)
+    if is_first:
+        # A value that `keep` has given in place of an interpolation does not replace its text.
+        pinned = [k for k in config.outside if k in ran and same(was[k], today.config.get(k))]
+        own = [*found.machine_dependent, *pinned]
+        values = {**today.config, **{key: ran[key] for key in own}}
+        resolved = _only_resolved(values, {**today.resolved, **{key: was[key] for key in own}})
+        outside = {key: config.outside[key] for key in pinned} | today.outside
+        config = Config(
+            config.argv, config.delta, values, resolved, groups=today.groups,
+            objects=today.objects, program=config.program, outside=outside,
+        )  # fmt: skip
+    else:
         later = {key: value for key, value in today.config.items() if key not in ran}
-        return replace(config, later={**config.later, **later}, local={**config.local, **local})
-    values = {**today.config, **{key: ran[key] for key in local}}
-    resolved = _only_resolved(values, {**today.resolved, **{key: ran[key] for key in local}})
-    return Config(
-        config.argv, config.delta, values, resolved, groups=today.groups, objects=today.objects,
-        local=local, program=config.program,
-    )  # fmt: skip
+        config = replace(config, later={**config.later, **later})
+    return _with_own_values(request, config, found, resumes)
+
+
+def _with_own_values(request: Request, config: Config, found: Difference, resumes: bool) -> Config:
+    """Record what the machine and the environment have given an attempt."""
+    today, was = request.description, config.ran_with(request.setting.declared, resolved=True)
+    local, outside, mixed = dict(config.local), dict(config.outside), dict(config.mixed)
+    keys = {*found.machine_dependent, *config.local, *today.from_variables}
+    for key in sorted(keys & was.keys() & today.config.keys()):
+        local[key] = now = today.resolved[key]
+        if same(now, was[key]):
+            del local[key]
+        if request.supplier_of(key) is not Supplier.ENVIRONMENT:
+            continue
+        before, now = outside.get(key, was[key]), today.outside.get(key, now)
+        if resumes and are_comparable(before, now) and not same(before, now):
+            mixed[key] = [*mixed.get(key, [before]), now]
+        outside[key] = now
+    return replace(config, local=local, outside=outside, mixed=mixed)
 
 
 def for_config(record: Record, config: Config) -> Record:
     """With the digests of this config. Every set of arguments is then compared afresh."""
     text = digest(json.dumps(config.values))
+    is_plain = not (config.later or config.local or config.mixed or config.assumed)
     return replace(
         record, config=text, resolved=digest(json.dumps(config.all_resolved())),
-        exact="" if config.later else _exact(text, config.groups, config.objects),
+        exact=_exact(text, config.groups, config.objects, config.outside) if is_plain else "",
         basis=basis_of(config), arguments=dict.fromkeys(record.arguments, ""),
     )  # fmt: skip
 
@@ -285,11 +390,15 @@ def basis_of(config: Config) -> str:
     for key, _ in config.delta:
         if key in rest and "${" not in str(rest[key]):
             rest[key] = ...
-    return digest(json.dumps([rest, config.groups, config.later], default=repr))[:16]
+    parts = [rest, config.groups, config.later, *filter(None, [config.outside, config.mixed])]
+    return digest(json.dumps(parts, default=repr))[:16]
 
 
-def _exact(config: str, groups: dict[str, Any], objects: dict[str, list[str]]) -> str:
-    return digest(json.dumps([config, groups, objects])) if groups or objects else config
+def _exact(
+    config: str, groups: dict[str, Any], objects: dict[str, list[str]], outside: dict[str, Any]
+) -> str:
+    parts = [config, groups, objects, *([sorted(outside.items())] if outside else [])]
+    return digest(json.dumps(parts)) if groups or objects or outside else config
 
 
 def default_digest(key: str, value: Any) -> str:
@@ -392,6 +501,7 @@ class Candidate:
         """What a choice is remembered under: those arguments, and those changes."""
         found = self.difference
         others = [found.regrouped, found.unproven, found.exchanged and found.exchange]
+        others.append(found.gone_program)
         changes = [sorted(found.drifted.items()), *filter(None, others)]
         return digest(json.dumps([request.arguments, *changes]))
 
@@ -428,7 +538,8 @@ def decide(
     best = max(agreeing, key=lambda candidate: candidate.has_run, default=None)
     if best and not left:
         return Decision("same", best.sig, best)
-    if left and on_drift is None:
+    # No recorded value can bring back a program that is gone.
+    if left and (on_drift is None or (on_drift == "keep" and left.difference.gone_program)):
         return Decision("drift", left.sig, left)
     if left and on_drift in ("keep", "accept"):
         return Decision("keep" if on_drift == "keep" else "accept", left.sig, left)
@@ -441,7 +552,10 @@ def decide(
 
 def longest(request: Request, sig: str) -> str:
     """A fork's digits come from its config, so that every registry gives it the same ones."""
-    return sig + digest(delta_text(request.description.delta) + request.config)
+    digits = digest(delta_text(request.description.delta) + request.config)
+    if request.description.outside:  # Any number of forks may differ in nothing else.
+        digits = digits[:_FORK_DIGITS] + request.exact[_FORK_DIGITS:]
+    return sig + digits
 
 
 def _free(request: Request, sig: str, is_taken: Callable[[str], bool]) -> str:

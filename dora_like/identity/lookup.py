@@ -17,7 +17,7 @@ from dora_like.identity.schema import Description
 from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text, digest, signature
 from dora_like.identity.staged_records import Relatives, StagedRecords
 from dora_like.registry import files, records
-from dora_like.registry.attempts import attempt_numbers
+from dora_like.registry.attempts import attempt_numbers, read_attempts
 from dora_like.registry.store import SIGNATURE
 from dora_like.runtime.xp import XP
 
@@ -48,6 +48,7 @@ class Lookup:
         self.damaged: dict[str, str] = {}
         self.differing: set[str] = set()  # The XPs that it found with other values than today's.
         self.created: set[str] = set()  # The XPs whose folders it has made.
+        self.submitted: Mapping[str, Any] = {}  # In a job: the defaults that its command saw.
         self._recorded, self.on_drift = recorded, on_drift
         self._previous = {
             key: sig for key, sig in (previous or {}).items() if SIGNATURE.fullmatch(str(sig))
@@ -142,6 +143,8 @@ class Lookup:
         """The XP of these arguments. Writes nothing. Drift is kept for `check`."""
         request = self._requests.pop(tuple(argv), None) if self._requests and not extends else None
         request = request or self._recorded.request(argv, extends)
+        if self.submitted:
+            request = request.as_submitted(self.submitted)
         previous, sig = self._previous_sig(request), self._likely_sig(request)
         try:
             record = self.staged.record(sig)
@@ -166,6 +169,23 @@ class Lookup:
 
     def describe(self, argv: Sequence[str], extends: str = "") -> Description:
         return self._recorded.request(argv, extends).description
+
+    def changes_for_a_resume(self, sig: str) -> tuple[dict[str, Any], comparison.Changes]:
+        """Return the keys that a found XP would get for the first time, and the values from the
+        environment that differ here from those of its last attempt."""
+        if not self.has_found(sig) or sig in self.damaged:
+            return {}, {}
+        recorded, argv, extends = self._asked[sig][0]
+        return recorded.changes_for_a_resume(self.staged, sig, recorded.request(argv, extends))
+
+    def accept(self, sig: str, change: str) -> None:
+        """Remember that this change is harmless to a found XP."""
+        if record := self.staged.record(sig):
+            choices = {**record.choices, change: "accept"}
+            self.staged.stage(sig, replace(record, choices=choices), matters=True)
+
+    def was_accepted(self, sig: str, change: str) -> bool:
+        return bool((record := self.staged.record(sig)) and record.choices.get(change) == "accept")
 
     def has_found(self, sig: str) -> bool:
         """It may not be registered yet."""
@@ -199,6 +219,13 @@ class Lookup:
         if decision.step in ("twin", "fork", "new"):
             return self._start_afresh(request, decision, candidates, resolved)
         assert found is not None
+        if decision.step == "drift" and found.difference.is_only_environment:
+            from dora_like.identity import earlier_work
+
+            if earlier_work.is_requeued(read_attempts(staged.registry, found.sig)):
+                return self._recorded.xp(found.sig, description, found.record)
+            if not self.has_found(found.sig) and earlier_work.is_blank(staged.registry, found.sig):
+                decision.step = "accept"
         if decision.step in ("keep", "drift"):
             self.differing.add(found.sig)
         if decision.step == "keep":
@@ -212,12 +239,17 @@ class Lookup:
     def _twin(self, request: Request, resolved: str) -> str | None:
         """An equal digest only suggests a twin, so the configs are compared too."""
         for sig, record in self.staged.twins(resolved):
-            if not self._recorded.program.is_rival(record):
+            if not (self._recorded.program.is_rival(record) or self._gone_program(sig, record)):
                 with suppress(files.DamagedFile):
                     found = self._recorded.compare(self.staged, sig, request)
                     if not (found.gained or found.lost or found.contradicted or found.drifted):
                         return sig
         return None
+
+    def _gone_program(self, sig: str, record: records.Record) -> str:
+        """Return the program that made an XP which has no rival, unless it is ours, renamed."""
+        is_ours = not self._recorded.program.is_another(record)
+        return "" if is_ours or self._recorded.was_renamed(sig, record) else record.program
 
     def _candidates(
         self, request: Request, sig: str, delta: str, previous: str | None
@@ -242,6 +274,7 @@ class Lookup:
                 record = self._recorded.without_secrets(staged, each, record, request)
                 if each in related or _may_have_delta(each, record, delta):
                     difference = self._recorded.compare(staged, each, request)
+                    difference.gone_program = self._gone_program(each, record)
                     was_theirs = each == previous or _led_to(request, record, delta, once_signed)
                     candidates.append(Candidate(each, record, difference, was_theirs))
             except files.DamagedFile as error:
@@ -263,8 +296,9 @@ class Lookup:
 
     def _agree(self, request: Request, found: Candidate, accept: bool) -> None:
         staged, record, program = self.staged, found.record, self._recorded.program
-        notes = list(messages.revision(found.difference, record.machine_dependent, accept))
-        is_renamed = record.program and program.name and not program.made(record)
+        notes = list(messages.revision(found.difference, accept))
+        notes += messages.own_values(request, found.difference, record.machine_dependent)
+        is_renamed = program.is_another(record)
         if accept or is_renamed or not record.basis:
             config = staged.config(found.sig)
             if is_renamed:
@@ -373,6 +407,7 @@ class Lookup:
 
     def _after_rivals(self, sigs: set[str]) -> "Lookup":
         again = Lookup(self._recorded, self.on_drift, self._previous)
+        again.submitted = self.submitted
         twins = {recorded: again.beside(recorded) for recorded in self._programs}
         for sig in sorted(sigs):
             for recorded, argv, extends in self._asked.get(sig, []):

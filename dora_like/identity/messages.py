@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any
 
 from dora_like.console import plural, say
-from dora_like.identity.comparison import Candidate, Difference
+from dora_like.identity.comparison import Candidate, Difference, Request
+from dora_like.identity.outside import Supplier
 from dora_like.identity.signature import SIGNATURE_DIGITS
 from dora_like.registry import files, records
 from dora_like.registry.store import Registry
@@ -34,7 +36,11 @@ def values(drifted: Changes) -> str:
 
 
 def _all_changes(found: Difference) -> list[str]:
-    lines = [*changes(found.regrouped), *changes(found.drifted)]
+    lines = changes(found.regrouped)
+    for key, line in zip(found.drifted, changes(found.drifted), strict=True):
+        lines.append(line + ", from the environment" * (key in found.by_environment))
+    if found.gone_program:
+        lines.append(f"its program, {found.gone_program}, is gone")
     lines += [
         f"{key}: never had it, and is asked for {_text(v)}" for key, v in found.unproven.items()
     ]
@@ -81,7 +87,35 @@ def _declarations(found: Iterable[Difference]) -> list[str]:
     return lines
 
 
+def takeover(candidates: Sequence[Candidate]) -> str:
+    gone = some(dict.fromkeys(one.difference.gone_program for one in candidates))
+    others = [replace(one.difference, gone_program="") for one in candidates]
+    return "\n".join(
+        [
+            f"{gone} made {plural(len(candidates), 'XP')} with these arguments "
+            f"({some(one.sig for one in candidates)}). That program is gone,",
+            "and this one is not known to be the same code.",
+            *(f"  {line}" for line in dict.fromkeys(c for o in others for c in _all_changes(o))),
+            "Nothing was changed. Run again with one of:",
+            "  --on_drift accept  it was renamed: it takes over the XPs and their results",
+            "  --on_drift fork    it is another program: start new XPs beside the old ones",
+        ]
+    )
+
+
+def added_lines(keys: Iterable[str]) -> list[str]:
+    return _declarations([Difference(unproven=dict.fromkeys(keys))])
+
+
 def drift(candidates: Sequence[Candidate]) -> str:
+    taken = [one for one in candidates if one.difference.gone_program]
+    drifted = [one for one in candidates if not one.difference.gone_program]
+    return "\n".join(
+        [*([takeover(taken)] if taken else []), *([_drift(drifted)] if drifted else [])]
+    )
+
+
+def _drift(candidates: Sequence[Candidate]) -> str:
     sigs_by_change: dict[str, list[str]] = {}
     for candidate in candidates:
         for change in _all_changes(candidate.difference):
@@ -137,16 +171,24 @@ def fork(sig: str, left: Candidate | None, candidates: Sequence[Candidate]) -> s
     return f"has a longer signature, since other arguments also hash to {short}"
 
 
-def revision(difference: Difference, noted: Sequence[str], accept: bool) -> Iterator[str]:
-    if accept:
-        yield f"accepted {some(_all_changes(difference))}"
+def revision(difference: Difference, accept: bool) -> Iterator[str]:
+    if accept and (accepted := _all_changes(replace(difference, gone_program=""))):
+        yield f"accepted {some(accepted)}"
     if gained := [key for key in difference.gained if key not in difference.unproven]:
         yield f"the config has gained {some(gained)}, which is a gap in runs that did not have it"
     if difference.lost and not accept:
         yield f"the config has lost {some(difference.lost)}"
     for key, (old, new) in difference.retyped.items():
         yield f"{key} is {_text(new)} here and {_text(old)} in the record, which count as one value"
-    if keys := [key for key in difference.machine_dependent if key not in noted]:
+
+
+def own_values(request: Request, difference: Difference, noted: Sequence[str]) -> Iterator[str]:
+    keys = [key for key in difference.machine_dependent if key not in noted]
+    supplied = [key for key in keys if request.supplier_of(key) is Supplier.ENVIRONMENT]
+    if supplied:
+        got = (f"{key}={_text(request.description.resolved[key])}" for key in supplied)
+        yield f"the environment here gives {some(got)}, which tables will show"
+    if keys := [key for key in keys if key not in supplied]:
         yield (
             f"the default of {some(keys)} differs here though the code is the same, so it counts "
             "as machine-dependent: each process keeps its own value"

@@ -12,8 +12,9 @@ from dora_like.errors import XPError
 from dora_like.history import link
 from dora_like.identity import comparison, messages
 from dora_like.identity.comparison import Difference, Request, Setting
+from dora_like.identity.outside import Supplier, holds_a_digest
 from dora_like.identity.schema import Description, Schema
-from dora_like.identity.secrets import SecretDefaults, holds_hidden
+from dora_like.identity.secrets import SecretDefaults, holds_hidden, names_a_secret
 from dora_like.identity.sharing import public_argv
 from dora_like.identity.signature import jsonable, signature
 from dora_like.identity.sources import Program, Sources, same_code
@@ -31,9 +32,11 @@ from dora_like.runtime.xp import CODE, COMMAND, EXTENDS, XP, Origin, read_xp
 
 class Recorded:
     def __init__(
-        self, schema: Schema, function: Callable[..., Any], sources: Sources, home: str
-    ) -> None:
-        self._home = home
+        self, schema: Schema, function: Callable[..., Any], sources: Sources, home: str,
+        same_source: Callable[[Registry, str, records.Record, Program], bool | None],
+    ) -> None:  # fmt: skip
+        """`same_source` compares the code that an XP ran with a program's, if that is on record."""
+        self._home, self._same_source = home, same_source
         self._schema, self._function, self._sources = schema, function, sources
         # The arguments that `from_sig` handed out. They lead back to their XP, whatever their hash.
         self.reproduced: dict[str, str] = {}
@@ -60,8 +63,10 @@ class Recorded:
         file, snapshot = program.file, ""
         if self.variant:
             file, snapshot = self.variant.file_in_checkout(dora, file), self.variant.snapshot_name
-        helper_of = self._sources.helper_of
-        return Setting(declared, dora.is_excluded, helper_of, program.name, file, snapshot)
+        return Setting(
+            declared, dora.is_excluded, self._sources.helper_of, program.name, file, snapshot,
+            cache(self._sources.supplier_of),
+        )  # fmt: skip
 
     def refresh(self) -> None:
         """The files and the settings may have changed."""
@@ -139,6 +144,34 @@ class Recorded:
         if request.description.groups and not config.groups:  # The first release recorded none.
             config = replace(config, groups=read_group_choices(staged.registry, sig))
         return comparison.compare(request, record, config)
+
+    def was_renamed(self, sig: str, record: records.Record) -> bool:
+        """Return True if the XP's program is ours under another name, or has left it nothing."""
+        from dora_like.identity.earlier_work import is_blank
+
+        is_same = self._same_source(self.registry(), sig, record, self.program)
+        if is_same is None:
+            is_same = same_code(record.code, self._sources.digest())
+        return is_same or is_blank(self.registry(), sig)
+
+    def changes_for_a_resume(
+        self, staged: StagedRecords, sig: str, request: Request
+    ) -> tuple[dict[str, Any], comparison.Changes]:
+        """Return the new keys, and the values from the environment that the XP last had otherwise.
+
+        What the user has answered a question of drift about is left out.
+        """
+        request, found = self._with_recorded_groups(staged, sig, request)
+        today, record = request.description, _record(staged, sig)
+        is_answered = found.exchanged and found.exchange in record.declined
+        gained = {
+            key: today.resolved[key]
+            for key, value in found.gained.items()
+            if value != {} and not (is_answered or key in today.named or key in today.secret)
+            if not names_a_secret(key) and request.supplier_of(key) is not Supplier.JOB
+        }
+        changed = comparison.changed_on_resuming(request, self._config(staged, sig, request))
+        return gained, {key: pair for key, pair in changed.items() if key not in found.drifted}
 
     def _config(self, staged: StagedRecords, sig: str, request: Request) -> records.Config:
         """Return the recorded config, in which a secret is never another than today's."""
@@ -221,13 +254,12 @@ class Recorded:
                 for key in {**today, **last_run}
                 if key in last_run and (key in today or not is_excluded(key))
             }
-            config.resolved = {
-                key: value
-                for key, value in config.resolved.items()
-                if key in last_run and comparison.same(last_run[key], today[key])
-            }
+            config.resolved = _still_resolved(request.description, last_run)
+            config.outside = {}
             new_name = self.setting.declared.new_name
             config = comparison.without_secret_defaults(config, request.description, new_name)
+        elif has_work(staged.registry, sig):
+            config.assumed = [key for key in config.values if key not in request.description.named]
         record = comparison.for_config(replace(record, code=""), config)
         staged.stage(sig, record, config.encode())
         return record
@@ -305,15 +337,22 @@ class Recorded:
     ) -> None:  # fmt: skip
         """An edit cannot be told from a default that is right for this machine and must be kept."""
         ran = config.ran_with(self.setting.declared)
-        unexplained = {
-            key: (old, new)
-            for key, (old, new) in found.drifted.items()
-            if key in request.description.computed and key in ran
-            if comparison.default_digest(key, new) not in record.declined
-        }
-        if unexplained and not same_code(defaults, request.code):
-            raise XPError(messages.job_drift(sig, self._shown(unexplained)))
-        for key in unexplained:
+        computed = request.description.computed - request.description.outside.keys()
+        own, edited = [], {}
+        for key, (old, new) in found.drifted.items():
+            if key not in ran or comparison.default_digest(key, new) in record.declined:
+                continue
+            if key in computed and not (
+                key in found.suppliers or same_code(defaults, request.code)
+            ):
+                edited[key] = (old, new)
+            elif key in found.by_environment or (
+                key in computed and request.supplier_of(key) is not Supplier.FILE
+            ):
+                own.append(key)
+        if edited:
+            raise XPError(messages.job_drift(sig, self._shown(edited)))
+        for key in own:
             del found.drifted[key]
             found.machine_dependent.append(key)
 
@@ -332,8 +371,8 @@ class Recorded:
                 hooks.append(record_it)
             else:
                 record_it()
-            ran = self._config(staged, xp.sig, request).ran_with(self.setting.declared)
-            today = request.description.config
+            config, today = self._config(staged, xp.sig, request), request.description.resolved
+            ran = config.ran_with(self.setting.declared, resolved=True)
             news = {
                 k: v for k, v in today.items() if k not in ran or not comparison.same(ran[k], v)
             }
@@ -346,6 +385,8 @@ class Recorded:
             link.before_push[:] = [hook for hook in link.before_push if hook not in hooks]
 
     def _record_start(self, sig: str, request: Request, is_first: bool) -> None:
+        from dora_like.identity.earlier_work import can_resume
+
         with self.registry().lock():
             staged = StagedRecords(self.registry())
             record, config = _record(staged, sig), staged.config(sig)
@@ -353,12 +394,13 @@ class Recorded:
             # Whatever still differs has been allowed to, as a default that depends on the machine.
             ran = config.ran_with(self.setting.declared)
             found.machine_dependent += [
-                key for key in found.drifted if key in ran and key in request.description.computed
-            ]
-            new = comparison.after_start(request, config, found, is_first)
+                key for key in found.drifted
+                if key in ran and (key in request.description.computed or key in found.suppliers)
+            ]  # fmt: skip
+            resumes = not is_first and can_resume(staged.registry, sig)
+            new = comparison.after_start(request, config, found, is_first, resumes)
             if new != config:
-                news = Difference(machine_dependent=found.machine_dependent)
-                for note in messages.revision(news, record.machine_dependent, False):
+                for note in messages.own_values(request, found, record.machine_dependent):
                     console.say(f"XP {sig}: {note}.", "note: ")
                 record = comparison.for_config(comparison.noting(request, record, found), new)
                 staged.stage(sig, record, new.encode())
@@ -386,10 +428,21 @@ class Recorded:
         return request.description.argv
 
 
+def _still_resolved(today: Description, last_run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return today's results of those interpolations that gave the same in Dora's last run."""
+    unsure = [key for key, v in today.config.items() if not comparison.same(last_run.get(key), v)]
+    unsure += today.outside
+    links = {key: str(text) for key, text in today.config.items() if "${" in str(text)}
+    for key in unsure:  # The list grows as the doubt spreads.
+        name = key.rpartition(".")[2]
+        unsure += [one for one, text in links.items() if name in text and one not in unsure]
+    return {key: today.resolved[key] for key in links if key not in unsure}
+
+
 def _kept(sig: str, request: Request, config: records.Config, found: Difference) -> dict[str, Any]:
     """Return the recorded values that must replace today's. A hidden one is not the real one."""
     kept = comparison.recorded_values(request, config, found)
-    if keys := [key for key, value in kept.items() if holds_hidden(value)]:
+    if keys := [key for key, value in kept.items() if holds_hidden(value) or holds_a_digest(value)]:
         raise XPError(
             f"XP {sig} cannot keep its {messages.some(keys)}: the default has changed, and the old "
             "one held a secret, which was not recorded.\nPut the old default back, add the key to "

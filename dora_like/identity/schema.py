@@ -21,7 +21,7 @@ class Description:
     delta: list[tuple[str, Any]]
     # Every non-excluded leaf, in the config's order, with interpolations unresolved.
     config: dict[str, Any]
-    # The same keys, resolved, but for what comes from the environment, the clock or the run.
+    # The same keys, resolved, except for secret and per-job variables, the clock and the run.
     resolved: dict[str, Any]
     # The keys of `config` whose value the arguments give.
     named: frozenset[str]
@@ -39,6 +39,11 @@ class Description:
     objects: dict[str, list[str]] = field(default_factory=dict)
     # The keys of `config` whose value holds a secret. It is hidden there, unless the key is named.
     secret: frozenset[str] = frozenset()
+    # The keys that interpolate a variable or an excluded key. Each has the value that it would have
+    # with no argument but the groups, so that XPs differ in it only by what comes from outside.
+    outside: dict[str, Any] = field(default_factory=dict)
+    # Those of them in whose value a variable has a part.
+    from_variables: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)

@@ -426,6 +426,7 @@ def _rewritten(today: Description, found: _Found) -> Description:
         sig=today.sig or (signature(today.delta) if delta != today.delta else ""),
         objects={k: v for k, v in today.objects.items() if k in today.named or k not in keys},
         secret=keys,
+        outside={k: secrets.value(k, v) for k, v in today.outside.items() if k not in keys},
     )
 
 

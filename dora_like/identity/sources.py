@@ -1,9 +1,9 @@
 """A program's source: which program an XP belongs to, and a digest of the code of its defaults.
 
-While that digest is unchanged, a default that differs must depend on the machine. So it covers the
-entry module, the project's modules that declare arguments, and those that they take constants from.
-A second part, after a colon, covers each default's expression and all that it refers to, in any
-module that the user can edit.
+While that digest is unchanged, a default that differs must come from outside the code. So it covers
+the entry module, the project's modules that declare arguments, and those that they take constants
+from. A second part, after a colon, covers each default's expression and all that it refers to, in
+any module that the user can edit.
 """
 
 import ast
@@ -21,6 +21,7 @@ from typing import Any
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.hooks import lasting_path, sent_code
+from dora_like.identity.outside import Supplier, supplier_of
 from dora_like.identity.signature import digest
 from dora_like.registry.records import Record
 
@@ -66,9 +67,13 @@ class Program:
         same_function = function == ours[2] or not (function and ours[2])
         return same_function and (module == ours[0] or record.program_file == (self.file or None))
 
+    def is_another(self, record: Record) -> bool:
+        """Return True if the record names another program, which may be ours under an old name."""
+        return bool(self.name and record.program) and not self.made(record)
+
     def is_rival(self, record: Record) -> bool:
-        """Whether another program made the XP, and still exists. If it is gone, it became ours."""
-        if not (self.name and record.program) or self.made(record):
+        """Whether another program made the XP, and still exists."""
+        if not self.is_another(record):
             return False
         key = record.program, record.program_file
         if key not in self._others:
@@ -110,6 +115,7 @@ class Sources:
         self._text = _source(self._entry) if self._entry else ""
         self._digest: str | None = None
         self._helpers: dict[str, list[str]] = {}
+        self._declaring = ""
 
     def digest(self) -> str:
         """Empty if there is no source, as in a notebook."""
@@ -117,15 +123,24 @@ class Sources:
             self._digest = ""
             if self._text:
                 texts, declaring = self._texts()
+                self._declaring = "\n".join(texts)
                 self._helpers = Helpers(self._editable_source).by_name(declaring)
                 self._digest = f"{digest(ascii(sorted(texts)))}:{digest(ascii(self._helpers))}"
         return self._digest
 
     def helper_of(self, key: str) -> str:
         """A digest of the code that computes this key's default."""
+        return digest(ascii(self._code_of(key)))[:16]
+
+    def supplier_of(self, key: str) -> Supplier:
+        """Return what else than the code can change this key's default."""
+        own, shared = self._code_of(key)
+        return supplier_of(own or (), shared or (), self._declaring)
+
+    def _code_of(self, key: str) -> list[list[str] | None]:
         self.digest()
         own = self._helpers.get(key.rpartition(".")[2]) or self._helpers.get("")
-        return digest(ascii([own, self._helpers.get("*")]))[:16]
+        return [own, self._helpers.get(_ANY)]
 
     def _editable_source(self, module: ModuleType) -> str:
         if module is self._entry:

@@ -47,6 +47,7 @@ class Variant:
             delta=[(key, self._moved(value)) for key, value in found.delta],
             config=self._moved(found.config),
             resolved=self._moved(found.resolved),
+            outside=self._moved(found.outside),
         )
 
     def _moved(self, value: Any) -> Any:

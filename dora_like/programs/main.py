@@ -43,7 +43,7 @@ class DecoratedMain:
         self.package = self.package or self.main_module
         self.name = self.package.rpartition(".")[2]
         self._sources = Sources(function.__module__, schema.declares_defaults)
-        self._recorded = Recorded(schema, function, self._sources, _home_of(function))
+        self._recorded = Recorded(schema, function, self._sources, _home_of(function), _same_source)
         self._lookups: WeakSet[Lookup] = WeakSet()
         self._is_placed = False
         self.command_options: dict[str, Any] = {}  # The defaults of a project that has no `main`.
@@ -88,7 +88,8 @@ class DecoratedMain:
         return _import_main, (self.main.__module__, self.target)
 
     def __call__(self) -> Any:
-        from dora_like.attempt import claim, foreground, purpose  # Most commands never run an XP.
+        # Most commands never run an XP.
+        from dora_like.attempt import claim, foreground, purpose, questions
 
         argv = sys.argv[1:]
         if self.schema.bypasses(argv):
@@ -96,8 +97,14 @@ class DecoratedMain:
         xp = None
         try:
             self._place_by_default()
-            found = self._inherited(argv) or self._register(argv)
-            xp, evaluates = found, purpose.decide(self.registry, found)
+            found, evaluates = self._inherited(argv), False
+            if found is None:
+                lookup, found = self.find(argv)
+                evaluates = purpose.decide(self.registry, found)
+                if not evaluates:
+                    questions.ask_before_a_run(lookup, found)
+                lookup.commit()
+            xp = found
             program = functools.partial(self.run_xp, found)
             file = getattr(sys.modules.get(self.main.__module__), "__file__", None)
             source = os.path.dirname(file or "") or "."
@@ -309,6 +316,14 @@ class DecoratedMain:
         """Run a ticket's XP with its recorded values."""
         self.work_in(dora)
         return self.run_xp(self._recorded.for_job(sig, argv, defaults))
+
+
+def _same_source(*arguments: Any) -> bool | None:
+    from dora_like.versions.renames import (
+        is_same_source,
+    )  # Few commands meet a program that is gone.
+
+    return is_same_source(*arguments)
 
 
 def _home_of(function: Callable[..., Any]) -> str:

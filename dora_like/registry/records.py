@@ -143,6 +143,23 @@ class Config:
     local: dict[str, Any] = field(default_factory=dict)  # Machine-dependent values, as they ran.
     dismissed: list[str] = field(default_factory=list)  # Lost keys that were not renamed.
     program: list[str] = field(default_factory=list)  # `program` and `program_file` of its record.
+    outside: dict[str, Any] = field(default_factory=dict)  # As in `Description`, as it last ran.
+    mixed: dict[str, list[Any]] = field(default_factory=dict)  # Those that changed on the way.
+    assumed: list[str] = field(default_factory=list)  # Dora ran it, and left no value of these.
+
+    def shown(self, declared: Declarations) -> dict[str, Any]:
+        """Return what a table may state about the XP."""
+        values = self.amounts_to(declared, resolved=True)
+        for key in self.assumed:
+            values.pop(declared.new_name(key), None)
+        return values | declared.translated({**self.local, **self._in_turn()})
+
+    def from_outside(self, declared: Declarations) -> dict[str, Any]:
+        """Return what tells the XP from one with the same `values`."""
+        return declared.translated({**self.outside, **self._in_turn()})
+
+    def _in_turn(self) -> dict[str, str]:
+        return {key: " -> ".join(map(str, values)) for key, values in self.mixed.items()}
 
     def all_resolved(self) -> dict[str, Any]:
         return {**self.values, **self.resolved}

@@ -29,6 +29,7 @@ def describe_without_tree(schema: Schema, argv: Sequence[str]) -> Description:
         resolved=config if found.resolved is found.config else _without_tree(found.resolved),
         arguments=_without_tree(found.arguments),
         excluded=_without_tree(found.excluded),
+        outside=_without_tree(found.outside),
     )
 
 

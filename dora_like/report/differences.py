@@ -32,6 +32,7 @@ class Differences:
         self._defaults = SecretDefaults.of_the_environment()
         self._samples = {self._kind(xp): xp for xp in xps}
         self._groups: set[str] = set()
+        self._linked: set[str] = set()  # Interpolations that stand here as their outside part.
         self._changes: dict[tuple[str, str], dict[str, Any]] = {}  # From the first, to save memory.
         samples = list(self._samples.values())
         self._first = next(filter(None, map(self._values, samples)), {})
@@ -46,7 +47,9 @@ class Differences:
         choices += [key for key in self._named if key not in self._first and key not in changed]
         self.beyond = [key for key in self.beyond if not self._is_implied(key, choices)]
         self.interpolated = {
-            key for key, value in self._first.items() if "${" in str(value) and key not in changed
+            key
+            for key, value in self._first.items()
+            if ("${" in str(value) or key in self._linked) and key not in changed
         }
 
     def delta(self, xp: XP) -> dict[str, Any]:
@@ -85,9 +88,11 @@ class Differences:
             groups = declared.translated(config.groups)
             self._groups.update(groups)
             program = xp.origin.program.partition(":")[0]
+            values, outside = config.amounts_to(declared), config.from_outside(declared)
+            self._linked.update(key for key in outside if "${" in str(values.get(key)))
             return {
                 **groups,
-                **self._defaults.blanked(config.amounts_to(declared)),
+                **self._defaults.blanked(values | outside),
                 **({PROGRAM: program} if program and COMMAND not in config.values else {}),
             }
         return None

@@ -192,11 +192,7 @@ class Entry:
     def config(self) -> dict[str, Any]:
         """Read on each call, since 10,000 configs would fill the memory."""
         try:
-            config, declared = self.read_config(self.sig), self.declared.of(self.program)
-            return {
-                **config.amounts_to(declared, resolved=True),
-                **declared.translated(config.local),
-            }
+            return self.read_config(self.sig).shown(self.declared.of(self.program))
         except files.DamagedFile as error:
             self.problem = self.problem or str(error)
         except XPError:

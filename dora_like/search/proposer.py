@@ -122,6 +122,7 @@ class _Proposals:
             if isinstance(self._main, Exception):
                 raise XPError(f"a job could not get ready to propose ({one_line(self._main)})")
             trials = Trials(search, self._main, self._main.lookup())
+            trials.lookup.submitted = search.defaults[0].config if search.defaults else {}
             self._check_defaults(trials)
             if xp := trials.propose(self._results, self._evidence):
                 trials.lookup.register([xp])

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.causes import Cause
 from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Hold
+from dora_like.registry.packs import gpus_of_an_xp
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import COMMAND, XP, read_xp
@@ -80,6 +81,7 @@ def submit(shepherd: "Shepherd", roster: "Roster", goal: Goal) -> "Observation":
     if goal.clearing:  # It is done, and the cost has been agreed to.
         goal = replace(goal, clearing=None, not_cleared={}, max_gpu_hours=None)
     seen, actions = shepherd.survey(roster, goal)
+    shepherd.ask(roster, actions)
     if any(a.verb is not Verb.HOLD or not a.sheep.stuck for a in coming(actions)):
         shepherd.check(roster, goal, seen, actions)
         shepherd.sender_for(actions)  # A snapshot may be slow, so it is made before the lock.
@@ -281,6 +283,38 @@ class Shepherd:
                 self._warned_of.add(action.sig)
                 console.warn(f"XP {action.sig} is kept: {action.reason}.")
         return actions
+
+    def ask(self, roster: Roster, actions: Sequence[Action]) -> None:
+        """Raise if an XP would go on from work, or count work, that was made otherwise."""
+        cleared = {action.sig for action in actions if action.verb in CLEARS}
+        sent = {a.sig for a in coming(actions) if a.sheep.attempts or a.sheep.job}
+        by_hand = {
+            a.sig for a in actions
+            if a.sheep.done_by_hand and a.wanted and a.wanted.from_a_grid
+        }  # fmt: skip
+        if not (sigs := (sent | by_hand) - cleared):
+            return
+        from dora_like.attempt.questions import Questions
+
+        questions = Questions(roster.lookup, self.code.folder)
+        for one in roster.wanted:
+            if one.xp.sig in sigs and not one.xp.is_borrowed:
+                questions.about_ranks(one.xp.sig, partial(self._ranks_of, one))
+                if one.xp.sig in sent:
+                    questions.about_resuming(one.xp.sig)
+        in_a_grid = f"xp grid {roster.name} --where sig=SIG"
+        questions.ask(f"{in_a_grid if roster.name else 'xp launch -f SIG'} --rerun")
+
+    def _ranks_of(self, wanted: Wanted) -> int:
+        """Only the backend knows over how many nodes a job is spread."""
+        slurm, pack = wanted.slurm, wanted.pack
+        if not slurm.one_task_per_node and (pack or not slurm.additional_parameters):
+            return max(gpus_of_an_xp(slurm, pack), 1)
+        try:
+            shape = self.sender.shape(wanted)
+        except XPError:
+            shape = self.backend.guess(slurm)
+        return shape.nodes * shape.tasks_per_node
 
     def check(
         self, roster: Roster, goal: Goal, seen: Observation, actions: Sequence[Action]

@@ -24,7 +24,7 @@ from dora_like.errors import XPError, did_you_mean
 from dora_like.programs.hydra.fast import Composed
 from dora_like.programs.hydra.overrides import Override
 from dora_like.programs.hydra.sources import Sources, layers_of
-from dora_like.programs.hydra.tree import content, name_of, plain
+from dora_like.programs.hydra.tree import Variables, content, name_of, plain
 
 _REMEMBERED = 128  # Sets of group choices. Each takes about a megabyte.
 
@@ -99,16 +99,16 @@ class Composer(ConfigLoaderImpl):
         del content(cfg)["hydra"]
         return cfg
 
-    def _composed(self, argv: tuple[str, ...], partial: bool, environment: bool) -> Composed:
-        composed = self.compose_anew(argv, partial, environment)
-        self.uses_resolvers |= composed.reads_anything or environment
+    def _composed(self, argv: tuple[str, ...], partial: bool, variables: Variables) -> Composed:
+        composed = self.compose_anew(argv, partial, variables)
+        self.uses_resolvers |= composed.reads_anything or variables is not Variables.NONE
         return composed
 
-    def compose_anew(self, argv: Sequence[str], partial: bool, environment: bool) -> Composed:
+    def compose_anew(self, argv: Sequence[str], partial: bool, variables: Variables) -> Composed:
         cfg = self.compose(argv, partial)
         choices = plain(content(cfg).pop("hydra").runtime.choices)
         groups = {group: one for group, one in choices.items() if not group.startswith("hydra/")}
-        return Composed(cfg, groups, self._last[1], environment)
+        return Composed(cfg, groups, self._last[1], variables)
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: Any

@@ -1,26 +1,32 @@
 """What a list of overrides means: its config, and Dora's delta. docs/hydra.md gives the rules."""
 
 import json
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from dora_like.errors import XPError
 from dora_like.identity.comparison import same
+from dora_like.identity.outside import as_recorded
 from dora_like.identity.schema import Description
 from dora_like.identity.signature import signature
 from dora_like.programs.hydra.compose import Composer, searchpath_of
 from dora_like.programs.hydra.overrides import Override, last_wins, parse
-from dora_like.programs.hydra.tree import Branch, differences, name_of, plain
+from dora_like.programs.hydra.tree import Branch, Variables, differences, name_of, plain
 
 Pairs = list[tuple[str, Any]]
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)(\w[\w.-]*)(?![\w.-]*\s*:)")
 
 
 class Reading:
     """The arguments, sorted by what they act on, and the config that they give."""
 
-    def __init__(self, composer: Composer, argv: Sequence[str], environment: bool = False) -> None:
-        self._composer, self._environment = composer, environment
+    def __init__(
+        self, composer: Composer, argv: Sequence[str], variables: Variables = Variables.NONE
+    ) -> None:
+        self._composer, self._variables = composer, variables
         self.argv = last_wins(argv)
         overrides = [parse(line) for line in self.argv]
         self._searchpath = searchpath_of(overrides)
@@ -37,11 +43,12 @@ class Reading:
                 self._choices.append(override)
             elif override.key != "hydra.searchpath":
                 self._values.append(override)
-        self._chosen = composer.composed(self._lines(self._choices), False, environment)
-        self.tree = (
-            self._chosen.patched(self._values)
-            or composer.compose_anew(self.argv, False, environment).tree
-        )
+        self._chosen = composer.composed(self._lines(self._choices), False, variables)
+        tree, self._links = self._chosen.patched(self._values), self._chosen.links
+        if tree is None:
+            whole = composer.compose_anew(self.argv, False, variables)
+            tree, self._links = whole.tree, whole.links
+        self.tree: Branch = tree
 
     def _lines(self, overrides: list[Override]) -> tuple[str, ...]:
         return (*self._searchpath, *(override.line for override in overrides))
@@ -54,17 +61,20 @@ class Reading:
             choices, baseline = self._choices, self._chosen.tree
         return [*map(_as_pair, choices), *differences(baseline, self.tree)]
 
+    def _names_variables(self) -> bool:
+        return self._chosen.names_variables or any("env:" in line for line in self.argv)
+
     def _doras_signature(self, is_excluded: Callable[[str], bool]) -> str:
         """Dora hashes the values of variables, which the delta that we record must not hold."""
-        if not self._chosen.names_variables and not any("env:" in line for line in self.argv):
+        if not self._names_variables():
             return ""
-        pairs = Reading(self._composer, self.argv, environment=True)._pairs()
+        pairs = Reading(self._composer, self.argv, Variables.ALL)._pairs()
         return signature(pair for pair in pairs if not is_excluded(pair[0].lstrip("+~")))
 
     def _alone(self, choices: list[Override]) -> Branch:
         if choices == self._choices:
             return self._chosen.tree
-        return self._composer.composed(self._lines(choices), True, self._environment).tree
+        return self._composer.composed(self._lines(choices), True, self._variables).tree
 
     def slurm_changes(self) -> str:
         """Return, as JSON, the keys of `slurm:` that the arguments name, and the values of those
@@ -94,6 +104,15 @@ class Reading:
         for key in dropped:
             del config[key], resolved[key]
         named, arguments = self._named(config, is_excluded)
+        links = [key for key in self._links if "${" in str(config.get(key))]
+        drawing = (
+            _drawing_on(frozenset(dropped), tuple((key, str(config[key])) for key in links))
+            if links
+            else ()
+        )
+        outside = self._with_no_argument(drawing)
+        supplied, unaffected = self._supplied(links, drawing)
+        resolved |= supplied
         return Description(
             argv=self.argv,
             delta=delta,
@@ -105,7 +124,31 @@ class Reading:
             computed=frozenset(key for key in self._chosen.computed - named if key in config),
             sig=self._doras_signature(is_excluded),
             groups=self._groups(is_excluded),
+            outside=dict(sorted((outside | unaffected).items())),
+            from_variables=frozenset(supplied),
         )
+
+    def _with_no_argument(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Return what these keys resolve to with the groups alone, unless they are overridden."""
+        (raw, resolved), (plain_raw, plain_resolved) = self.tree.flat, self._chosen.tree.flat
+        return {k: (plain_resolved if plain_raw.get(k) == raw[k] else resolved)[k] for k in keys}
+
+    def _supplied(
+        self, links: list[str], drawing: Sequence[str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the values that variables have a part in, as they are and with no argument."""
+        masked = self.tree.flat[1]
+        if not self._names_variables() or not (
+            drawing or any("env:" in f"{self.tree.flat[0][key]}{masked[key]}" for key in links)
+        ):
+            return {}, {}
+        read = Reading(self._composer, self.argv, Variables.COUNTED)
+        raw, resolved = read.tree.flat
+        # A value that needs an unset variable is left as its text.
+        keys = [key for key in links if resolved[key] not in (masked[key], raw[key])]
+        values = as_recorded({key: resolved[key] for key in keys})
+        unaffected = as_recorded(read._with_no_argument(values))
+        return {key: values[key] for key in unaffected}, unaffected
 
     def _groups(self, is_excluded: Callable[[str], bool]) -> dict[str, Any]:
         """Not those that are excluded, by name or as a whole section such as `slurm.*`."""
@@ -127,7 +170,7 @@ class Reading:
                 continue
             others = [line for line in self.argv if line != override.line]
             try:
-                without = Reading(self._composer, others, self._environment).tree.flat[1]
+                without = Reading(self._composer, others, self._variables).tree.flat[1]
             except XPError:  # Another argument needs this one.
                 continue
             changed = {k for k in resolved if k not in without or not same(without[k], resolved[k])}
@@ -160,6 +203,24 @@ class Reading:
         for line in self._searchpath:
             arguments["hydra.searchpath"] = parse(line).value
         return frozenset(named), arguments
+
+
+@lru_cache(maxsize=256)
+def _drawing_on(keys: frozenset[str], links: tuple[tuple[str, str], ...]) -> list[str]:
+    """Return those of the links, each a key and its text, that interpolate one of these keys."""
+
+    def targets(link: str, text: str) -> Iterator[str]:
+        for dots, path in _REFERENCE.findall(text):
+            # Inside a list, the first dot is the list itself.
+            up = len(dots) - text.startswith("[")
+            parents = link.split(".")[: -up or None] if dots else []
+            yield ".".join([*parents, path.rstrip(".")])
+
+    return [
+        link
+        for link, text in links
+        if any(_overlaps(target, key) for target in targets(link, text) for key in keys)
+    ]
 
 
 def _overlaps(one: str, other: str) -> bool:

@@ -15,6 +15,7 @@ from dora_like.programs.hydra.overrides import Override
 from dora_like.programs.hydra.tree import (
     Branch,
     Leaf,
+    Variables,
     content,
     interpolations,
     name_of,
@@ -35,10 +36,14 @@ class Composed:
     """The config of one set of group choices. It takes `cfg` over."""
 
     def __init__(
-        self, cfg: DictConfig, groups: dict[str, Any], computed: frozenset[str], environment: bool
+        self,
+        cfg: DictConfig,
+        groups: dict[str, Any],
+        computed: frozenset[str],
+        variables: Variables,
     ) -> None:
         self._cfg, self.groups, self.computed = cfg, groups, computed
-        self.tree = read(cfg, environment)
+        self.tree = read(cfg, variables)
         texts = [content(node) for node in interpolations(cfg)]
         self.names_variables = "env:" in repr(self.tree.flat[0])
         # A resolver, or a reference whose key is computed, may read anything.
@@ -47,6 +52,7 @@ class Composed:
             name for text in texts for key in _REFERENCE.findall(text) for name in key.split(".")
         }
         self._linked = list(_linked_leaves(cfg, []))
+        self.links = [key for key, raw in self.tree.flat[0].items() if "${" in str(raw)]
 
     def patched(self, overrides: Sequence[Override]) -> Branch | None:
         """The tree with these overrides of values, or None if only Hydra can tell."""

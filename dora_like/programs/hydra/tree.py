@@ -1,7 +1,8 @@
 """A composed config as plain data, and Dora's delta between two of them.
 
-What comes from the environment, the clock or the run is never evaluated: `${oc.env:HOME}/${name}`
-resolves to the text `${oc.env:HOME}/demo`. So a tree holds no secret, and is the same everywhere.
+What comes from the clock or the run is never evaluated, and a variable only if that is asked for:
+`${oc.env:HOME}/${name}` resolves to the text `${oc.env:HOME}/demo`. Such a tree holds no secret,
+and is the same everywhere.
 """
 
 import re
@@ -12,12 +13,21 @@ from typing import Any, NamedTuple
 
 from omegaconf import Container, DictConfig, ListConfig, Node, ValueNode
 
+from dora_like.identity.outside import variable_counts
 from dora_like.identity.signature import ADDRESS, NoStableText, jsonable
 
 _CALL = r"(?<!\\)((?:\\\\)*)\$(?=\{\s*(?:%s)\s*:)"  # The `$` of a resolver, unless escaped.
 _VOLATILE = re.compile(_CALL % r"oc\.env|env|now|hydra")
-_VOLATILE_BUT_ENVIRONMENT = re.compile(_CALL % "now|hydra")
+_VARIABLE = re.compile(r"""\{\s*(?:oc\.)?env\s*:[\s'"]*(?:(\w+)[\s'"]*[,}])?""")
 _MASK = "\U0010fffd"  # A private-use character. It stands for the `$` of a volatile interpolation.
+
+
+class Variables(Enum):
+    """Which of the environment's variables a tree has the values of."""
+
+    NONE = 0
+    COUNTED = 1  # Those that are part of the experiment.
+    ALL = 2  # Such a tree is only for hashing.
 
 
 class Leaf(NamedTuple):
@@ -113,14 +123,16 @@ def interpolations(node: Any) -> Iterator[Node]:
         yield node
 
 
-def read(cfg: DictConfig, environment: bool) -> Branch:
-    """This config's tree. It leaves the volatile interpolations of `cfg` masked for good.
+def read(cfg: DictConfig, variables: Variables) -> Branch:
+    """This config's tree. It leaves the volatile interpolations of `cfg` masked for good."""
 
-    With `environment`, variables are read after all. Such a tree is only for hashing.
-    """
-    volatile = _VOLATILE_BUT_ENVIRONMENT if environment else _VOLATILE
+    def mask(call: re.Match[str]) -> str:
+        named = variables is not Variables.NONE and _VARIABLE.match(call.string, call.end())
+        is_read = named and (variables is Variables.ALL or (named[1] and variable_counts(named[1])))
+        return call[0] if is_read else call[1] + _MASK
+
     for node in interpolations(cfg):
-        masked = volatile.sub(rf"\1{_MASK}", content(node))
+        masked = _VOLATILE.sub(mask, content(node))
         # Not through OmegaConf, which would refuse this text in a field of type int.
         vars(node)["_val" if isinstance(node, ValueNode) else "_content"] = masked
     return _read_dict(cfg, "", ())
