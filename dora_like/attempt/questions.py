@@ -19,6 +19,8 @@ from dora_like.identity.lookup import Drift, Lookup
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, own_attempt, read_attempts
 from dora_like.runtime.xp import XP
+from dora_like.versions.kept_work import counted
+from dora_like.versions.staleness import Versions
 
 _MOST_SHOWN = 15
 
@@ -30,26 +32,33 @@ class Questions:
     """
 
     def __init__(self, lookup: Lookup, root: Path | None = None) -> None:
-        self._lookup, self._registry, self._root = lookup, lookup.staged.registry, root
+        self._lookup, self._registry = lookup, lookup.staged.registry
+        self._versions = Versions(self._registry, root)
         self._sigs_by_change: dict[str, list[str]] = {}
         self._new_keys: dict[str, None] = {}
 
-    def about_resuming(self, sig: str, runs_here: bool = False) -> None:
+    def about_resuming(self, xp: XP, runs_here: bool = False) -> None:
         """Only an attempt that `runs_here` is sure to get this process's environment."""
-        if not can_resume(self._registry, sig):
-            return
+        sig = xp.sig
         with suppress(files.DamagedFile):  # The XP's state names that file.
-            gained, supplied = self._lookup.changes_for_a_resume(sig)
+            if not can_resume(self._registry, sig):
+                return
+            attempts = read_attempts(self._registry, sig)
+            version = self._versions.key(sig, attempts)
+            if attempts and not version:
+                return
+            gained, supplied, answered = self._lookup.changes_for_a_resume(sig)
             self._new_keys |= dict.fromkeys(gained)
             for key, value in gained.items():
                 self._note(sig, f"{key}: never had it, and would get {json.dumps(value)}")
             for change in messages.changes(supplied) if runs_here else ():
                 self._note(sig, f"{change}, from the environment")
-            for change in self._changed_inputs(sig):
-                self._note(sig, change)
-
-    def _changed_inputs(self, sig: str) -> list[str]:
-        return []
+            # A default that was read from the file has had its own question.
+            names = {key.rpartition(".")[2] for key in answered}
+            for edit in self._versions.of(sig, version, xp).new_inputs:
+                if edit.detail.rpartition(".")[2] not in names:
+                    detail = f" ({edit.detail})" if edit.detail else ""
+                    self._note(sig, f"the input {edit.name}{detail} has changed")
 
     def about_ranks(self, sig: str, ranks_of_its_job: Callable[[], int]) -> None:
         """Check that what `xp run` has done for the XP can stand for its job's work."""
@@ -73,12 +82,8 @@ class Questions:
         summary = History(f"{registry.folder(sig)}/{registry.dora.history}").summary()
         spans = provenance.spans(registry, sig, attempts, summary)
         pushed = {span.attempt for span in spans if span.sig == sig}
-        found = [a for a in runs if a.number in pushed or (a.outcome and a.outcome.changed)]
-        left_files = not (pushed or last_job) and can_resume(registry, sig)
-        last = runs[-1]
-        if last.completes(None) or (not found and left_files):
-            found.append(last)
-        return found
+        kept = counted(attempts, pushed)
+        return [one for one in runs if one in kept or (one is runs[-1] and one.completes(None))]
 
     def _note(self, sig: str, change: str) -> None:
         self._sigs_by_change.setdefault(change, []).append(sig)
@@ -117,5 +122,5 @@ def ask_before_a_run(lookup: Lookup, xp: XP, root: Path | None = None) -> None:
     if own_attempt(registry, xp.sig) or is_requeued(read_attempts(registry, xp.sig)):
         return
     questions = Questions(lookup, root)
-    questions.about_resuming(xp.sig, runs_here=True)
+    questions.about_resuming(xp, runs_here=True)
     questions.ask("xp run -f SIG --rerun")

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
         _refuse_if_stale(main.registry, xp)
     args.evaluates = not restarts and purpose.decide(main.registry, xp, args.replace_done)
     if not (restarts or args.evaluates):
-        questions.ask_before_a_run(lookup, xp, root)
+        questions.ask_before_a_run(lookup, xp, Path.cwd() if args.saved else None)  # Its snapshot.
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
         return _launch(args, _run_spec(args, main, xp, root), hosts) if hosts else 0

@@ -12,7 +12,7 @@ from dora_like.conf import DRIFT_CHOICES
 from dora_like.errors import UsageError, XPError
 from dora_like.identity import comparison, messages
 from dora_like.identity.comparison import Candidate, Decision, Difference, Request
-from dora_like.identity.recorded_values import Recorded
+from dora_like.identity.recorded_values import Recorded, ResumeChanges
 from dora_like.identity.schema import Description
 from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text, digest, signature
 from dora_like.identity.staged_records import Relatives, StagedRecords
@@ -170,11 +170,9 @@ class Lookup:
     def describe(self, argv: Sequence[str], extends: str = "") -> Description:
         return self._recorded.request(argv, extends).description
 
-    def changes_for_a_resume(self, sig: str) -> tuple[dict[str, Any], comparison.Changes]:
-        """Return the keys that a found XP would get for the first time, and the values from the
-        environment that differ here from those of its last attempt."""
+    def changes_for_a_resume(self, sig: str) -> ResumeChanges:
         if not self.has_found(sig) or sig in self.damaged:
-            return {}, {}
+            return ResumeChanges({}, {}, [])
         recorded, argv, extends = self._asked[sig][0]
         return recorded.changes_for_a_resume(self.staged, sig, recorded.request(argv, extends))
 
@@ -303,7 +301,10 @@ class Lookup:
             config = staged.config(found.sig)
             if is_renamed:
                 notes.append(f"its program {record.program} is gone, so it is now {program.name}'s")
-                record = replace(record, program=program.name, program_file=program.file)
+                former = [(record.program, record.program_file), *record.former_programs]
+                record = replace(
+                    record, program=program.name, program_file=program.file, former_programs=former
+                )
                 config = replace(config, program=[program.name, program.file])
             if accept:
                 record, config = comparison.accepted(request, record, config, found.difference)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from dora_like import console, env, hooks
 from dora_like.conf import DoraConfig
@@ -28,6 +28,14 @@ from dora_like.registry.records import Declarations, flatten
 from dora_like.registry.store import Registry
 from dora_like.registry.work import has_work
 from dora_like.runtime.xp import CODE, COMMAND, EXTENDS, XP, Origin, read_xp
+
+
+class ResumeChanges(NamedTuple):
+    """How an attempt that started now would differ from an XP's earlier ones, apart from drift."""
+
+    gained: dict[str, Any]  # The keys that it would be the first to get.
+    supplied: comparison.Changes  # Values from the environment, in its last attempt and here.
+    kept: list[str]  # The keys that `--on_drift keep` holds back.
 
 
 class Recorded:
@@ -156,11 +164,7 @@ class Recorded:
 
     def changes_for_a_resume(
         self, staged: StagedRecords, sig: str, request: Request
-    ) -> tuple[dict[str, Any], comparison.Changes]:
-        """Return the new keys, and the values from the environment that the XP last had otherwise.
-
-        What the user has answered a question of drift about is left out.
-        """
+    ) -> ResumeChanges:
         request, found = self._with_recorded_groups(staged, sig, request)
         today, record = request.description, _record(staged, sig)
         is_answered = found.exchanged and found.exchange in record.declined
@@ -171,7 +175,8 @@ class Recorded:
             if not names_a_secret(key) and request.supplier_of(key) is not Supplier.JOB
         }
         changed = comparison.changed_on_resuming(request, self._config(staged, sig, request))
-        return gained, {key: pair for key, pair in changed.items() if key not in found.drifted}
+        supplied = {key: pair for key, pair in changed.items() if key not in found.drifted}
+        return ResumeChanges(gained, supplied, list(found.drifted))
 
     def _config(self, staged: StagedRecords, sig: str, request: Request) -> records.Config:
         """Return the recorded config, in which a secret is never another than today's."""

@@ -124,6 +124,7 @@ class Record:
     basis: str = ""  # The same, less the delta's values: XPs that share it differ only in those.
     program: str = ""  # MODULE:FUNCTION
     program_file: str = ""  # Relative to the registry.
+    former_programs: list[tuple[str, str]] = field(default_factory=list)  # Both, newest first.
     helpers: dict[str, str] = field(default_factory=dict)  # Of each machine-dependent key.
     extends: str = ""  # The XP whose work it starts from.
     snapshot: str = ""  # For a variant: the name of the snapshot that it was registered from.

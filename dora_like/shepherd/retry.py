@@ -12,8 +12,11 @@ from itertools import groupby
 from dora_like.conf import SlurmConfig, SubmitRules, known_settings
 from dora_like.errors import XPError
 from dora_like.graphs import all_parents
+from dora_like.identity.earlier_work import can_resume
 from dora_like.registry import disk, jobs
+from dora_like.registry.attempts import read_attempts
 from dora_like.registry.by_tickets import read_or_recover_job
+from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import SentBy, Ticket
 from dora_like.registry.packs import Pack
 from dora_like.registry.states import RETRYABLE, State
@@ -22,6 +25,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.plan import SENDS, EntryPoint, Goal, Wanted, parents_first
 from dora_like.shepherd.send import Codebase, Sender
 from dora_like.shepherd.submit import Shepherd
+from dora_like.versions.staleness import Versions
 
 STATES = RETRYABLE | {State.WAITING}
 
@@ -84,6 +88,7 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
     """Find what would be sent. This only reads files."""
     retry, read_ticket = Retry(registry), cache(partial(jobs.read_ticket, registry))
     positions: dict[str, dict[str, int]] = {}
+    versions = cache(partial(_versions_in, registry))
     entries: dict[str, EntryPoint] = {}  # XPs share a job only if they share this object.
     for sig, xp in xps.items():
         try:
@@ -95,6 +100,7 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
                 positions[ticket.token] = {one["sig"]: n for n, one in enumerate(ticket.members)}
             if (position := positions[ticket.token].get(sig)) is None:
                 raise XPError(f"{ticket.path} does not list it")
+            _refuse_new_inputs(versions(ticket.code, ticket.root), xp)
         except XPError as error:
             retry.left[sig] = str(error).rstrip(".")
             continue
@@ -110,6 +116,17 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
         retry.wanted.append(wanted)
         retry.tickets[sig] = ticket
     return retry
+
+
+def _versions_in(registry: Registry, snapshot: str, root: str) -> Versions:
+    return Versions(registry, os.path.join(snapshot, read_place(snapshot)) if snapshot else root)
+
+
+def _refuse_new_inputs(versions: Versions, xp: XP) -> None:
+    if can_resume(versions.registry, xp.sig):
+        key = versions.key(xp.sig, read_attempts(versions.registry, xp.sig))
+        for edit in versions.of(xp.sig, key, xp).new_inputs:
+            raise XPError(f"its input {edit.name} has changed. `xp grid --retry` asks about that")
 
 
 def _usable(registry: Registry, ticket: Ticket | None) -> Ticket:

@@ -296,12 +296,12 @@ class Shepherd:
             return
         from dora_like.attempt.questions import Questions
 
-        questions = Questions(roster.lookup, self.code.folder)
+        questions = Questions(roster.lookup, self.code.folder if self.code.variant else None)
         for one in roster.wanted:
             if one.xp.sig in sigs and not one.xp.is_borrowed:
                 questions.about_ranks(one.xp.sig, partial(self._ranks_of, one))
                 if one.xp.sig in sent:
-                    questions.about_resuming(one.xp.sig)
+                    questions.about_resuming(one.xp)
         in_a_grid = f"xp grid {roster.name} --where sig=SIG"
         questions.ask(f"{in_a_grid if roster.name else 'xp launch -f SIG'} --rerun")
 

@@ -18,14 +18,17 @@ def is_same_source(registry: Registry, sig: str, record: Record, program: Progra
 
     Files that went with the program must be the same too, as when its whole package has moved.
     """
-    top = os.path.realpath(registry.dir)
-    old, new = (os.path.normpath(f"{top}/{file}") for file in (record.program_file, program.file))
-    ran = _last_used(registry, sig)
+    top, ran = os.path.realpath(registry.dir), _last_used(registry, sig)
     names = [name for name in ran.files if name.endswith(".py") and name not in ran.inputs]
-    entry = max((name for name in names if old.endswith(f"/{name}")), key=len, default="")
+    # The XP may not have run since an earlier rename.
+    for former, file in [(record.program, record.program_file), *record.former_programs]:
+        old = os.path.normpath(f"{top}/{file}")
+        if entry := max((name for name in names if old.endswith(f"/{name}")), key=len, default=""):
+            functions = [name.partition(":")[2].encode() for name in (former, program.name)]
+            break
     if not (entry and (text := contents.text(registry, ran.files[entry]))):
         return None
-    functions = [name.partition(":")[2].encode() for name in (record.program, program.name)]
+    new = os.path.normpath(f"{top}/{program.file}")
     renamed = re.sub(rb"\b%s\b" % re.escape(functions[0]), functions[1], text)
     if not (_holds(new, text) or (all(functions) and _holds(new, renamed))):
         return False

@@ -72,6 +72,19 @@ class RunVersion:
     def is_stale(self) -> bool:
         return bool(self.changed)
 
+    @property
+    def new_inputs(self) -> list[Edit]:
+        """The input files that a resume would find otherwise than the run last read them."""
+
+        def is_new(item: Item) -> bool:
+            last = next((one for one in reversed(self.own) if item in one.values), None)
+            return not last or any(
+                one[:2] == (item, last.values[item][-1]) for one in last.differences
+            )
+
+        edits = (edit for item, some in self._edits.items() if is_new(item) for edit in some)
+        return [edit for edit in dict.fromkeys(edits) if edit.kind == "input"]
+
     @cached_property
     def is_unknown(self) -> bool:
         """Whether it holds work whose version is neither on record nor accepted."""

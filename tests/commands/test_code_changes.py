@@ -221,8 +221,8 @@ def main():
 CHOOSE = """
 import os
 def _base(): return {}
-def usual_lr(): return _base() * (2 if os.environ.get("GPU") else 1)
-def device(): return "cuda" if os.environ.get("GPU") else "cpu"
+def usual_lr(): return _base() * (2 if os.path.exists("gpu") else 1)
+def device(): return "cuda" if os.path.exists("gpu") else "cpu"
 """
 
 
@@ -234,9 +234,11 @@ def test_an_edited_helper_is_drift_and_a_default_of_the_machine_is_not(project):
     assert "lr: 1 -> 10" in project.xp("run", code=1).stderr
     project.write("common/choose.py", "# A comment.\n" + CHOOSE.format(1))
     project.write("proj/model.py", "def build(): return 'edited'")
-    assert "machine-dependent" in project.xp("run", env={"GPU": "1"}).stderr
-    project.train(HELPED + "    print('edited')\n").xp("run", env={"GPU": "1"})
+    gpu = project.write("gpu", "")
+    assert "machine-dependent" in project.xp("run").stderr
+    project.train(HELPED + "    print('edited')\n").xp("run")
     assert project.json("ls", "-c", "device")[0]["columns"] == {"device": "cuda"}
+    gpu.unlink()
     project.write("common/choose.py", CHOOSE.format(100))
     assert "lr: 1 -> 100" in project.xp("run", code=1).stderr
 

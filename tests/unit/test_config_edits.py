@@ -131,7 +131,11 @@ def test_another_program_has_its_own_xps_unless_it_shares_or_replaces_the_first(
     assert project.table() == {ppo: {"xp.program": "ppo"}, dqn: {"xp.program": "dqn"}}
     assert project.edit({"seed": 0}, "evaluate", share_xps_with="ppo.py").sig(seed=2) == ppo
     (project.folder / "ppo.py").unlink()
-    assert project.edit({"seed": 0}, "renamed").sig(seed=2) == ppo
+    project.edit({"seed": 0, "gamma": 1}, "renamed")
+    for answer in (None, "keep"):
+        with pytest.raises(Drift, match=f"ppo:main made 1 XP .*{ppo}"):
+            project.sig(answer, seed=2)
+    assert project.sig("accept", seed=2) == project.sig(seed=2) == ppo
     assert project.edit({"seed": 0}, "third").sig(seed=2) not in (ppo, dqn)
 
 
