@@ -32,7 +32,8 @@ class Differences:
         self._defaults = SecretDefaults.of_the_environment()
         self._samples = {self._kind(xp): xp for xp in xps}
         self._groups: set[str] = set()
-        self._linked: set[str] = set()  # Interpolations that stand here as their outside part.
+        # For each kind, the interpolations whose value here is what they get from outside.
+        self._linked: dict[tuple[str, str], set[str]] = {}
         self._changes: dict[tuple[str, str], dict[str, Any]] = {}  # From the first, to save memory.
         samples = list(self._samples.values())
         self._first = next(filter(None, map(self._values, samples)), {})
@@ -47,10 +48,21 @@ class Differences:
         choices += [key for key in self._named if key not in self._first and key not in changed]
         self.beyond = [key for key in self.beyond if not self._is_implied(key, choices)]
         self.interpolated = {
-            key
-            for key, value in self._first.items()
-            if ("${" in str(value) or key in self._linked) and key not in changed
+            key for key, value in self._first.items() if "${" in str(value) and key not in changed
         }
+        linked = set.intersection(*self._linked.values()) if self._linked else set()
+        sources = [key for key in self.beyond if key in linked and key not in self._named]
+        self.interpolated |= linked - changed.keys()
+        self.interpolated |= {
+            key
+            for key in linked & self._named.keys()
+            if any(self._goes_with(key, source) for source in sources)
+        }
+
+    def _goes_with(self, key: str, source: str) -> bool:
+        """Whether what the key gets from outside differs only where that of `source` does."""
+        pairs = {tuple(repr(self._value(kind, k)) for k in (source, key)) for kind in self._changes}
+        return len(pairs) == len({value for value, _ in pairs})
 
     def delta(self, xp: XP) -> dict[str, Any]:
         return self._declared.of(xp.origin.program).translated(dict(xp.delta))
@@ -89,7 +101,7 @@ class Differences:
             self._groups.update(groups)
             program = xp.origin.program.partition(":")[0]
             values, outside = config.amounts_to(declared), config.from_outside(declared)
-            self._linked.update(key for key in outside if "${" in str(values.get(key)))
+            self._linked[self._kind(xp)] = {key for key in outside if "${" in str(values.get(key))}
             return {
                 **groups,
                 **self._defaults.blanked(values | outside),

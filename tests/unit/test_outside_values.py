@@ -33,7 +33,7 @@ parser.add_argument("--data", default={default})
 {more}
 @argparse_main(parser, dir=HERE / "out")
 def main():
-    (get_xp().folder / "work").touch()
+    get_xp().link.push_metrics(dict(loss=1))
     return get_xp().cfg.data
 """
 HYDRA = "seed: 0\ndata: ${oc.env:DATA}\nout: ${data}/${seed}\njob: ${oc.env:SLURM_JOB_ID,none}"
@@ -51,7 +51,7 @@ def flags(folder, default='os.environ.get("DATA")', more=""):
 
 
 def train(cfg):
-    (get_xp().folder / "work").touch()
+    get_xp().link.push_metrics({"loss": 1})
     return cfg.data
 
 
@@ -122,10 +122,10 @@ def test_a_job_goes_on_with_its_own_value_and_means_keep_the_values_apart(shell)
     xps = [seeded(shell(None), seed) for seed in range(4)]  # The job's set-up gives the variable.
     for xp, value in zip(xps, ["cifar", "cifar", "imagenet", "cifar"], strict=True):
         assert job(main := shell(value), xp) == value
-    assert [size for size, _ in means(main)] in ([1, 3], [1, 1, 1, 1])
+    assert means(main) == [(1, "imagenet"), (3, "cifar")]
     assert seeded(shell(None)).sig == seeded(shell("cifar")).sig == xps[0].sig
     assert job(main := shell("imagenet"), xps[3]) == "imagenet"  # It is requeued.
-    assert [v for _, v in means(main) if v != "cifar"] == ["cifar -> imagenet", "imagenet"]
+    assert means(main) == [(1, "cifar -> imagenet"), (1, "imagenet"), (2, "cifar")]
 
 
 def test_seeds_share_a_mean_although_a_path_holds_both_a_variable_and_the_seed(shell):
