@@ -97,7 +97,7 @@ class Request:
         today, program = self.description, [self.setting.program, self.setting.program_file]
         argv, delta = list(today.argv), list(today.delta)
         config = Config(
-            argv, delta, today.config, _only_resolved(today.config, today.resolved),
+            argv, delta, today.config, only_resolved(today.config, today.resolved),
             groups=today.groups, objects=today.objects, program=program, outside=today.outside,
         )  # fmt: skip
         record = Record(
@@ -217,17 +217,6 @@ def _compare_supplied(
         found.drifted[key], found.suppliers[key] = (known[0], now), supplier
 
 
-def changed_on_resuming(request: Request, config: Config) -> Changes:
-    """Return the values from the environment that differ from those of the XP's last attempt."""
-    today, ran = request.description, request.setting.declared.translated(config.outside)
-    pairs = {
-        key: (old, today.outside.get(key, today.resolved[key]))
-        for key, old in ran.items()
-        if key in today.config and request.supplier_of(key) is Supplier.ENVIRONMENT
-    }
-    return {key: pair for key, pair in pairs.items() if are_comparable(*pair) and not same(*pair)}
-
-
 def still_machine_dependent(request: Request, record: Record) -> list[str]:
     """The keys that were noted as such, and whose default is computed as it was then."""
     helper_of, new_name = request.setting.helper_of, request.setting.declared.new_name
@@ -312,7 +301,7 @@ def accepted(
     resolved = {own.get(key, key): resolved[key] for key in values}
     values = {own.get(key, key): value for key, value in values.items()}
     config = replace(
-        config, values=values, resolved=_only_resolved(values, resolved),
+        config, values=values, resolved=only_resolved(values, resolved),
         groups=today.groups, objects=today.objects, dismissed=[*config.dismissed, *found.lost],
         later=unsettled(config.later), local=unsettled(config.local),
         mixed=unsettled(config.mixed), outside=dict(sorted(outside.items())),
@@ -322,47 +311,6 @@ def accepted(
     return for_config(
         replace(record, declined=sorted({*record.declined, *replaced})), config
     ), config
-
-
-def after_start(
-    request: Request, config: Config, found: Difference, is_first: bool, resumes: bool
-) -> Config:
-    """Once an attempt has got the config of `request`. The first defines what the XP ran with."""
-    today, declared = request.description, request.setting.declared
-    ran, was = config.ran_with(declared), config.ran_with(declared, resolved=True)
-    if is_first:
-        # A value that `keep` has given in place of an interpolation does not replace its text.
-        pinned = [k for k in config.outside if k in ran and same(was[k], today.config.get(k))]
-        own = [*found.machine_dependent, *pinned]
-        values = {**today.config, **{key: ran[key] for key in own}}
-        resolved = _only_resolved(values, {**today.resolved, **{key: was[key] for key in own}})
-        outside = {key: config.outside[key] for key in pinned} | today.outside
-        config = Config(
-            config.argv, config.delta, values, resolved, groups=today.groups,
-            objects=today.objects, program=config.program, outside=outside,
-        )  # fmt: skip
-    else:
-        later = {key: value for key, value in today.config.items() if key not in ran}
-        config = replace(config, later={**config.later, **later})
-    return _with_own_values(request, config, found, resumes)
-
-
-def _with_own_values(request: Request, config: Config, found: Difference, resumes: bool) -> Config:
-    """Record what the machine and the environment have given an attempt."""
-    today, was = request.description, config.ran_with(request.setting.declared, resolved=True)
-    local, outside, mixed = dict(config.local), dict(config.outside), dict(config.mixed)
-    keys = {*found.machine_dependent, *config.local, *today.from_variables}
-    for key in sorted(keys & was.keys() & today.config.keys()):
-        local[key] = now = today.resolved[key]
-        if same(now, was[key]):
-            del local[key]
-        if request.supplier_of(key) is not Supplier.ENVIRONMENT:
-            continue
-        before, now = outside.get(key, was[key]), today.outside.get(key, now)
-        if resumes and are_comparable(before, now) and not same(before, now):
-            mixed[key] = [*mixed.get(key, [before]), now]
-        outside[key] = now
-    return replace(config, local=local, outside=outside, mixed=mixed)
 
 
 def for_config(record: Record, config: Config) -> Record:
@@ -405,7 +353,7 @@ def default_digest(key: str, value: Any) -> str:
     return digest(json.dumps([key, value]))[:16]
 
 
-def _only_resolved(values: dict[str, Any], resolved: dict[str, Any]) -> dict[str, Any]:
+def only_resolved(values: dict[str, Any], resolved: dict[str, Any]) -> dict[str, Any]:
     if resolved is values:
         return {}
     return {k: new for k, new in resolved.items() if new is not values[k] and new != values[k]}

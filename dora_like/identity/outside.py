@@ -33,7 +33,7 @@ _NAMES_A_VARIABLE = re.compile(
     r"""(?:environ(?:\.\w+\(|\[)|getenv\()['"](\w+)['"](?=[,)\]])|['"$]\{?([A-Z][A-Z\d_]+)\b"""
 )
 _READS_A_FILE = re.compile(
-    r"\b(?:open|read\w*|load\w*|\w+_load|from_?file|from_(?:json|yaml|toml)\w*|\w*ConfigParser)\("
+    r"\b(?:open|read(?!link)\w*|load\w*|\w+_load|from_?file|from_(?:json|yaml|toml)\w*|\w*ConfigParser)\("
 )
 _READS_THE_MACHINE = re.compile(
     r"\b(?:cuda|mps|cpu_count|device_count|sched_getaffinity|gethostname|psutil|platform)\b"

@@ -165,6 +165,8 @@ class Recorded:
     def changes_for_a_resume(
         self, staged: StagedRecords, sig: str, request: Request
     ) -> ResumeChanges:
+        from dora_like.identity.attempt_values import changed_on_resuming
+
         request, found = self._with_recorded_groups(staged, sig, request)
         today, record = request.description, _record(staged, sig)
         is_answered = found.exchanged and found.exchange in record.declined
@@ -174,7 +176,7 @@ class Recorded:
             if value != {} and not (is_answered or key in today.named or key in today.secret)
             if not names_a_secret(key) and request.supplier_of(key) is not Supplier.JOB
         }
-        changed = comparison.changed_on_resuming(request, self._config(staged, sig, request))
+        changed = changed_on_resuming(request, self._config(staged, sig, request))
         supplied = {key: pair for key, pair in changed.items() if key not in found.drifted}
         return ResumeChanges(gained, supplied, list(found.drifted))
 
@@ -390,6 +392,7 @@ class Recorded:
             link.before_push[:] = [hook for hook in link.before_push if hook not in hooks]
 
     def _record_start(self, sig: str, request: Request, is_first: bool) -> None:
+        from dora_like.identity.attempt_values import after_start
         from dora_like.identity.earlier_work import can_resume
 
         with self.registry().lock():
@@ -403,7 +406,7 @@ class Recorded:
                 if key in ran and (key in request.description.computed or key in found.suppliers)
             ]  # fmt: skip
             resumes = not is_first and can_resume(staged.registry, sig)
-            new = comparison.after_start(request, config, found, is_first, resumes)
+            new = after_start(request, config, found, is_first, resumes)
             if new != config:
                 for note in messages.own_values(request, found, record.machine_dependent):
                     console.say(f"XP {sig}: {note}.", "note: ")

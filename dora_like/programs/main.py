@@ -19,7 +19,7 @@ from dora_like.identity.names import name_of, names_of
 from dora_like.identity.recorded_values import Recorded
 from dora_like.identity.schema import Schema
 from dora_like.identity.signature import module_name
-from dora_like.identity.sources import Sources
+from dora_like.identity.sources import Program, Sources
 from dora_like.identity.variants import Variant
 from dora_like.process.ranks import rank
 from dora_like.programs import wandb_run
@@ -318,12 +318,12 @@ class DecoratedMain:
         return self.run_xp(self._recorded.for_job(sig, argv, defaults))
 
 
-def _same_source(*arguments: Any) -> bool | None:
-    from dora_like.versions.renames import (
-        is_same_source,
-    )  # Few commands meet a program that is gone.
+def _same_source(
+    registry: Registry, sig: str, record: records.Record, program: Program
+) -> bool | None:
+    from dora_like.versions.renames import is_same_source  # Few commands need it.
 
-    return is_same_source(*arguments)
+    return is_same_source(registry, sig, record, program)
 
 
 def _home_of(function: Callable[..., Any]) -> str:

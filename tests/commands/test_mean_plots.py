@@ -47,7 +47,7 @@ def test_a_legend_has_the_machine_dependent_value_that_the_table_has(project):
 
         parser = argparse.ArgumentParser()
         parser.add_argument("--seed", type=int, default=0)
-        parser.add_argument("--data", default=os.environ["DATA"])
+        parser.add_argument("--data", default=os.readlink("disk"))
 
         @argparse_main(parser)
         def main():
@@ -55,7 +55,8 @@ def test_a_legend_has_the_machine_dependent_value_that_the_table_has(project):
         """,
     )
     for seed, data in ((1, "a"), (2, "b"), (2, "c")):
-        project.xp("run", "--", f"--seed={seed}", env={"DATA": data})
+        project.run("ln", "-sfn", data, "disk")
+        project.xp("run", "--", f"--seed={seed}")
     assert project.json("ls", "--where", "seed=2", "-c", "data")[0]["columns"] == {"data": "c"}
     assert "seed=2 data=c" in project.xp("plot").stdout
 
