@@ -38,7 +38,7 @@ class Code:
         found.files |= found.large  # The remote has no checkout in which to find them.
         advice = "A job finds one that you put in `dir`."
         private.say_once(top, found.private, f"may hold secrets. It is not sent. {advice}")
-        private.say_once(top, found.bulky, f"is too big to be code. It is not sent. {advice}")
+        private.say_once(top, found.bulky, f"would be too big a copy. It is not sent. {advice}")
         self._git = commit.result()
         stamps = [self._stamp(name, status) for name, status in found.files.items()]
         stamps += [f"{name} {os.readlink(f'{top}/{name}')}" for name in found.symlinks]

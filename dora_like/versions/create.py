@@ -65,7 +65,7 @@ class _Checkout:
         found = self.found = selection.select(top, dora, place)
         linked = "A snapshot gets a link to it, and no copy."
         private.say_once(top, found.private, f"may hold secrets. {linked}")
-        private.say_once(top, [*found.large, *found.bulky], f"is too big to be code. {linked}")
+        private.say_once(top, [*found.large, *found.bulky], f"would be too big a copy. {linked}")
         self.folders = found.folders() | folders_of([f"{place}/"])
         self.links = self._links()
         self.grids = selection.grid_files(top, list(found.files), grid_dirs)
