@@ -87,6 +87,7 @@ def test_edit_submit_lose_the_connection_reattach_pull_and_plot(laptop):
     laptop.root.chmod(0o750)
     laptop.write("data/set.txt", "my data")
     (laptop.root / "table.bin").write_bytes(os.urandom(2_000_000))
+    os.truncate(laptop.write("weights.pt", ""), 60_000_000)
 
     # The connection drops as the code is sent, and then just after Slurm has taken a job.
     slow_rsync = laptop.wrap_command("rsync", 'exec $REAL --bwlimit=10 "$@"')
@@ -104,7 +105,9 @@ def test_edit_submit_lose_the_connection_reattach_pull_and_plot(laptop):
     assert cluster.queue("%P %k") == ["parked site"] * 2
     [tree], [connection] = laptop.trees(), laptop.connections()
     assert not (tree / "key.secret").exists() and not (tree / ".env").exists()
-    assert not tree.parent.stat().st_mode & 0o007
+    assert not tree.parent.stat().st_mode & 0o007 and not (tree / "weights.pt").exists()
+    [snapshot] = registry.glob("codes/*")
+    assert (snapshot / "table.bin").samefile(tree / "table.bin")
 
     # Later edits change neither the XPs nor the code of their queued jobs.
     laptop.write("helper.py", "WORD = 'too late'\n")
@@ -117,7 +120,8 @@ def test_edit_submit_lose_the_connection_reattach_pull_and_plot(laptop):
     assert laptop.connections() == [connection]
     for job in cluster.queue():
         cluster.run("scontrol", "update", f"jobid={job}", "partition=main")
-    assert states(laptop.on_json("grid", "g", "-i", "0.02", "--check")) == ["COMPLETED"] * 2
+    ended = laptop.on_json("grid", "g", "-i", "0.02")
+    assert [(row["state"], row["stale"]) for row in ended] == [("COMPLETED", True)] * 2
     wait_until(lambda: not cluster.queue())  # Until then, a job may add to its log.
     assert logs_in(registry).count("runs edited on their data ['set.txt']") == 2
     sig = rows[0]["sig"]
