@@ -120,8 +120,8 @@ def test_edit_submit_lose_the_connection_reattach_pull_and_plot(laptop):
     assert laptop.connections() == [connection]
     for job in cluster.queue():
         cluster.run("scontrol", "update", f"jobid={job}", "partition=main")
-    ended = laptop.on_json("grid", "g", "-i", "0.02")
-    assert [(row["state"], row["stale"]) for row in ended] == [("COMPLETED", True)] * 2
+    ended = laptop.on_json("grid", "g", "-i", "0.02", "--check", code=1)
+    assert [(r["state"], r["changed"]) for r in ended] == [("COMPLETED", ["helper.py"])] * 2
     wait_until(lambda: not cluster.queue())  # Until then, a job may add to its log.
     assert logs_in(registry).count("runs edited on their data ['set.txt']") == 2
     sig = rows[0]["sig"]

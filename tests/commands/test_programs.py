@@ -118,6 +118,7 @@ def test_launch_and_run_need_no_project_and_an_edited_script_is_marked(bare):
     assert seen(bare, row)["argv"] == ["--lr", "1"]
     bare.write("echo.py", ECHO + "    sys.exit(4)\n")
     assert [(one["stale"], one["changed"]) for one in bare.json("ls")] == [(True, ["echo.py"])]
+    bare.xp("accept", row["sig"])
     bare.xp("run", "-f", row["sig"], "--replace_done", code=4)
     assert len(bare.info(row["sig"])["files"]["echo.py"]) == 2
     (bare.root / "sub").mkdir()

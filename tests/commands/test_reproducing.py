@@ -112,8 +112,9 @@ def test_every_kind_of_xp_that_a_grid_lists(project):
         launcher.program(evaluate)(lr=2.0)
         launcher.program("sh work.sh", style="key=value")(lr=1, text="a 'b'")
     """)
-    lines = [pasted(project, row["sig"], flag="--replace_done")[0] for row in project.finish()]
-    assert lines[3] == "xp --main_module proj.other:evaluate run -- --lr=2.0" and len(lines) == 5
+    children_first = reversed(project.finish())  # Or their parent's new run would make them stale.
+    lines = [pasted(project, row["sig"], flag="--replace_done")[0] for row in children_first]
+    assert lines[1] == "xp --main_module proj.other:evaluate run -- --lr=2.0" and len(lines) == 5
 
 
 def test_commands_and_scripts_in_a_project_with_no_main(project):
