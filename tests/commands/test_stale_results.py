@@ -7,6 +7,7 @@ import re
 
 import pytest
 from browser import chromium
+from faults import SMALL
 from harness import XP, wait_until
 
 import dora_like
@@ -179,6 +180,23 @@ def test_children_are_stale_with_their_parents_and_keep_their_parents_versions_a
     assert marks(project.json("ls", "g")) == [False, True, False, True]
     project.xp("accept", child)
     assert marks(project.json("ls", "g")) == [False, False, False, True]
+
+
+def test_a_stale_parent_that_is_running_starts_again_with_its_queued_child(slurm_project):
+    project = slurm_project.train(TRAIN)
+    set_score(project, 0.5)
+    project.grid(f"""
+        launcher.slurm_({SMALL})
+        run = launcher(gate="gate")
+        launcher.after(run)(of=run.sig)
+    """)
+    project.submit()
+    wait_until(lambda: list(project.outputs.glob("xps/*/history.jsonl")), what=project.logs)
+    set_score(project, 0.9)
+    assert marks(project.json("ls", "g")) == [True, False]
+    assert len(project.submit("--where", "stale=true", "--rerun", "--yes")) == 2
+    project.open_gate()
+    assert [row["metrics"]["acc"] for row in project.finish("--check")] == [0.9, 0.9]
 
 
 def test_a_retry_after_a_fix_is_stale_only_if_it_builds_on_the_old_work(project):
