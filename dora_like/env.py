@@ -124,6 +124,9 @@ SITE: Variable[dict[str, Any]] = Variable(
 WORK: Variable[dict[str, Any]] = Variable(
     "XP_WORK", table, {}, "The working folder, and what it stands for, as JSON.", internal=True
 )
+GUARDS: Variable[dict[str, Any]] = Variable(
+    "XP_GUARDS", table, {}, "What the guards on an attempt's writes need, as JSON.", internal=True
+)
 ORIGINAL_DIR = Variable("XP_ORIGINAL_DIR", str, "", "Where the command was typed.", internal=True)
 PARENT = Variable(
     "XP_PARENT", str, "", "The running program's pid, `main` and registry.", internal=True

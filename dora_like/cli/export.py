@@ -7,8 +7,6 @@ import textwrap
 import zlib
 
 from dora_like.errors import XPError
-from dora_like.identity.secrets import Secrets
-from dora_like.identity.sharing import public_argv
 from dora_like.identity.variants import code_of
 from dora_like.programs.project import Project
 
@@ -23,14 +21,13 @@ def run(args: argparse.Namespace, project: Project) -> None:
             raise XPError(f"XP {sig} extends {parent}, so its arguments alone do not describe it.")
         if code_of(project.xp(sig).delta):
             raise XPError(f"XP {sig} is a variant, so its arguments alone do not describe it.")
-    secrets = Secrets.of_the_environment()
-    print(encode([_public(project, sig, secrets) for sig in args.sigs]))
+    print(encode([_public(project, sig) for sig in args.sigs]))
 
 
-def _public(project: Project, sig: str, secrets: Secrets) -> list[str]:
+def _public(project: Project, sig: str) -> list[str]:
     argv = project.main.get_argv_from_sig(sig)
     try:
-        return public_argv(project.main.schema, argv, secrets)
+        return project.main.public_argv(argv, project.xp(sig).sig)
     except XPError as error:
         raise XPError(f"XP {sig} cannot be exported: {error}.") from None
 

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace, project: Project) -> None:
     lookup, xps = main.lookup(args.on_drift), []
     for argv in argvs:
         try:
-            xps.append(lookup.find(argv))
+            xps.append(lookup.find(lookup.own_argv(argv)))
         except XPError as error:
             raise XPError(f"nothing was imported: `{shlex.join(argv)}` fails: {error}") from None
     lookup.check()

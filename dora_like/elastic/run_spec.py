@@ -18,7 +18,7 @@ from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.process import devices
 from dora_like.process.import_path import expose_dora, import_folders, pose_as_program, put_first
-from dora_like.programs.working import wish_of
+from dora_like.programs.command.folder import wish_of
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop

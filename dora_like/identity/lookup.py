@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from dora_like.conf import DRIFT_CHOICES
@@ -185,6 +185,9 @@ class Lookup:
     def was_accepted(self, sig: str, change: str) -> bool:
         return bool((record := self.staged.record(sig)) and record.choices.get(change) == "accept")
 
+    def own_argv(self, public: Sequence[str]) -> list[str]:
+        return self._recorded.own_argv(public)
+
     def has_found(self, sig: str) -> bool:
         """It may not be registered yet."""
         return bool(self._asked.get(sig))
@@ -255,17 +258,20 @@ class Lookup:
         staged, declared = self.staged, request.setting.declared
         related = []
         once_signed = frozenset(filter(request.excludes, staged.index().signed_keys))
-        if declared or once_signed:
+        former = request.description.former_sig
+        # The hash of an XP from an earlier release holds where the registry then was.
+        may_have_moved = former and former == signature(request.description.delta)
+        if declared or once_signed or may_have_moved:
             if once_signed not in self._relatives:
                 found = Relatives(staged.all_records(), declared, once_signed)
                 self._relatives[once_signed] = found
             related = list(self._relatives[once_signed].of(request.description))
         related += [previous] if previous and staged.is_taken(previous) else []
         candidates, unchecked = [], None
-        for each in dict.fromkeys([*staged.family(sig), *related]):
+        for each in dict.fromkeys([*staged.family(sig), *staged.family(former), *related]):
             try:
                 record = staged.record(each) or self._recorded.adopt(
-                    staged, each, request if each == sig else None
+                    staged, each, request if each in (sig, former) else None
                 )
                 if not record or self._recorded.program.is_rival(record):
                     continue
@@ -274,6 +280,7 @@ class Lookup:
                     difference = self._recorded.compare(staged, each, request)
                     difference.gone_program = self._gone_program(each, record)
                     was_theirs = each == previous or _led_to(request, record, delta, once_signed)
+                    was_theirs |= bool(former) and delta_text(record.delta) == delta
                     candidates.append(Candidate(each, record, difference, was_theirs))
             except files.DamagedFile as error:
                 unchecked = unchecked or _Unchecked(each, error)
@@ -386,7 +393,10 @@ class Lookup:
             from dora_like.registry import shared
 
             asked = {sig: some[0] for sig in chosen if (some := self._asked.get(sig))}
-            shared.publish(staged.registry, {s: a.recorded.public_argv for s, a in asked.items()})
+            shared.publish(
+                staged.registry,
+                {s: partial(a.recorded.public_argv, sig=s) for s, a in asked.items()},
+            )
 
     def _write(self, sigs: list[str]) -> None:
         staged = self.staged

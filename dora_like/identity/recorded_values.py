@@ -20,9 +20,9 @@ from dora_like.identity.signature import jsonable, signature
 from dora_like.identity.sources import Program, Sources, same_code
 from dora_like.identity.staged_records import StagedRecords
 from dora_like.identity.unrecorded import read_group_choices, read_hydra_config
-from dora_like.identity.variants import Variant, code_of
+from dora_like.identity.variants import Variant, as_if_in, code_of
 from dora_like.process.ranks import rank
-from dora_like.registry import files, records
+from dora_like.registry import files, homes, records
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.records import Declarations, flatten
 from dora_like.registry.store import Registry
@@ -105,19 +105,37 @@ class Recorded:
         return self._request(argv, record.extends, code_of(record.delta))
 
     def _request(self, argv: Sequence[str], extends: str, code: str) -> Request:
+        description = self._describe(argv, extends, code)
+        if homes.may_name_an_xp(argv) and homes.mentions(description.delta, today := self._homes()):
+            # The signature leaves out where the registry is, so that the project can be moved.
+            sig = signature(homes.moved(description.delta, today, homes.ANYWHERE))
+            if description.sig:  # It hashes more than the delta.
+                sig, anywhere = description.sig, homes.moved(list(argv), today, homes.ANYWHERE)
+                with suppress(XPError):
+                    sig = self._describe(anywhere, extends, code).sig or sig
+            former = description.sig or signature(description.delta)
+            description = replace(description, sig=sig, former_sig=former)
+        return Request(
+            description, self._sources.digest() if description.computed else "", self.setting
+        )
+
+    def _homes(self) -> tuple[str, str]:
+        return homes.of(self.registry().xps)
+
+    def _describe(self, argv: Sequence[str], extends: str, code: str) -> Description:
         if self._was_sent:
             description = hooks.load("remote", "arguments").describe_without_tree(
                 self._schema, argv
             )
         else:
             description = self._schema.describe(argv)
+        if work := env.WORK.get():
+            for top in {work["top"], work["source"]} - {work["checkout"]}:
+                description = as_if_in(work["checkout"], top, description)
         description = self.variant.as_in_checkout(description) if self.variant else description
         description = _named_by(description, EXTENDS, extends) if extends else description
         description = _named_by(description, CODE, code) if code else description
-        description = self._defaults.without(description)
-        return Request(
-            description, self._sources.digest() if description.computed else "", self.setting
-        )
+        return self._defaults.without(description)
 
     def _request_for(self, record: records.Record, argv: Sequence[str]) -> Request:
         """A recorded XP's arguments may name a key or an option that is gone."""
@@ -414,9 +432,18 @@ class Recorded:
                 staged.stage(sig, record, new.encode())
                 staged.write([sig])
 
-    def public_argv(self, argv: Sequence[str]) -> list[str]:
+    def public_argv(self, argv: Sequence[str], sig: str = "") -> list[str]:
         """Return the arguments that other people may get, or raise an XPError that says why not."""
-        return public_argv(self._schema, argv, self._defaults.secrets)
+        public = public_argv(self._schema, argv, self._defaults.secrets)
+        if not homes.may_name_an_xp(public):
+            return public
+        former = self.request(public).description.former_sig
+        is_portable = former and not sig.startswith(former)
+        return homes.moved(public, self._homes(), homes.ANYWHERE) if is_portable else public
+
+    def own_argv(self, public: Sequence[str]) -> list[str]:
+        """Return someone's public arguments, with our registry in the paths of other XPs."""
+        return list(homes.moved(list(public), homes.ANYWHERE, self._homes()))
 
     def shared_argv(self, prefix: str) -> list[str] | None:
         """A colleague's arguments, if the `shared` folder has them and they give that signature."""
@@ -425,8 +452,12 @@ class Recorded:
         dora = self._schema.dora
         if (sig := shared.find(dora, prefix)) is None:
             return None
-        request = self.request(shared.read_argv(dora, sig))
-        short = request.description.sig or signature(request.description.delta)
+        request = self.request(self.own_argv(shared.read_argv(dora, sig)))
+        short, former = (
+            request.description.sig or signature(request.description.delta),
+            request.description.former_sig,
+        )
+        short = former if former and sig.startswith(former) else short
         if not (sig.startswith(short) and comparison.longest(request, short).startswith(sig)):
             raise XPError(
                 f"the shared entry {shared.entry_path(dora, sig)} does not match its signature: "

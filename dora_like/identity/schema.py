@@ -33,6 +33,8 @@ class Description:
     computed: frozenset[str] = field(default_factory=frozenset)
     # If set, it stands for the hash of `delta`, which leaves out values from the environment.
     sig: str = ""
+    # If `delta` holds the path of an XP: what earlier releases hashed it to, with that path.
+    former_sig: str = ""
     # The option of each Hydra group.
     groups: dict[str, Any] = field(default_factory=dict)
     # For objects that their value in `config` does not tell apart: what was typed, and a digest.

@@ -36,23 +36,28 @@ class Variant:
         """Take and return a path that is relative to the registry."""
         registry = os.path.realpath(dora.dir)
         path = os.path.normpath(f"{registry}/{file}")
-        return file and os.path.relpath(self._moved(path), registry)
+        return file and os.path.relpath(_moved(path, self.snapshot, self.checkout), registry)
 
     def as_in_checkout(self, found: Description) -> Description:
-        """A default may hold a path that the program has computed from its own file."""
-        if self.snapshot_name not in repr((found.delta, found.config, found.resolved)):
-            return found
-        return replace(
-            found,
-            delta=[(key, self._moved(value)) for key, value in found.delta],
-            config=self._moved(found.config),
-            resolved=self._moved(found.resolved),
-            outside=self._moved(found.outside),
-        )
+        return as_if_in(self.checkout, self.snapshot, found)
 
-    def _moved(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._moved(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self._moved(item) for key, item in value.items()}
-        return value.replace(self.snapshot, self.checkout) if isinstance(value, str) else value
+
+def as_if_in(checkout: str, copy: str, found: Description) -> Description:
+    """A default may hold a path that the program has computed from its own file, in `copy`."""
+    if copy not in repr((found.delta, found.config, found.resolved, found.outside)):
+        return found
+    return replace(
+        found,
+        delta=[(key, _moved(value, copy, checkout)) for key, value in found.delta],
+        config=_moved(found.config, copy, checkout),
+        resolved=_moved(found.resolved, copy, checkout),
+        outside=_moved(found.outside, copy, checkout),
+    )
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, old, new) for item in value]
+    if isinstance(value, dict):
+        return {key: _moved(item, old, new) for key, item in value.items()}
+    return value.replace(old, new) if isinstance(value, str) else value

@@ -29,6 +29,7 @@ from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.runtime import evaluation, stop
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP
 from dora_like.versions import recording
+from dora_like.versions.guarding import guarding
 
 
 class DecoratedMain:
@@ -215,6 +216,10 @@ class DecoratedMain:
             raise XPError(f"XP {xp.sig} runs a command, so its arguments are not {self.target}'s.")
         return xp.argv
 
+    def public_argv(self, argv: Sequence[str], sig: str) -> list[str]:
+        """Return the arguments of an XP as other people may get them."""
+        return self._recorded.public_argv(argv, sig)
+
     def extended_by(self, sig: str | None) -> str:
         """The XP whose work this one starts from, if any."""
         with suppress(NoSuchXP):
@@ -281,7 +286,12 @@ class DecoratedMain:
         with recording.observing(self.registry, xp, module, find_root) as is_first:
             if is_first:
                 recording.note_named(self.schema.all_values(xp), self.dora, started_in)
-            with wandb_run.joined(xp), evaluation.guarding(self.registry, xp.sig):
+            is_a_command, root = bool(self.schema.program), recording.checkout_root(find_root)
+            with (
+                guarding(self.registry, xp.sig, root, is_a_command) if is_first else nullcontext(),
+                wandb_run.joined(xp),
+                evaluation.guarding(self.registry, xp.sig),
+            ):
                 return self.schema.call(self.main, xp, xp.values)
 
     def _inherit(self, xp: XP) -> None:

@@ -10,9 +10,10 @@ from dora_like.registry import files
 from dora_like.registry.store import Registry
 
 RECORD = ".xp-snapshot.json"
+NAMES_ABOVE = "__pycache__/xp-names-above"  # A cache of the names that its text gives under `..`.
 _OURS = (
     "cache", "codes", "grid_records", "grids", "nodes", "on_done", "packages", "remotes",
-    "searches", "stop_rules", "tickets", "used", "xp_logs", "accepted.json",
+    "searches", "stop_rules", "tickets", "used", "written", "xp_logs", "accepted.json",
     "declarations.json", "earlier_runs.json", "labels.json",
 )  # fmt: skip
 
@@ -64,8 +65,12 @@ def read_snapshot(code: str) -> SnapshotRecord | None:
 
 def is_of_the_registry(dora: DoraConfig, name: str) -> bool:
     """Return True if this entry at the top of the registry is ours or Dora's, not the user's."""
+    return name.startswith(".") or name in names_in_the_registry(dora)
+
+
+def names_in_the_registry(dora: DoraConfig) -> list[str]:
     named = (dora.xps, dora.shep.arrays, dora.shep.by_id, dora.shep.orphans)
-    return name in _OURS or name.startswith(".") or name in (one.split("/")[0] for one in named)
+    return [*_OURS, *(one.split("/")[0] for one in named)]
 
 
 def read_place(code: str) -> str:

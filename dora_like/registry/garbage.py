@@ -151,7 +151,7 @@ def _leaves(tree: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _goes(name: str, status: os.stat_result, is_ours: IsOurs) -> bool:
-    is_bytecode = "/__pycache__/" in f"/{name}" and name.endswith(".pyc")
+    is_bytecode = "/__pycache__/" in f"/{name}" and name.endswith((".pyc", codes.NAMES_ABOVE))
     return is_bytecode or name.startswith(".xp-imports/") or is_ours(name, status)
 
 

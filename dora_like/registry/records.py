@@ -9,17 +9,19 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 
 from dora_like.conf import is_excluded
 from dora_like.errors import XPError
-from dora_like.registry import disk, files
+from dora_like.registry import disk, files, homes
+from dora_like.registry.attempts import read_attempts
+from dora_like.registry.jobs import read_ticket
 from dora_like.registry.store import NoSuchXP, Registry
 
 RECORD, CONFIG = IDENTITY_FILES = ("record.json", "config.json")  # In `.xp/`.
@@ -128,6 +130,7 @@ class Record:
     helpers: dict[str, str] = field(default_factory=dict)  # Of each machine-dependent key.
     extends: str = ""  # The XP whose work it starts from.
     snapshot: str = ""  # For a variant: the name of the snapshot that it was registered from.
+    homes: list[str] = field(default_factory=list)  # As on the disk. See homes.py.
 
 
 @dataclass
@@ -144,6 +147,7 @@ class Config:
     local: dict[str, Any] = field(default_factory=dict)  # Machine-dependent values, as they ran.
     dismissed: list[str] = field(default_factory=list)  # Lost keys that were not renamed.
     program: list[str] = field(default_factory=list)  # `program` and `program_file` of its record.
+    homes: list[str] = field(default_factory=list)  # As on the disk. See homes.py.
     outside: dict[str, Any] = field(default_factory=dict)  # As in `Description`, as it last ran.
     mixed: dict[str, list[Any]] = field(default_factory=dict)  # Those that changed on the way.
     assumed: list[str] = field(default_factory=list)  # Dora ran it, and left no value of these.
@@ -202,11 +206,57 @@ class Config:
 
 
 def read_record(registry: Registry, sig: str) -> Record | None:
-    return files.read_as(Record, registry.own_file(sig, RECORD))
+    record = files.read_as(Record, registry.own_file(sig, RECORD))
+    if record and (old := _former_homes(registry, sig, record)):
+        record.argv, record.delta = homes.moved(
+            (record.argv, record.delta), old, homes.of(registry.xps)
+        )
+    return record
 
 
 def read_whole_config(registry: Registry, sig: str) -> Config | None:
-    return files.read_as(Config, registry.own_file(sig, CONFIG))
+    config = files.read_as(Config, registry.own_file(sig, CONFIG))
+    if config and (old := _former_homes(registry, sig, config)):
+        moved = partial(homes.moved, old=old, new=homes.of(registry.xps))
+        config.argv, config.delta, config.resolved = moved(
+            (config.argv, config.delta, config.resolved)
+        )
+        # A default that spells out the old path still does so today.
+        given = [key for key in config.values if any(_within(key, one) for one, _ in config.delta)]
+        config.values |= {key: moved(config.values[key]) for key in given}
+    return config
+
+
+def _former_homes(registry: Registry, sig: str, stored: Record | Config) -> Sequence[str]:
+    """Return where the XPs were when this was written, if it names one and they have moved."""
+    if registry.remote or not homes.may_name_an_xp(stored.argv):
+        return ()
+    today, then = homes.of(registry.xps), tuple(stored.homes)
+    if len(then) != len(today) and not homes.mentions(stored.argv, today):
+        then = (f"{_where_it_ran(registry, sig)}/{registry.dora.xps}",) * 2
+    return then if len(then) == len(today) and then != today else ()
+
+
+def _where_it_ran(registry: Registry, sig: str) -> str:
+    """An earlier release recorded no homes. A path to any other registry must stay as it is."""
+    with suppress(files.DamagedFile):
+        for start in (attempt.start for attempt in read_attempts(registry, sig)):
+            ticket = (
+                None if start.registry or not start.token else read_ticket(registry, start.token)
+            )
+            if found := str(ticket.dora["dir"]) if ticket else start.registry:
+                return found
+    return str(registry.dir)
+
+
+def _with_homes(
+    registry: Registry, record: Record, config: bytes | None
+) -> tuple[Record, bytes | None]:
+    if not homes.may_name_an_xp(record.argv):
+        return record, config
+    today = list(homes.of(registry.xps))
+    config = config and json.dumps({**json.loads(config), "homes": today}).encode()
+    return replace(record, homes=today), config
 
 
 def read_dora_argv(registry: Registry, sig: str) -> list[str] | None:
@@ -277,11 +327,12 @@ def create_folder(registry: Registry, sig: str, record: Record, config: bytes) -
     """Make a new XP's folder appear whole, in one rename. False if it exists already."""
     folder = registry.folder(sig)
     temporary = files.temporary_name(folder)
+    record, content = _with_homes(registry, record, config)
     try:
         os.mkdir(temporary)
         os.mkdir(f"{temporary}/.xp")
         files.write_new(f"{temporary}/{ARGV_FILE}", json.dumps(record.argv).encode())
-        files.write_new(f"{temporary}/.xp/{CONFIG}", config)
+        files.write_new(f"{temporary}/.xp/{CONFIG}", content or b"")
         files.write_new(f"{temporary}/.xp/{RECORD}", files.encode_record(vars(record)))
         os.rename(temporary, folder)
     except OSError as error:
@@ -296,6 +347,13 @@ def create_folder(registry: Registry, sig: str, record: Record, config: bytes) -
 
 def rewrite(registry: Registry, sig: str, record: Record, config: bytes | None) -> None:
     """The config goes first, since the record can be rebuilt from it."""
+    if (
+        config is None
+        and homes.may_name_an_xp(record.argv)
+        and tuple(record.homes) != homes.of(registry.xps)
+    ):
+        config = read_config(registry, sig).encode()
+    record, config = _with_homes(registry, record, config)
     if config is not None:
         files.write_whole(registry.own_file(sig, CONFIG), config)
         if not disk.exists(path := f"{registry.folder(sig)}/{ARGV_FILE}"):

@@ -20,6 +20,7 @@ CWD = ".cwd"  # In that one too: a link to where the program works, if that is n
 _RECORD = ".xp/borrowed.json"
 _LEAVING = ".xp/leaving"
 WRITERS = ".xp/writers"  # Which copy of a command has written each file.
+CLAIMS = "written"  # In the registry: which XP has written each file of a shared folder.
 PASSING = (_RECORD, _LEAVING, WRITERS)  # These last no longer than the attempt.
 
 

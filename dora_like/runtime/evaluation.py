@@ -43,16 +43,8 @@ def guarding(registry: Registry, sig: str) -> Iterator[None]:
 
 @functools.cache
 def _install_hooks() -> None:
+    """versions/startup/writes.py makes `torch.save` raise an event too."""
     sys.addaudithook(_audit)
-    if torch := sys.modules.get("torch"):  # It opens the file in native code, with no audit event.
-        save = torch.save
-
-        @functools.wraps(save)
-        def checked_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-            _check(f, follows_links=True)
-            return save(obj, f, *args, **kwargs)
-
-        torch.save = checked_save  # type: ignore[attr-defined]
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

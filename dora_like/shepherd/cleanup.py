@@ -36,6 +36,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
+from dora_like.versions.guarding import forget_void_claims
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -82,13 +83,14 @@ class Survey:
         return ""
 
     def tidy_working_folders(self) -> None:
-        """Remove the links that killed attempts have left."""
+        """Remove the links that killed attempts have left, and the claims that are void."""
 
         def tidy(sig: str) -> None:
             if last := self.flock[sig].last_attempt:
                 working.leave(self.registry.folder(sig), last)
 
         _each(tidy, [sig for sig in self.sigs if sig not in self.busy])
+        forget_void_claims(self.registry)
 
     def with_needs(self, reasons: dict[str, str]) -> dict[str, str]:
         """These XPs, those that they need, and so on, each with the reason that it stays."""

@@ -18,6 +18,7 @@ from dora_like.registry.attempts import Attempt
 from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Ticket
 from dora_like.registry.store import Registry
+from dora_like.versions.startup.working import copy_on_write
 from dora_like.versions.working_folder import Wish, current, provide
 
 _NFS_MEMORY = 120  # Seconds, after which no cache is left from before the submission.
@@ -64,6 +65,8 @@ def enter_working_folder(registry: Registry, attempt: Attempt, wish: Wish) -> No
     root = provide(registry, attempt, wish)
     top, source = current()["top"], current()["source"]
     os.chdir(root)
+    if not wish.is_a_command:  # The program's import may write already.
+        copy_on_write()
     if not wish.code or source != os.path.realpath(wish.code) or registry.dora.local_code:
         return
     moved = partial(_twin, source, top)

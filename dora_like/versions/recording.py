@@ -136,7 +136,7 @@ def observing(
         yield False
         return
     before = env.OBSERVED.get()
-    ledger = _use_places(registry, _located[0][0] if _located else os.fspath(find_root()))
+    ledger = _use_places(registry, checkout_root(find_root))
     ledger.places.owned.append(os.path.realpath(xp.folder))
     outer = ledger.journal, ledger.times  # A program may call another XP's `main`.
     start().imports.named([module])
@@ -156,6 +156,10 @@ def observing(
             os.environ.pop(env.OBSERVED.name, None)
             rest = [entry for entry in inherited_path() if entry != STARTUP_PATH]
             os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+
+
+def checkout_root(find_root: Callable[[], files.PathLike]) -> str:
+    return _located[0][0] if _located else os.fspath(find_root())
 
 
 def _export(ledger: Ledger, **more: Any) -> None:

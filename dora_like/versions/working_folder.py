@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from dora_like import console, env
 from dora_like.hooks import lasting_path
@@ -65,11 +66,14 @@ def provide(registry: Registry, attempt: Attempt, wish: Wish) -> str:
             raise files.cannot_write(error.filename2 or error.filename or folder, error) from None
     top = f"{folder}/{FOLDER}/{PROJECT}"
     found = {"top": top, "source": borrowed.source, "checkout": origin.checkout}
-    env.WORK.set(json.dumps({**found, "place": origin.place, "attempt": attempt.folder}))
+    root = f"{origin.checkout}/{origin.place}"
+    caches = [os.path.realpath(f"{root}/{path}") for path in registry.dora.caches]
+    more = {"place": origin.place, "attempt": attempt.folder, "caches": caches}
+    env.WORK.set(json.dumps({**found, **more}))
     return os.path.normpath(f"{top}/{origin.place}")
 
 
-def current() -> dict[str, str]:
+def current() -> dict[str, Any]:
     """Return what `provide` has told this attempt's processes, if anything."""
     found = env.WORK.get()
     return found if found.get("attempt") == env.ATTEMPT.get() else {}

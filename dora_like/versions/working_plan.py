@@ -26,8 +26,6 @@ _TEXT = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin"
 _LARGEST_TEXT = 1 << 18
 # Each attempt pays for its copies. Beyond these, a file is read-only, and Python copies on a write.
 _MOST_COPIES, _MOST_COPIED_BYTES = 500, 16 << 20
-# In a snapshot: a cache of what `_names_above` finds in its text.
-_NAMES_ABOVE = "__pycache__/xp-names-above"
 # As in `../data`, `join("..", "data")`, `Path("..") / "data"` and `ROOT.parent / "data"`.
 _ABOVE = re.compile(
     r"""(?: \.\./ | (?: \.\./?["']\)? | \.parent | \.parents\[\d\] | pardir ) \s*[,/]\s* f?["'] )
@@ -179,7 +177,7 @@ def _choose_copies(plan: WorkingPlan, sizes: dict[str, int], is_guarded: bool) -
 
 def _names_above(origin: Origin, sizes: dict[str, int]) -> set[str]:
     """Return the names that the project's text looks for in a folder above."""
-    cache = f"{origin.code}/{_NAMES_ABOVE}"
+    cache = f"{origin.code}/{codes.NAMES_ABOVE}"
     if origin.code and (known := files.read_bytes(cache)) is not None:
         return set(os.fsdecode(known).split())
 

@@ -21,6 +21,7 @@ from dora_like.registry.files import DamagedFile
 from dora_like.registry.jobs import Assignment, Intent
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.worker import missing
 from dora_like.worker.job import RunningJob, remedies
 from dora_like.worker.take import Members, members_of
 
@@ -74,6 +75,8 @@ def conclude(
     earlier = [one for one in own if one.number != attempt.number]
     outcome = verdict.judge(evidence, now, job.slurm, earlier)
     change = remedies().remedy(job, outcome, earlier) if outcome.end == "failed" else None
+    if outcome.end == "failed":
+        missing.explain(job, attempt, outcome)
     claim.release(job.registry, attempt, outcome)
     which = f"XP {job.sig}, attempt" if job.is_shared else "attempt"
     then = " It goes back in the queue." if outcome.requeued and not job.is_shared else ""

@@ -23,7 +23,7 @@ from dora_like.process import children, devices, machine
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec
 from dora_like.process.tracebacks import show_error
-from dora_like.programs.working import wish_of
+from dora_like.programs.command.folder import wish_of
 from dora_like.registry import files, logs, working
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop

@@ -18,17 +18,15 @@ from dora_like.identity.secrets import Secrets, named_words
 from dora_like.process.import_path import SHIM, inherited_path
 from dora_like.process.ranks import RANK_VARIABLES, get_distrib_spec
 from dora_like.process.signals import wait_for_child
-from dora_like.programs.command.line import COMMAND_MAIN, CommandLine
-from dora_like.programs.working import wish_of
+from dora_like.programs.command.folder import naming_the_working_files
+from dora_like.programs.command.line import CommandLine
 from dora_like.registry import working
-from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.versions import closing, named, recording, working_folder
+from dora_like.versions import closing, guarding, named, recording, working_folder
 
 RUNNING = "xp: running "
-_SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
 _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
@@ -41,7 +39,7 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
     cwd = root / line.options.cwd
     if get_distrib_spec().rank == 0:
         console.say(announcement(xp))
-    words[: len(line.words)] = _naming_the_working_files(words[: len(line.words)], cwd, xp)
+    words[: len(line.words)] = naming_the_working_files(words[: len(line.words)], cwd, xp)
     values = named.in_command(words, f"{recording.project_view()}/{line.options.cwd}")
     recording.note_named(values, line.options, str(cwd), line.options.cwd)
     environment = _environment(xp)
@@ -62,31 +60,7 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
         raise SystemExit
     if status:
         raise CommandFailed(status)
-
-
-def provide_folder(xp: XP, root: Path) -> None:
-    """Give a command under `xp run` its working folder, which borrows from the checkout."""
-    registry, attempt = Registry(xp.dora), Attempt.read(env.ATTEMPT.get())
-    if working_folder.is_wanted(registry, attempt):
-        working_folder.provide(registry, attempt, wish_of(COMMAND_MAIN, xp.argv, str(root), ""))
-
-
-def _naming_the_working_files(words: list[str], cwd: Path, xp: XP) -> list[str]:
-    """A script that is given by its path in the checkout must run as it was submitted too. In the
-    XP's folder, a command must still find the project's files that it names."""
-    words, work = list(words), working_folder.current()
-    for index, word in enumerate(words if work else []):
-        if os.path.isabs(word) and (index == 0 or word.endswith(_SCRIPTS)):
-            parent, name = os.path.split(word)
-            inside = os.path.relpath(f"{os.path.realpath(parent)}/{name}", work["checkout"])
-            saved = f"{work['source']}/{inside}"
-            if not inside.startswith("..") and os.path.realpath(saved) == saved:
-                words[index] = f"{work['top']}/{inside}" if os.path.isfile(saved) else word
-    for index, word in enumerate(words if xp.dora.work_in_folder else []):
-        flag, equals, name = word.rpartition("=") if word.startswith("-") else ("", "", word)
-        if (index or "/" in word) and os.path.isfile(cwd / name):
-            words[index] = f"{flag}{equals}{cwd / name}"
-    return words
+    guarding.refuse_lone_copies()
 
 
 def announcement(xp: XP) -> str:

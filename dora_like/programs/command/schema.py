@@ -68,7 +68,7 @@ class CommandSchema(Schema):
 
     def prepare(self, xp: XP) -> None:
         if self.root:  # A job is in its working folder already.
-            from dora_like.programs.command.running import provide_folder
+            from dora_like.programs.command.folder import provide_folder
 
             provide_folder(xp, self.root)
 

@@ -1,4 +1,4 @@
-"""Observing a Python that an attempt has started, such as a command or a spawned worker."""
+"""Observing and guarding a Python that an attempt has started, such as a command or a worker."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Collection
 
-from . import resuming
+from . import guards, resuming, working
 from .journal import Journal, is_open
 from .ledger import Ledger, RunTimes
 from .observer import Observer
@@ -20,6 +20,8 @@ def start(loaded: Collection[str] = ()) -> Observer | None:
     settings = json.loads(os.environ.get(SETTINGS) or "{}")
     if not (settings and is_open(settings["attempt"])):
         return None
+    working.copy_on_write()
+    guards.start()
     ledger = Ledger(Places(*settings["places"]), settings["cache"])
     ledger.attach(Journal(settings["attempt"]), RunTimes(*settings["times"]))
     observer = Observer()

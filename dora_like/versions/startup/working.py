@@ -5,7 +5,11 @@ from __future__ import annotations
 import json
 import os
 import stat
-from typing import NamedTuple
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from . import hook, writes
 
 VARIABLE = "XP_WORK"  # versions/working_folder.py sets it.
 
@@ -14,6 +18,7 @@ class Working(NamedTuple):
     top: str  # The real path of the folder that stands for the checkout's top.
     source: str  # The top of the snapshot, or of the checkout if there is none.
     checkout: str
+    caches: list[str]  # Real paths. A file among them is shared, and so is never copied.
 
     def original(self, path: str) -> str:
         """Return the project's file that this one still is a link to, or a copy of. Return any
@@ -38,3 +43,79 @@ class Working(NamedTuple):
 def current() -> Working | None:
     found = json.loads(os.environ.get(VARIABLE) or "{}")
     return Working(*(found[name] for name in Working._fields)) if found else None
+
+
+_known: list[Working] = []
+
+
+def copy_on_write() -> None:
+    """From now on, give the XP its own copy of a linked file before this process changes it."""
+    _known[:] = filter(None, [current()])
+    if _known:
+        writes.listen(_before_write)
+        hook.listen("shutil.copyfile", _before_copy)
+
+
+def _before_write(write: writes.Write) -> None:
+    if not _known or write.how in ("create", "replace", "remove") or writes.is_a_lock(write.path):
+        return
+    work, (folder, name) = _known[0], os.path.split(write.path)
+    path = f"{os.path.realpath(folder)}/{name}"
+    if (real := os.path.realpath(path)).startswith(f"{work.top}/"):
+        path = real
+    if not path.startswith(f"{work.top}/") or real in work.caches:
+        return
+    twin = work.source + path[len(work.top) :]
+    if not (os.path.isfile(path) and os.path.samefile(path, twin)):
+        return
+    import shutil
+
+    with open(copy := f"{os.path.dirname(path)}/.xp-{os.urandom(6).hex()}.tmp", "xb") as target:
+        try:
+            os.chmod(target.fileno(), stat.S_IMODE(os.stat(path).st_mode) | 0o200)
+            if write.how != "overwrite":
+                with open(path, "rb") as source:
+                    shutil.copyfileobj(source, target)
+            target.flush()
+            if os.path.samefile(path, twin):  # Another rank may have been first.
+                os.rename(copy, path)
+        except OSError as error:  # The write must not go on to the project's file.
+            raise RuntimeError(f"cannot make this XP's own copy of {name}: {error}") from None
+        finally:
+            if os.path.exists(copy):
+                os.unlink(copy)
+
+
+def _before_copy(arguments: tuple[Any, ...]) -> None:
+    """`shutil.copy` gives a copy of the code its read-only mode, and then fails in a requeue."""
+    with suppress(OSError, TypeError, ValueError, IndexError):
+        source, target = os.stat(arguments[0]), os.lstat(arguments[1])
+        is_its_copy = stat.S_ISREG(target.st_mode) and target.st_nlink == 1
+        is_code = os.path.realpath(arguments[0]).startswith((_known[0].top, _known[0].source))
+        if is_code and is_its_copy and not (source.st_mode | target.st_mode) & 0o222:
+            os.chmod(arguments[1], stat.S_IMODE(target.st_mode) | 0o200)
+
+
+def import_the_snapshot() -> None:
+    """A command's own Python may have an editable install, which leads to the live checkout."""
+    work = current()
+    if not work or work.source == work.checkout:
+        return
+
+    def moved(path: str) -> str:
+        inside = os.path.relpath(os.path.realpath(path), work.checkout)
+        saved = os.path.normpath(f"{work.source}/{inside}")
+        is_saved = not inside.startswith("..") and os.path.realpath(saved) == saved
+        twin = os.path.normpath(f"{work.top}/{inside}")
+        return (
+            twin if is_saved and (os.path.exists(saved) or os.path.exists(f"{saved}.py")) else path
+        )
+
+    sys.path[:] = [entry and moved(entry) for entry in sys.path]
+    for name, module in list(sys.modules.items()):
+        finder = (
+            getattr(module, "RedirectingFinder", None) if name == "editables.redirector" else None
+        )
+        setuptools = getattr(module, "MAPPING", {}) if name.startswith("__editable__") else {}
+        for paths in (setuptools, getattr(finder, "_redirections", {})):
+            paths.update({package: moved(path) for package, path in paths.items()})

@@ -8,12 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
 import psutil
 
 from dora_like.registry import files
+from dora_like.versions.startup import hook, writes
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
 _SHARES = "keeps shared memory, an unnamed file, a pipe, a socket or a process"
@@ -22,6 +24,7 @@ _UNSHARED = {
     **dict.fromkeys(("Random", "RandomState", "Generator"), "keeps a random generator"),
     "TemporaryDirectory": "keeps a temporary folder",
 }
+_NOTE_TAKERS = ("dora_like", "_frozen_importlib", "importlib", "pathlib")
 _LARGEST_OWN_SEED = 2**32  # torch chooses a larger one when it is given none.
 _MOST_OBJECTS = 200_000  # Beyond that, the program has loaded data.
 
@@ -41,15 +44,42 @@ class _Arguments(list[str]):
     )
 
 
-class ImportWatch:
-    """Make it just before the import."""
+class WritesAtImport(BaseException):
+    """It stops an import that would write among the code, where no XP has its working folder."""
 
-    def __init__(self, argv: list[str]) -> None:
+
+class ImportWatch:
+    """Make it just before the import. `code` is the top of what the working folders stand for."""
+
+    def __init__(self, argv: list[str], code: str, ours: list[str]) -> None:
+        self._ours = tuple(
+            one for one in ours if not code.startswith(one)
+        )  # The registry may be in it.
+        self._code, self._is_importing = f"{code}/" if code else "", bool(code)
+        if code:
+            writes.listen(self._on_write)
+            hook.listen(
+                "os.mkdir",
+                lambda given: self._on_write(writes.Write(os.path.abspath(given[0]), "mkdir")),
+            )
         sys.argv = self._arguments = _Arguments([sys.argv[0], *argv])
         self._random, self._files = random.getstate(), _files_being_read()
         self._channels = _channels()
 
-    def hazard(self, own_modules: list[ModuleType], splits_gpus: bool) -> str:
+    def _on_write(self, write: writes.Write) -> None:
+        if self._is_importing and "/__pycache__" not in write.path:
+            is_there = write.how == "mkdir" and os.path.isdir(write.path)
+            folder = os.path.realpath(os.path.dirname(write.path))
+            is_among_code = f"{folder}/".startswith(self._code) and not folder.startswith(
+                self._ours
+            )
+            if is_among_code and not is_there and not write.path.startswith(self._ours):
+                raise WritesAtImport
+
+    def end(self) -> None:
+        self._is_importing = False
+
+    def hazard(self, own_modules: list[ModuleType], splits_gpus: bool, is_saved: bool) -> str:
         """As in "the program's import starts threads". Empty if a fork is as good as new."""
         torch = sys.modules.get("torch")
         if threading.active_count() > 1:
@@ -67,8 +97,30 @@ class ImportWatch:
         texts = (files.read_bytes(module.__file__ or "") or b"" for module in own_modules)
         if splits_gpus and any(b"_VISIBLE_DEVICES" in text for text in texts):
             return "may read which GPUs it has"
-        kinds = (type(one).__name__ for one in _held_by(own_modules))
+        held = list(_held_by(own_modules))
+        if is_saved and self._code and any(map(self._is_among_the_code, _paths_in(held))):
+            return "keeps the path of its own folder"  # Every XP would write to one place below it.
+        kinds = (type(one).__name__ for one in held)
         return next((_UNSHARED[kind] for kind in kinds if kind in _UNSHARED), "")
+
+    def _is_among_the_code(self, path: str) -> bool:
+        is_inside = f"{path}/".startswith(self._code) and not path.endswith(".py")
+        return is_inside and f"{os.path.realpath(path)}/".startswith(self._code)
+
+
+def _paths_in(held: list[object]) -> Iterator[str]:
+    """Yield the texts and paths that the program holds, apart from Python's notes and our own."""
+    notes = [one for one in held if str(type(one).__module__).startswith(_NOTE_TAKERS)]
+    theirs = {id(value) for one in notes for value in getattr(one, "__dict__", {}).values()}
+    theirs |= {id(getattr(one, "__dict__", None)) for one in notes}
+    for one in held:
+        if id(one) in theirs or str(type(one).__module__).startswith(_NOTE_TAKERS):
+            continue
+        values = gc.get_referents(one)
+        if type(one) is dict:
+            theirs.add(id(one.get("__path__")))
+            values = [value for key, value in one.items() if key != "__cached__"]
+        yield from (str(v) for v in values if type(v) is str or issubclass(type(v), PurePath))
 
 
 def _files_being_read() -> set[str]:

@@ -14,11 +14,12 @@ from typing import Any, NoReturn
 
 from dora_like import hooks
 from dora_like.process.import_path import editable_modules
+from dora_like.registry.codes import names_in_the_registry, read_place
 from dora_like.registry.jobs import Ticket
 from dora_like.runtime import stop
 from dora_like.versions import recording
 from dora_like.versions.enter import enter_code
-from dora_like.worker.pack.hazards import ImportWatch
+from dora_like.worker.pack.hazards import ImportWatch, WritesAtImport
 
 _IOBase = io.IOBase.__base__ or object  # Without the slow checks of an abstract class.
 _CLOSING_ORDER: dict[type, int] = {
@@ -38,14 +39,24 @@ class Preloaded:
         module, _, name = ticket.main.partition(":")
         argv = ticket.members[0]["argv"]
         handlers = {number: signal.getsignal(number) for number in stop.SIGNALS}
-        watch = ImportWatch(argv)
-        main = getattr(import_module(module), name)
+        place = f"/{read_place(ticket.code)}".rstrip("/") if ticket.code else ""
+        code = os.getcwd().removesuffix(place) if ticket.has_working_folder else ""
+        dora = ticket.dora_config()
+        ours = [os.path.realpath(f"{dora.dir}/{one}") for one in names_in_the_registry(dora)]
+        watch = ImportWatch(argv, code, ours)
+        try:
+            main = getattr(import_module(module), name)
+        except WritesAtImport:
+            self.hazard = "writes in the project"
+            return
+        finally:
+            watch.end()
         paths, modules = set(editable_modules()), list(sys.modules.values())
         self._own_modules = [
             m for m in modules if getattr(m, "__dict__", {}).get("__file__") in paths
         ]
         splits_gpus = ticket.slurm_config().gpus > 1 and ticket.pack["slots"] > 1
-        self.hazard = watch.hazard(self._own_modules, splits_gpus)
+        self.hazard = watch.hazard(self._own_modules, splits_gpus, is_saved=bool(ticket.code))
         self._handlers = {
             n: new for n, old in handlers.items() if (new := signal.getsignal(n)) != old
         }

@@ -21,6 +21,7 @@ def _observe():  # type: ignore[no-untyped-def]
         __import__("_xp_startup.child", fromlist=["start"]).start()
     finally:
         sys.path[:] = path
+    sys.modules["_xp_startup.working"].import_the_snapshot()
 
 
 def _start():  # type: ignore[no-untyped-def]

@@ -1,0 +1,283 @@
+"""The two guards on writes: between XPs in a shared folder, and between the copies of a command.
+
+Whoever writes a file first claims it, by making a symlink that is named after the file's path. That
+is atomic on NFS too, so writers that run at once see each other.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from hashlib import sha1
+from typing import Any, NamedTuple
+
+from . import working, writes
+from .writes import Write
+
+VARIABLE = "XP_GUARDS"  # versions/guarding.py sets it.
+_MOST_CLAIMS = 2000  # Of one process. One that unpacks a dataset must not double its inodes.
+_OPENING = 10  # Seconds in which a file that was claimed may not be there yet.
+_LIBRARIES = ("/.git/", "/.cache/", "/site-packages/", "/dist-packages/")
+_OWN_GROUPS = ("mpi4py.MPI", "horovod", "paddle.distributed")
+_ROUNDS, _PATIENCE = 3, 120  # So many overwrites, over so many seconds, show a training loop.
+
+
+class SharedFileError(RuntimeError):
+    """It is no OSError, since programs take those for a busy disk and go on."""
+
+
+class Guarded(NamedTuple):
+    """What the guards know of an attempt. Each path is real."""
+
+    sig: str
+    attempt: str
+    folder: str  # The XP's.
+    registry: str
+    xps: str
+    ours: list[str]  # The folders and files that dora_like itself writes, outside the XP's.
+    root: str  # The project's, in the checkout.
+    checkout: str
+    caches: list[str]
+    claims: str  # The folder with the claims of all XPs.
+    writers: str = ""  # The one with the claims of this command's copies, if there are several.
+    rank: int = 0
+
+
+def _is_in(path: str, *folders: str) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def _real(write: Write) -> str:
+    """A rename or a removal acts on a link itself."""
+    if write.how in ("replace", "remove"):
+        folder, name = os.path.split(write.path)
+        return os.path.join(os.path.realpath(folder), name)
+    return os.path.realpath(write.path)
+
+
+class _Claims:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._made: set[str] = set()
+
+    def path(self, name: str) -> str:
+        return f"{self._folder}/{sha1(os.fsencode(name)).hexdigest()[:24]}"
+
+    def take(self, name: str, claim: str) -> str:
+        """Return the claim that holds, which is this one if the file had none."""
+        path = self.path(name)
+        if name not in self._made and len(self._made) < _MOST_CLAIMS:
+            if not self._made:
+                with suppress(FileExistsError):
+                    os.mkdir(self._folder)
+            with suppress(FileExistsError):
+                os.symlink(claim, path)
+                self._made.add(name)
+                return claim
+            os.close(os.open(self._folder, os.O_RDONLY))  # NFS then looks again.
+        try:
+            return os.readlink(path)
+        except FileNotFoundError:
+            return claim
+
+    def release(self, name: str) -> None:
+        if name in self._made:
+            self._made.discard(name)
+            os.unlink(self.path(name))
+
+
+class SharedFolders:
+    """It stops an XP that is about to overwrite another's file in a folder that they share."""
+
+    def __init__(self, guarded: Guarded) -> None:
+        self._at, self._claims, self._work = guarded, _Claims(guarded.claims), working.current()
+        self._ignored: dict[str, bool] = {}
+        self._has_noted_metrics = False
+
+    def check(self, write: Write) -> None:
+        at = self._at
+        if write.how in ("update", "chmod") or writes.is_a_lock(write.path):
+            return
+        real = _real(write)
+        if _is_in(real, at.folder, *at.ours, *at.caches) or any(one in real for one in _LIBRARIES):
+            return
+        if real.startswith(f"{at.registry}/.") and os.path.dirname(real) == at.registry:
+            return
+        key = os.path.relpath(real, at.registry)
+        if write.how == "remove":
+            return self._claims.release(key)
+        if not (found := self._shared(write.path, real)):
+            return
+        name, folder = found
+        if "tfevents" in name and self._work and not self._has_noted_metrics:
+            self._has_noted_metrics = True
+            print(f"xp: metrics in {folder}/ are not read. {self._why(folder)}", file=sys.stderr)
+        if write.how == "append":
+            return
+        claim = f"{at.sig} {os.path.basename(at.attempt)} {key}"
+        while (holder := self._claims.take(key, claim)).partition(" ")[0] != at.sig:
+            if not self._holds(holder, key, real):
+                os.unlink(self._claims.path(key))
+            elif write.how == "create":  # That call fails by itself.
+                return
+            else:
+                raise SharedFileError(
+                    f"XP {at.sig} would overwrite {name}, which XP {holder.partition(' ')[0]} "
+                    f'wrote. {self._why(folder)} If it is a cache, set caches=["{folder}"].'
+                )
+
+    def _why(self, folder: str) -> str:
+        if self._work:
+            return f'XPs share {folder}/. To give each its own, set outputs=["{folder}"].'
+        return f"XPs share {folder}/. Write under get_xp().folder instead."
+
+    def _holds(self, claim: str, key: str, real: str) -> bool:
+        """Return False if the XP that made this claim is gone, or its file is."""
+        sig, attempt, _ = claim.split(" ", 2)
+        if not os.path.isdir(f"{self._at.xps}/{sig}"):
+            return False
+        os.close(os.open(os.path.dirname(real), os.O_RDONLY))  # NFS then looks again.
+        if os.path.exists(real):
+            return True
+        is_running = os.path.exists(f"{self._at.xps}/{sig}/.xp/attempts/{attempt}/start.json")
+        return is_running and time.time() - os.lstat(self._claims.path(key)).st_mtime < _OPENING
+
+    def _shared(self, path: str, real: str) -> tuple[str, str] | None:
+        """Return the file's name and that of its shared folder, from the project's root."""
+        at, work = self._at, self._work
+        home = os.path.realpath(os.path.expanduser("~"))
+        if real.startswith(f"{home}/.") and not at.checkout.startswith(f"{home}/."):
+            return None
+        tops = [work.top, os.path.dirname(work.top)] if work else []
+        for spelt, top in (*((path, top) for top in (*tops, at.checkout)), (real, at.checkout)):
+            if _is_in(spelt, top):
+                is_above = top in tops[1:]
+                parts = [*[".."] * is_above, *os.path.relpath(spelt, top).split("/")]
+                break
+        else:
+            return None
+        for count in range(1, len(parts)):
+            if self._is_shared(folder := "/".join(parts[:count])):
+                names = (f"{at.checkout}/{one}" for one in ("/".join(parts), folder))
+                name, shared = (os.path.relpath(one, at.root) for one in names)
+                return name, shared
+        return None
+
+    def _is_shared(self, folder: str) -> bool:
+        """With no working folder, that is any folder that git ignores."""
+        if self._work:
+            path = os.path.normpath(f"{self._work.top}/{folder}")
+            return os.path.islink(path) and not _is_in(os.path.realpath(path), self._at.folder)
+        if folder not in self._ignored:
+            import subprocess
+
+            self._ignored[folder] = False
+            if os.path.exists(f"{self._at.checkout}/.git"):
+                command = ["git", "-C", self._at.checkout, "check-ignore", "--", folder]
+                done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+                self._ignored[folder] = done.returncode == 0
+        return self._ignored[folder]
+
+
+class Copies:
+    """It notes that this copy of a command writes a file that another writes too, and whether it
+    forms a process group. A real group may share a file before it has formed, so the verdict waits
+    for the command's end, unless the copies are plainly training already."""
+
+    def __init__(self, guarded: Guarded) -> None:
+        self._at, self._claims = guarded, _Claims(guarded.writers)
+        self._rounds: dict[str, list[float]] = {}
+        self._is_in_a_group = False
+        writes.before_call("torch.distributed.distributed_c10d", "_update_default_pg", self._join)
+
+    def _join(self, *_arguments: Any) -> None:
+        if not self._is_in_a_group:
+            self._is_in_a_group = True
+            with suppress(OSError):
+                _Claims(self._at.writers).take(mark(self._at, "group"), "yes")
+
+    def look_for_a_group(self) -> None:
+        """Recognise the groups that torch.distributed has not made."""
+        state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+        c10d = sys.modules.get("torch.distributed.distributed_c10d")
+        is_unseen = c10d is not None and not hasattr(c10d, "_update_default_pg")
+        has_own = any(name in sys.modules for name in _OWN_GROUPS) or "TF_CONFIG" in os.environ
+        if has_own or is_unseen or getattr(state, "client", None) or _has_loaded_mpi():
+            self._join()
+
+    def check(self, write: Write) -> None:
+        at = self._at
+        if self._is_in_a_group or write.how in ("update", "chmod") or writes.is_a_lock(write.path):
+            return
+        real = _real(write)
+        if _is_in(real, f"{at.folder}/.xp", *at.caches) or any(one in real for one in _LIBRARIES):
+            return
+        if not (
+            _is_in(real, at.folder) or (_is_in(real, at.checkout) and not _is_in(real, *at.ours))
+        ):
+            return
+        key = f"{at.attempt} {real}"
+        if write.how == "remove":
+            return self._claims.release(key)
+        if self._claims.take(key, str(at.rank)) == str(at.rank) or write.how == "create":
+            return
+        name = os.path.relpath(real, at.folder if _is_in(real, at.folder) else at.root)
+        _Claims(at.writers).take(mark(at, "clash"), name)
+        rounds = self._rounds.setdefault(real, [])
+        if write.how != "append":
+            rounds.append(time.monotonic())
+        if len(rounds) >= _ROUNDS and rounds[-1] - rounds[0] > _PATIENCE:
+            self.look_for_a_group()
+            if not self._is_in_a_group:
+                raise SharedFileError(clash_message(name))
+
+
+def _has_loaded_mpi() -> bool:
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        return b"/libmpi" in maps.read()
+    return False
+
+
+def mark(guarded: Guarded, kind: str) -> str:
+    return f"{guarded.attempt} {kind} {guarded.rank}"
+
+
+def clash_of(guarded: Guarded) -> str:
+    """Return a file that this copy and another have written, unless it has formed a group."""
+    claims = _Claims(guarded.writers)
+    with suppress(OSError):
+        if not os.path.islink(claims.path(mark(guarded, "group"))):
+            return os.readlink(claims.path(mark(guarded, "clash")))
+    return ""
+
+
+def clash_message(name: str) -> str:
+    return (
+        f"each GPU got a copy of the command, and several wrote {name} without forming a process "
+        "group. If one process should use all the GPUs, set one_task_per_node=True"
+    )
+
+
+_active: list[SharedFolders | Copies] = []
+
+
+def start() -> None:
+    """Guard this process as the variable says. If it is unset, stop doing so."""
+    _active.clear()
+    if settings := json.loads(os.environ.get(VARIABLE) or "{}"):
+        guarded = Guarded(**settings)
+        _active.append(SharedFolders(guarded))
+        if guarded.writers:
+            import atexit
+
+            _active.append(copies := Copies(guarded))
+            atexit.register(copies.look_for_a_group)
+    writes.listen(_check)
+
+
+def _check(write: Write) -> None:
+    for guard in _active:
+        guard.check(write)

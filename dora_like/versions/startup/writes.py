@@ -1,0 +1,110 @@
+"""Seeing each write that this process is about to make, in time to prevent it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import hook
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_LOCK = re.compile(r"(?i)(^|[._-])(lock|lck)(file)?$|\.lock\.[^/]*$")
+
+
+class Write(NamedTuple):
+    path: str  # Absolute, and with its links unresolved.
+    # "overwrite", "append", "update" (in place), "create" (it must be new), "replace" (by a
+    # rename), "remove" or "chmod".
+    how: str
+
+
+_listeners: list[Callable[[Write], None]] = []
+_wrappers: dict[tuple[str, str], Callable[..., None]] = {}
+
+
+def listen(listener: Callable[[Write], None]) -> None:
+    """Call `listener` before each write. Of what it raises, only an OSError is dropped."""
+    if not _listeners:
+        hook.listen("open", _on_open)
+        hook.listen("os.rename", _on_rename)
+        hook.listen("os.remove", _on_remove)
+        hook.listen("os.truncate", _on_truncate)
+        hook.listen("os.chmod", _on_chmod)
+        # torch.save opens its file in native code, which raises no event.
+        before_call("torch.serialization", "_open_zipfile_writer", _announce)
+    if listener not in _listeners:
+        _listeners.append(listener)
+
+
+def is_a_lock(path: str) -> bool:
+    return bool(_LOCK.search(os.path.basename(path)))
+
+
+def before_call(module: str, name: str, function: Callable[..., None]) -> None:
+    """Have a library's function call this one first, as soon as the library has defined it."""
+    _wrappers[module, name] = function
+    hook.listen("import", _wrap)
+    _wrap(())
+
+
+def _wrap(_arguments: tuple[Any, ...], waiting: Any = _wrappers, loaded: Any = sys.modules) -> None:
+    for module, name in [key for key in waiting if key[0] in loaded]:
+        if original := vars(loaded[module]).get(name):
+            setattr(loaded[module], name, _preceded(original, waiting.pop((module, name))))
+
+
+def _preceded(original: Callable[..., Any], first: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        first(*arguments, *keywords.values())
+        return original(*arguments, **keywords)
+
+    return wrapper
+
+
+def _announce(target: Any, *_rest: Any) -> None:
+    if isinstance(target, (str, os.PathLike)):
+        sys.audit("open", os.fspath(target), "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+
+
+def _on_open(arguments: tuple[Any, ...]) -> None:
+    flags = arguments[2]
+    if flags & _WRITING:
+        kinds = ((os.O_EXCL, "create"), (os.O_TRUNC, "overwrite"), (os.O_APPEND, "append"))
+        _tell(arguments[0], next((how for flag, how in kinds if flags & flag), "update"))
+
+
+def _on_rename(arguments: tuple[Any, ...]) -> None:
+    source, target, source_folder, target_folder = arguments
+    if source_folder in (None, -1) and target_folder in (None, -1):
+        if os.path.isfile(source) and not os.path.islink(source):
+            _tell(target, "replace")
+        _tell(source, "remove")
+
+
+def _on_remove(arguments: tuple[Any, ...]) -> None:
+    if arguments[1] in (None, -1):
+        _tell(arguments[0], "remove")
+
+
+def _on_truncate(arguments: tuple[Any, ...]) -> None:
+    _tell(arguments[0], "update")
+
+
+def _on_chmod(arguments: tuple[Any, ...]) -> None:
+    if arguments[2] in (None, -1):
+        _tell(arguments[0], "chmod")
+
+
+def _tell(path: Any, how: str) -> None:
+    if isinstance(path, int) or "/__pycache__/" in (text := os.fsdecode(path)) or "\0" in text:
+        return
+    for listener in _listeners:
+        try:  # noqa: SIM105
+            listener(Write(os.path.abspath(text), how))
+        except OSError:  # The program's own call says what is wrong with the path, if anything is.
+            pass
