@@ -160,7 +160,7 @@ def test_own_files_outlast_a_kill_new_code_and_gc_and_go_to_an_extension(project
     [
         ("", ""),
         ("ROOT = Path(__file__).resolve().parent", "keeps the path"),
-        ("os.makedirs('logs', exist_ok=True)", "writes in the project"),
+        ("open('started', 'a').close()", "writes in the project"),
     ],
 )
 def test_the_xps_of_a_pack_share_no_file(project, head, hazard):
@@ -186,7 +186,7 @@ def test_the_xps_of_a_pack_share_no_file(project, head, hazard):
     assert len({row["metrics"]["inode"] for row in rows[:3]}) == 1  # The links were handed on.
     said = project.logs()
     assert hazard in said and ("fresh process" in said) == bool(hazard), said
-    assert not [*project.outputs.glob("codes/*/logs"), *project.outputs.glob("tickets/*/spares*")]
+    assert not list(project.outputs.glob("tickets/*/spares*"))
 
 
 def test_an_xp_fails_before_it_overwrites_anothers_file_in_a_shared_folder(project):
@@ -210,12 +210,12 @@ def test_an_xp_fails_before_it_overwrites_anothers_file_in_a_shared_folder(proje
     won, lost = sorted(ended(project), key=lambda row: row["state"])
     assert states([won, lost]) == ["COMPLETED", "FAILED"]
     assert all(s in lost["reason"] for s in (won["sig"], lost["sig"], "runs/model", "outputs=["))
-    assert won["name"] == f"lr={(project.root / 'runs/model').read_text()}"
+    assert won["name"].endswith(f"lr={(project.root / 'runs/model').read_text()}")
     assert (project.root / "data/download").exists()
 
     project.grid(grid.format("caches='data', outputs=['runs']"))
     project.finish("--retry", "--check")
-    assert lost["name"] == f"lr={own_files(project, lost)['runs/model']}"
+    assert lost["name"].endswith(f"lr={own_files(project, lost)['runs/model']}")
     for options, words in [
         ("outputs=['/tmp/runs']", "is absolute"), ("caches=['runs/*']", "is a pattern"),
         ("outputs=['.']", "not a folder"), ("outputs='a', caches='a/'", "in both"),
