@@ -6,16 +6,13 @@ config names a new definition, and whether its arguments override a key.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache, cached_property
-from hashlib import sha256
+from functools import cache
 from typing import Any
 
-from dora_like import __version__
 from dora_like.errors import XPError
-from dora_like.registry import files, records
+from dora_like.registry import records
 from dora_like.registry.records import AllDeclarations
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
@@ -24,17 +21,11 @@ from dora_like.versions.contents import MISSING
 from dora_like.versions.harmless import Harmless
 from dora_like.versions.hydra_files import Composition, KeyChange, Layer
 from dora_like.versions.startup.fingerprints import of_bytes
-from dora_like.versions.usage import Item, Usage
+from dora_like.versions.usage import Usage
 
 _WHOLE_FILE = [""]  # The details of a difference that we cannot narrow down.
 _BROKEN = ["does not parse"]
 _LARGEST_TEXT = 1 << 20
-
-
-@dataclass
-class _NormalDigests:
-    release: str = __version__
-    digests: dict[str, str] = field(default_factory=dict)  # By a file's name and fingerprint.
 
 
 class Reach:
@@ -42,13 +33,15 @@ class Reach:
         self._registry, self._declared, self._stores = registry, declared, [registry]
         self._harmless = Harmless(registry, declared)
         self._texts: dict[str, bytes] = {}
-        self._values: dict[str, dict[str, Any]] = {}
+        self._values: dict[str, str] = {}
         self._compositions: dict[tuple[str, str], Composition] = {}
         self._named: dict[tuple[Any, ...], bool] = {}
         self._source, self._layer = cache(syntax.parse), cache(Layer.parse)
         self._python_changes, self._key_changes = cache(syntax.changes), cache(hydra_files.changes)
         self._config_details, self._has_word = cache(_config_details), cache(_has_word)
-        self._texts_of, self._group_of = cache(_files_with_text), cache(_group_of)
+        self._texts_of, self._group_of = cache(self._files_with_text), cache(_group_of)
+        self._known_sets: dict[frozenset[tuple[str, str]], frozenset[tuple[str, str]]] = {}
+        self._has_text = cache(contents.has_text)
         self._no_text: set[tuple[str, int]] = set()
 
     def also_look_in(self, *registries: Registry) -> None:
@@ -113,11 +106,18 @@ class Reach:
         if key not in self._named:
             self._named[key] = source.mentions(change.name, optional) or "" in source.listed_modules
             for name, fingerprint in key[0]:
-                if not self._named[key]:
+                if not self._named[key] and fingerprint != MISSING:
                     text = self.text(usage, name, fingerprint)
                     self._named[key] = self._file_names(name, text, path, change)
             self._named[key] = self._named[key] or self._is_registered(usage, change.bases)
         return self._named[key]
+
+    def _files_with_text(self, usage: Usage) -> frozenset[tuple[str, str]]:
+        """Records with the same code get the same object, which is quick to look up."""
+        files = usage.record.files
+        names = list(filter(self._has_text, files))
+        found = frozenset(zip(names, map(files.__getitem__, names), strict=True))
+        return self._known_sets.setdefault(found, found)
 
     def _file_names(self, name: str, text: bytes | None, path: str, change: syntax.Change) -> bool:
         if not syntax.is_python(name):
@@ -148,23 +148,19 @@ class Reach:
         return any(self._has_word(text, own) for text in texts)
 
     def _config_names(self, xp: XP, name: str) -> bool:
-        values = [*xp.argv, *(value for _, value in xp.delta), *self._defaults(xp).values()]
-        text = str(values)
-        return name in text and bool(re.search(rf"\b{name}\b", text))
+        given = [word.partition("=")[2] or word for word in xp.argv]
+        texts = f"{given} {[value for _, value in xp.delta]}", self._defaults(xp)
+        return any(name in text and re.search(rf"\b{name}\b", text) for text in texts)
 
-    def _defaults(self, xp: XP) -> Mapping[str, Any]:
-        """Return the rest of its config. The XPs that have one basis share it."""
+    def _defaults(self, xp: XP) -> str:
+        """Return the rest of its config's values, one a line. XPs with one basis share them."""
         basis = xp.origin.basis or xp.sig
         if basis not in self._values:
-            self._values[basis], delta = {}, dict(xp.delta)
+            self._values[basis], delta = "", dict(xp.delta)
             with suppress(XPError):
                 config = records.read_config(self._registry, xp.sig)
                 values = {**config.later, **config.values}
-                self._values[basis] = {
-                    key: value
-                    for key, value in values.items()
-                    if key not in delta and isinstance(value, str | list | dict)
-                }
+                self._values[basis] = "\n".join(str(v) for k, v in values.items() if k not in delta)
         return self._values[basis]
 
     def _in_hydra(self, xp: XP, usage: Usage, name: str, old: bytes, new: bytes) -> list[str]:
@@ -189,49 +185,9 @@ class Reach:
                 group = self._group_of(usage, path)
                 layers.append(self._layer(text, package, group) or Layer({}, "", package, group))
             excluded = self._harmless.excluded(xp.origin.program, record, usage.checkout)
-            kept = [*self._defaults(xp).values(), *(value for _, value in xp.delta)]
+            kept = [self._defaults(xp), *(value for _, value in xp.delta)]
             self._compositions[key] = Composition(xp.argv, excluded, kept, layers)
         return self._compositions[key]
-
-    def names(self, stages: Iterable[Mapping[Item, tuple[Usage, str]]]) -> list[str]:
-        """Return a short name for each version. It stays the same if only comments differ."""
-        known, names = self._normal.digests, []
-        count = len(known)
-        for stage in stages:
-            lines = sorted(
-                f"{item.name} {self._normal_digest(usage, item.name, value)}"
-                for item, (usage, value) in stage.items()
-            )
-            names.append(sha256(os.fsencode("\n".join(lines))).hexdigest()[:6])
-        if len(known) > count and not self._registry.remote:
-            with suppress(files.CannotWrite):
-                files.write_record(self._normal_path, vars(self._normal))
-        return names
-
-    def _normal_digest(self, usage: Usage, name: str, value: str) -> str:
-        if not (syntax.is_python(name) or config_text.is_config(name)):
-            return value
-        known, key = self._normal.digests, f"{os.path.basename(name)} {value}"
-        if key not in known:
-            # Today's text will not last, and the name must.
-            if (text := contents.text(self._registry, value)) is None:
-                return value
-            known[key] = syntax.normal_digest(name, text)
-        return known[key]
-
-    @property
-    def _normal_path(self) -> str:
-        return f"{self._registry.cache}/normal_digests.json"
-
-    @cached_property
-    def _normal(self) -> _NormalDigests:
-        stored = files.read_if_sound(_NormalDigests, self._normal_path)
-        return stored if stored and stored.release == __version__ else _NormalDigests()
-
-
-def _files_with_text(usage: Usage) -> tuple[tuple[str, str], ...]:
-    pairs = usage.record.files.items()
-    return tuple(pair for pair in pairs if contents.has_text(pair[0]) and pair[1] != MISSING)
 
 
 def _group_of(usage: Usage, path: str) -> str:

@@ -7,7 +7,7 @@ harmless nor accepted. What cannot be seen from here has not changed.
 Nothing of the user's is imported. A file is parsed only if it differs, or for a version's name.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -23,8 +23,9 @@ from dora_like.runtime.xp import CODE, XP, read_xp
 from dora_like.versions import kept_work
 from dora_like.versions.contents import MISSING
 from dora_like.versions.kept_work import UNKNOWN
+from dora_like.versions.names import Stage, VersionNames
 from dora_like.versions.today import Checkouts
-from dora_like.versions.usage import Item, Usage
+from dora_like.versions.usage import Item, Usage, contested
 
 if TYPE_CHECKING:
     from dora_like.versions.reach import Reach
@@ -59,7 +60,7 @@ class RunVersion:
     @cached_property
     def name(self) -> str:
         """Such as "3fa9c1", "3fa9c1 -> 77be02" or "unknown". It is empty if there is no work."""
-        names = self.versions.reach.names(self._stages()) if self.usages else []
+        names = [self.versions.names.of(tuple(stages)) for stages in self._stages]
         return " -> ".join([UNKNOWN] * self.is_unknown + names)
 
     @cached_property
@@ -94,7 +95,7 @@ class RunVersion:
     @property
     def is_mixed(self) -> bool:
         """Whether it has run with two versions in turn."""
-        return len(self._stages()) > 1
+        return len(self._stages) > 1
 
     @cached_property
     def xp(self) -> XP:
@@ -135,10 +136,10 @@ class RunVersion:
         found: dict[Item, list[Edit]] = {}
         for usage in self.usages:
             for item, then, now in usage.differences:
-                if self._is_harmless(item) or (now == MISSING and self._only_accepted(item)):
+                if now == MISSING and self._only_accepted(item):
                     continue
                 each = [self.details(*one, item, now) for one in self._equals(usage, item, then)]
-                if all(each):
+                if all(each) and not self._is_harmless(item):
                     edits = (Edit(usage.kind(item), item.name, detail) for detail in each[-1])
                     found.setdefault(item, []).extend(edits)
         return found
@@ -146,7 +147,7 @@ class RunVersion:
     def _only_accepted(self, item: Item) -> bool:
         """Return True for a file that came with an accepted edit, and so goes with its revert."""
         is_known = self.own and UNKNOWN not in self.digests
-        return bool(is_known) and not any(item in usage.values for usage in self.own)
+        return bool(is_known) and not any(usage.values(item) for usage in self.own)
 
     def _is_harmless(self, item: Item) -> bool:
         return self._harmless(item.name, item.is_package)
@@ -158,7 +159,7 @@ class RunVersion:
     def _equals(self, usage: Usage, item: Item, value: str) -> _Equals:
         if not self._accepted:
             return [(usage, value)]
-        equals = [(one, its) for one in self._accepted for its in one.values.get(item, ())]
+        equals = [(one, its) for one in self._accepted for its in one.values(item)]
         return equals if any(its == value for _, its in equals) else [(usage, value)]
 
     def details(self, usage: Usage, then: str, item: Item, now: str) -> list[str]:
@@ -175,39 +176,39 @@ class RunVersion:
             self._details[key] = found
         return self._details[key]
 
-    def _stages(self) -> list[dict[Item, tuple[Usage, str]]]:
-        """Return its versions in turn. Attempts that agree make one."""
-        stages: list[dict[Item, tuple[Usage, str]]] = [{}]
+    @cached_property
+    def _stages(self) -> list[list[Stage]]:
+        """Its versions in turn. Attempts that agree make one."""
+        stages: list[list[Stage]] = []
         for usage in self._standing():
-            for end in (0, -1) if usage.record.later else (0,):
-                values = {item: (usage, each[end]) for item, each in usage.values.items()}
-                agree = all(
-                    not self.details(*stages[-1][item], item, value) or self._is_harmless(item)
-                    for item, (_, value) in values.items()
-                    if item in stages[-1]
-                )
-                stages[-1:] = [{**values, **stages[-1]}] if agree else [stages[-1], values]
+            for stage in (Stage(usage, 0), Stage(usage, -1))[: 1 + bool(usage.record.later)]:
+                if stages and all(self._agree(earlier, stage) for earlier in stages[-1]):
+                    stages[-1].append(stage)
+                else:
+                    stages.append([stage])
         return stages
+
+    def _agree(self, earlier: Stage, later: Stage) -> bool:
+        for item in contested([earlier.usage, later.usage]).values():
+            then, now = earlier.value(item), later.value(item)
+            differs = then and now and self.details(earlier.usage, then, item, now)
+            if differs and not self._is_harmless(item):
+                return False
+        return True
 
     @cached_property
     def shape(self) -> tuple[bool, bool]:
         """Whether it has work of an unknown version, and whether it has work of a known one."""
         return self.is_unknown, bool(self.usages)
 
-    @cached_property
-    def values(self) -> dict[Item, list[str]]:
-        """Every value that each item had for it."""
-        if len(self.usages) == 1:
-            return self.usages[0].values
-        found: dict[Item, list[str]] = {}
-        for usage in self.usages:
-            for item, values in usage.values.items():
-                found[item] = list(dict.fromkeys([*found.get(item, ()), *values]))
-        return found
+    def values(self, item: Item) -> tuple[str, ...]:
+        """Return every value that the item had for it."""
+        return tuple(dict.fromkeys(value for one in self.usages for value in one.values(item)))
 
     def disagreements(self, other: "RunVersion", item: Item) -> list[Edit]:
-        """Return how the two differ in an item that both used, unless that cannot matter."""
-        if self.values[item] == other.values[item]:
+        """Return how the two differ in an item, if both used it and that can matter."""
+        values = {self.values(item), other.values(item)}
+        if len(values) == 1 or () in values:
             return []
         if any(run._is_harmless(item) for run in (self, other)):
             return []
@@ -223,14 +224,14 @@ class RunVersion:
         return [Edit(kind, item.name, detail) for details in lone[:1] for detail in details]
 
     def _agrees_with_today(self, item: Item) -> bool:
-        is_seen = all(one.can_see(item) for one in self.usages if item in one.values)
+        is_seen = all(one.can_see(item) for one in self.usages if one.values(item))
         return is_seen and item not in self._edits and not item.is_package
 
     def _versions_of(self, item: Item) -> list[_Equals]:
         return [
             self._equals(usage, item, value)
             for usage in self.usages
-            for value in usage.values.get(item, ())
+            for value in usage.values(item)
         ]
 
     def _apart(self, other: "RunVersion", item: Item, ours: _Equals, theirs: _Equals) -> list[str]:
@@ -248,23 +249,21 @@ class _Group:
     """Runs of which no two conflict, with an index so that few pairs need comparing."""
 
     def __init__(self, shape: tuple[bool, bool]) -> None:
-        self.shape = shape
-        self._by_value: dict[Item, dict[tuple[str, ...], list[RunVersion]]] = {}
+        self._shape = shape
+        self._members: dict[Item, dict[tuple[str, ...], list[RunVersion]]] = {}
 
-    def add(self, run: RunVersion) -> None:
-        for item, values in run.values.items():
-            self._by_value.setdefault(item, {}).setdefault(tuple(values), []).append(run)
+    def add(self, run: RunVersion, items: Sequence[Item]) -> None:
+        for item in items:
+            self._members.setdefault(item, {}).setdefault(run.values(item), []).append(run)
 
-    def admits(self, run: RunVersion) -> bool:
-        return run.shape == self.shape and not any(
-            run.disagreements(member, item) for item, member in self._rivals(run)
+    def admits(self, run: RunVersion, items: Sequence[Item]) -> bool:
+        return run.shape == self._shape and not any(
+            run.disagreements(member, item)
+            for item in items
+            for theirs, members in self._members.get(item, {}).items()
+            if theirs != run.values(item) and not _is_indifferent(run, item, theirs)
+            for member in members
         )
-
-    def _rivals(self, run: RunVersion) -> Iterator[tuple[Item, RunVersion]]:
-        for item, values in run.values.items():
-            for theirs, members in self._by_value.get(item, {}).items():
-                if list(theirs) != values and not _is_indifferent(run, item, theirs):
-                    yield from ((item, member) for member in members)
 
 
 def _is_indifferent(run: RunVersion, item: Item, values: Sequence[str]) -> bool:
@@ -284,7 +283,7 @@ class Versions:
     def __init__(self, registry: Registry, root: files.PathLike | None = None) -> None:
         self.registry = registry
         self.checkouts = None if registry.remote else Checkouts(registry, root)
-        self.usage = cache(self._usage)
+        self.usage, self.names = cache(self._usage), VersionNames(registry)
 
     def _usage(self, digest: str) -> Usage | None:
         record = used.read(self.registry, digest)
@@ -324,8 +323,8 @@ class Versions:
             return []
         if one.shape != other.shape:
             return [Edit("code", "the version", UNKNOWN)]
-        shared = (item for item in one.values if item in other.values)
-        return [edit for item in shared for edit in one.disagreements(other, item)]
+        items = sorted(contested([*one.usages, *other.usages]).values())
+        return [edit for item in items for edit in one.disagreements(other, item)]
 
     def groups(self, versions: Sequence[RunVersion]) -> list[int]:
         """Return a number for each run. Runs with the same number never conflict.
@@ -336,13 +335,18 @@ class Versions:
         groups: list[_Group] = []
         numbers = [0] * len(versions)
         worked = [index for index, run in enumerate(versions) if run.digests]
-        if len({(versions[index].shape, *versions[index].usages) for index in worked}) < 2:
+        every = contested(usage for run in versions for usage in run.usages)
+        if not every and len({versions[index].shape for index in worked}) < 2:
             return numbers
+        in_each = cache(lambda usage: [every[name] for name, _ in usage.pairs if name in every])
         for index in sorted(worked, key=lambda index: _precedence(versions[index])):
             run = versions[index]
-            number = next((n for n, one in enumerate(groups) if one.admits(run)), len(groups))
+            items = sorted({item for usage in run.usages for item in in_each(usage)})
+            number = next(
+                (n for n, one in enumerate(groups) if one.admits(run, items)), len(groups)
+            )
             groups += [_Group(run.shape)] * (number == len(groups))
-            groups[number].add(run)
+            groups[number].add(run, items)
             numbers[index] = number
         return numbers
 

@@ -1,9 +1,10 @@
 """The project as it is now, for comparing with what runs have used. Each file is looked at once."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from dora_like import env
@@ -25,6 +26,30 @@ class Checkout:
         self._packages = InstalledPackages(root or "/")
         self.fingerprint = cache(self._fingerprint)
         self.package_version = cache(self._package_version)
+        self._unchanged: set[object] = set()  # Records share nearly all that they hold.
+
+    def differing_files(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str, str]]:
+        """Return the names whose fingerprints differ today, each with the old one and the new."""
+        found = []
+        for name, then in filterfalse(self._unchanged.__contains__, pairs):
+            if then and (now := self.fingerprint(name)) and now != then:
+                found.append((name, then, now))
+            else:
+                self._unchanged.add((name, then))
+        return found
+
+    def differing_packages(
+        self, packages: Iterable[tuple[tuple[str, str], str | None]]
+    ) -> list[tuple[str, str, str]]:
+        """Do the same for packages, each of which has a name, a version and a place."""
+        found = []
+        for one in filterfalse(self._unchanged.__contains__, packages):
+            (name, then), place = one
+            if (now := self.package_version(place or "", name)) not in (None, then):
+                found.append((name, then, now or MISSING))
+            else:
+                self._unchanged.add(one)
+        return found
 
     def _fingerprint(self, name: str) -> str:
         """Return "" for what cannot be seen from here."""
@@ -70,8 +95,9 @@ class Checkouts:
 
     def of(self, used: Used) -> Checkout:
         inputs = set(used.inputs)
-        relative = [name for name in used.files if name[0] != "/"]
-        return self.holding([name for name in relative if name not in inputs] or relative)
+        code = (name for name in used.files if name[0] != "/" and name not in inputs)
+        clues = list(islice(code, _MOST_CLUES))
+        return self.holding(clues or [name for name in used.files if name[0] != "/"])
 
     def holding(self, names: Sequence[str]) -> Checkout:
         return self.at(self._given or self._with(tuple(names[:_MOST_CLUES])))

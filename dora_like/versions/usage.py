@@ -1,11 +1,14 @@
 """One record of what an attempt used, set beside today's project."""
 
-from functools import cached_property
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from dora_like.registry.used import Used
-from dora_like.versions.contents import MISSING
 from dora_like.versions.today import Checkout, Checkouts
+
+_PACKAGE = "\0"  # No path starts with it.
 
 
 class Item(NamedTuple):
@@ -26,31 +29,43 @@ class Usage:
         return self._checkouts.of(self.record) if self._checkouts else None
 
     @cached_property
-    def values(self) -> dict[Item, list[str]]:
-        """Each item's fingerprints or versions. It has several if it changed during the attempt."""
+    def pairs(self) -> list[tuple[str, str]]:
+        """Each item's name with each value that it had. A package's name has a mark."""
         record = self.record
-        found = {Item(name): record.fingerprints(name) for name in record.files}
-        for name, version in record.packages.items():
-            found.setdefault(Item(name.partition("@")[0], True), []).append(version)
-        return {item: values for item, values in found.items() if all(values)}
+        packages = _marked(tuple(record.packages.items()))
+        later = [(name, one) for name, some in record.later.items() for one in some]
+        return [*record.files.items(), *later, *packages]
+
+    def values(self, item: Item) -> list[str]:
+        """Return its fingerprints or versions. It has several if it changed during the attempt."""
+        record = self.record
+        if item.is_package:
+            return self._packages.get(item.name, [])
+        return (
+            list(filter(None, record.fingerprints(item.name))) if item.name in record.files else []
+        )
+
+    @cached_property
+    def _packages(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, version in self.record.packages.items():
+            found.setdefault(name.partition("@")[0], []).append(version)
+        return found
 
     @cached_property
     def differences(self) -> list[tuple[Item, str, str]]:
         """Each item that is not the same today byte for byte, with its value then and now."""
         record, checkout = self.record, self.checkout
-        found: list[tuple[Item, str, str]] = []
         if checkout is None:
-            return found
-        for name, then in record.files.items():
-            now = checkout.fingerprint(name)
-            if now and (now != then or name in record.later):
-                values = record.fingerprints(name)
-                found += [(Item(name), one, now) for one in values if one and one != now]
-        for name, then in record.packages.items():
-            version = checkout.package_version(record.places.get(name, ""), name)
-            if version is not None and version != then:
-                found.append((Item(name.partition("@")[0], True), then, version or MISSING))
-        return found
+            return []
+        later = [(name, one) for name, some in record.later.items() for one in some]
+        files = checkout.differing_files([*record.files.items(), *later])
+        places = map(record.places.get, record.packages)
+        packages = checkout.differing_packages(zip(record.packages.items(), places, strict=True))
+        return [
+            *((Item(name), then, now) for name, then, now in files),
+            *((Item(name.partition("@")[0], True), then, now) for name, then, now in packages),
+        ]
 
     def can_see(self, item: Item) -> bool:
         if not self.checkout or not item.is_package:
@@ -64,3 +79,19 @@ class Usage:
     @cached_property
     def _inputs(self) -> set[str]:
         return set(self.record.inputs)
+
+
+@lru_cache(maxsize=16)  # Most records have the same packages.
+def _marked(packages: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
+    return [(_PACKAGE + name.partition("@")[0], version) for name, version in packages]
+
+
+def contested(usages: Iterable[Usage]) -> dict[str, Item]:
+    """Return the few items that have several values in these records, by their names in `pairs`."""
+    pairs = set[tuple[str, str]]().union(*(usage.pairs for usage in set(usages)))
+    counts = Counter(name for name, value in pairs if value)
+    return {
+        name: Item(name.removeprefix(_PACKAGE), name.startswith(_PACKAGE))
+        for name, count in counts.items()
+        if count > 1
+    }

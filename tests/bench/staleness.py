@@ -1,5 +1,6 @@
 """What staleness adds to a list of 1,000 XPs. As a script, it times one look at a project."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -52,6 +53,7 @@ def look(root):
     """Print the seconds, and how many XPs are stale."""
     registry = Registry(DoraConfig(dir=root / "outputs"))
     read = [(read_xp(registry, sig), read_attempts(registry, sig)) for sig in registry.sigs()]
+    gc.set_threshold(100_000)  # As `xp` does.
     began = time.process_time()
     from dora_like.versions.staleness import Versions
 
