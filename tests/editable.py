@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,15 +13,30 @@ from dora_like.attempt import foreground
 from dora_like.report import entries
 from dora_like.report.listing import list_xps
 from dora_like.report.query import Query
+from dora_like.versions.accepting import EntryPoints, accept
+from dora_like.versions.staleness import Versions
 
 KINDS = ("hydra", "argparse", "typed")
 OPTIONS = {"flip": {"flip": 1}, "mix": {"mix": 2}, "flip2": {"flip": 3}}  # Of Hydra's group `aug`.
+LOADED = ("helper.py", "rare.py", "fold0.txt", "fold1.txt")  # A run's config chooses among these.
 WORK = """
+import importlib.util, pathlib
 from dora_like import get_xp
+
+def load(name):
+    path = pathlib.Path(__file__).with_name(name)
+    if name.endswith(".txt"):
+        return int(path.read_text())
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.value()
 
 def work(config):
     xp = get_xp()
     received = {"program": __name__, "config": config, "before": xp.checkpoints.load_latest()}
+    total = sum(value for value in config.values() if isinstance(value, int))
+    names = ["helper.py", f"fold{total % 2}.txt", *["rare.py"] * (total > 1)]
+    received["loaded"] = {name: load(name) for name in names}
     xp.link.push_metrics({"loss": 1})
     xp.checkpoints.save([*(received["before"] or []), [__name__, config]])
     return received
@@ -68,6 +84,14 @@ class Editable:
         self.folder, self.kind, self.found = Path(folder), kind, {}
         for option, values in OPTIONS.items():
             self._write(f"conf/aug/{option}.yaml", json.dumps(values))
+        for name in LOADED:
+            self.set_loaded(name, 0)
+
+    def set_loaded(self, name, value, is_commented=False):
+        code = f"def value():{'  # A note.' * is_commented}\n    return {value}\n"
+        self._write(name, code if name.endswith(".py") else str(value))
+        # Python would trust the bytecode of an edit that has the same size and second.
+        shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
 
     def _write(self, name, text):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -126,3 +150,15 @@ class Editable:
 
     def configs(self):
         return {entry.sig: entry.config() for entry in entries.load(self.main.registry)}
+
+    def versions(self, sigs):
+        """By signature, what has made each XP stale, and the label of its mean."""
+        marks = [entry.sheep.freshness for entry in entries.load(self.main.registry, sigs)]
+        labels = Versions(self.main.registry).labels([mark.own for mark in marks])
+        changed = ({edit.name for edit in mark.changed} for mark in marks)
+        return dict(zip(sigs, changed, strict=True)), dict(zip(sigs, labels, strict=True))
+
+    def accept(self, sig):
+        [entry] = entries.load(self.main.registry, [sig])
+        versions = Versions(self.main.registry, self.folder)
+        accept(versions, [versions.of(sig, entry.sheep.freshness.key)], lambda xp: EntryPoints())

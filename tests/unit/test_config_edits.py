@@ -1,10 +1,11 @@
-"""After any edit to a config, a result belongs to what its program really received."""
+"""After any edit to a config, code or data, a result belongs to what its program really got."""
 
+import itertools
 import shutil
 import tempfile
 
 import pytest
-from editable import KINDS, OPTIONS, Editable
+from editable import KINDS, LOADED, OPTIONS, Editable
 from harness import examples
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -182,6 +183,7 @@ class Edits(RuleBasedStateMachine):
         self.next_key, self.added, self.renamed, self.declared = 2, {}, {}, {}
         self.program, self.aug = "train", "flip" if kind == "hydra" else None
         self.queued, self.received = [], {}
+        self.today, self.loaded, self.accepted = dict.fromkeys(LOADED, 0), {}, {}
         self.write()
 
     def teardown(self):
@@ -229,6 +231,19 @@ class Edits(RuleBasedStateMachine):
     def change_a_group(self, option):
         self.aug = option
         self.write()
+
+    @rule(name=st.sampled_from(LOADED), value=VALUES, is_commented=st.booleans())
+    def edit_code_or_data(self, name, value, is_commented):
+        self.today[name] = value
+        self.project.set_loaded(name, value, is_commented)
+
+    @precondition(lambda self: self.loaded)
+    @rule(place=st.integers(0, 3))
+    def accept(self, place):
+        sig = list(self.loaded)[place % len(self.loaded)]
+        self.project.accept(sig)
+        for name, values in self.loaded[sig].items():
+            self.accepted.setdefault((sig, name), set()).update(values, [self.today[name]])
 
     @rule(name=st.sampled_from(["train", "other"]))
     def use_another_program(self, name):
@@ -285,6 +300,31 @@ class Edits(RuleBasedStateMachine):
             self.assert_agree(got, before)
             self.assert_agree(got, {k: v for k, v in self.declared.items() if k not in before})
         self.received.setdefault(sig, []).append(got)
+        for name, value in received["loaded"].items():
+            self.loaded.setdefault(sig, {}).setdefault(name, set()).add(value)
+
+    def equals(self, sig, name, value):
+        accepted = self.accepted.get((sig, name), set())
+        return accepted if value in accepted else {value}
+
+    @invariant()
+    def an_xp_is_stale_if_it_loaded_something_else_and_no_mean_mixes_such_xps(self):
+        if not self.loaded:
+            return
+        changed, labels = self.project.versions(list(self.loaded))
+        for sig, loaded in self.loaded.items():
+            assert changed[sig] & set(LOADED) == {
+                name
+                for name, values in loaded.items()
+                if any(self.today[name] not in self.equals(sig, name, one) for one in values)
+            }
+        for one, other in itertools.permutations(self.loaded, 2):
+            for name in self.loaded[one].keys() & self.loaded[other].keys():
+                theirs = set().union(
+                    *(self.equals(other, name, v) for v in self.loaded[other][name])
+                )
+                if any(not theirs & self.equals(one, name, v) for v in self.loaded[one][name]):
+                    assert labels[one] != labels[other]
 
     def assert_agree(self, one, other):
         assert {k: one[k] for k in one if k in other} == {k: other[k] for k in one if k in other}
