@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from dora_like.attempt import foreground
 from dora_like.report import entries
 from dora_like.report.listing import list_xps
 from dora_like.report.query import Query
+from dora_like.versions import recording
 from dora_like.versions.accepting import EntryPoints, accept
 from dora_like.versions.staleness import Versions
 
@@ -142,6 +144,27 @@ class Editable:
         finally:
             os.environ.clear()
             os.environ.update(before)
+
+    def in_a_fork(self, function):
+        """Return what it returns. A process observes one project, so each attempt needs its own."""
+        answer = self.folder / "answer.pkl"
+        if not (child := os.fork()):
+            try:
+                recording._observer.clear()
+                recording._located.clear()
+                try:
+                    result = function()
+                except Exception as error:
+                    result = error
+                answer.write_bytes(pickle.dumps(result))
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        result = pickle.loads(answer.read_bytes())
+        answer.unlink()
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def table(self):
         """By signature, the columns of the config that `xp ls` shows."""

@@ -26,13 +26,13 @@ def comparable(job: RunningJob, sigs: Iterable[str]) -> dict[str, RunVersion]:
 
     keys = files.overlapped(key_of, sigs)
     own, *others = (versions.of(sig, key) for sig, key in zip(sigs, keys, strict=True))
-    used = {item.name for item in own.values}
+    used = own.used_names()
 
     def counts(other: RunVersion) -> bool:
         if not other.digests or other.is_unknown or versions.conflicts(own, other):
             return False
         # What only the rival used, such as another model's file, may have been fixed since.
-        has_its_own = any(item.name not in used for item in other.values)
+        has_its_own = other.used_names() - used
         return not has_its_own or all(edit.name in used for edit in code.differences(other))
 
     return {other.sig: other for other in others if own.digests and counts(other)}

@@ -78,9 +78,9 @@ class RunVersion:
         """The input files that a resume would find otherwise than the run last read them."""
 
         def is_new(item: Item) -> bool:
-            last = next((one for one in reversed(self.own) if item in one.values), None)
+            last = next((one for one in reversed(self.own) if one.values(item)), None)
             return not last or any(
-                one[:2] == (item, last.values[item][-1]) for one in last.differences
+                one[:2] == (item, last.values(item)[-1]) for one in last.differences
             )
 
         edits = (edit for item, some in self._edits.items() if is_new(item) for edit in some)
@@ -200,6 +200,12 @@ class RunVersion:
     def shape(self) -> tuple[bool, bool]:
         """Whether it has work of an unknown version, and whether it has work of a known one."""
         return self.is_unknown, bool(self.usages)
+
+    def used_names(self) -> set[str]:
+        """Return the name of every file and package that it used."""
+        return {name.partition("@")[0] for one in self.usages for name in one.record.packages} | {
+            name for one in self.usages for name in one.record.files
+        }
 
     def values(self, item: Item) -> tuple[str, ...]:
         """Return every value that the item had for it."""

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import tempfile
+from functools import partial
 
 import pytest
 from editable import KINDS, LOADED, OPTIONS, Editable
@@ -265,7 +266,8 @@ class Edits(RuleBasedStateMachine):
             return
         for values, xp in zip(asked, xps, strict=True):
             if then == "run":
-                received = self.project.attempt(xp, lambda xp=xp: self.project.main.run_xp(xp))
+                run = partial(self.project.main.run_xp, xp)
+                received = self.project.in_a_fork(partial(self.project.attempt, xp, run))
                 assert values.items() <= received["config"].items()
                 self.check(xp.sig, received)
             elif then == "queue":
@@ -278,7 +280,7 @@ class Edits(RuleBasedStateMachine):
         xp, program, meant, aug = self.queued.pop(0)
         self.write(program)
         try:
-            received = self.project.job(xp)
+            received = self.project.in_a_fork(partial(self.project.job, xp))
         except XPError as error:
             assert "did not start" in str(error) or "no argument" in str(error)
         else:

@@ -142,7 +142,8 @@ class HydraSchema(Schema):
         with _one_at_a_time:
             argv, values = recorded.adapt(self._composer, xp.argv, xp.values, self._is_excluded)
             resolved = {**Reading(self._composer, argv).tree.flat[1], **values}
-        return [(key, _as_a_path(value)) for key, value in resolved.items()]
+        is_ours = _matcher(ALWAYS_EXCLUDED)  # `dora.dir` and `dora.harmless` name no input.
+        return [(key, _as_a_path(value)) for key, value in resolved.items() if not is_ours(key)]
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with run.running(self._app):
