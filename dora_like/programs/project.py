@@ -304,8 +304,9 @@ class Project:
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
+            place = f"{self.variant.snapshot}, the variant's code," if self.variant else self.root
             raise XPError(
-                f"there is no module {name} in {self.root} or among the installed packages. "
+                f"there is no module {name} in {place} or among the installed packages. "
                 "Check -P, --main_module, XP_PACKAGE, XP_MAIN_MODULE and [tool.xp] main."
             ) from None
         main = getattr(module, function, None)

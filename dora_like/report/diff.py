@@ -204,10 +204,13 @@ def _of_a_pair(found: dict[str, Any]) -> list[str]:
     def change(x: Any, y: Any) -> str:
         return f"{y - x:+.4g}" if is_number(x) and is_number(y) else ""
 
+    def marked(value: Any, *sides: dict[str, Any]) -> Any:
+        is_early, is_stale = (any(side[key] for side in sides) for key in ("unfinished", "stale"))
+        needs_a_mark = (is_early or is_stale) and value not in (None, "")
+        return Marked(value, is_early, stale=is_stale) if needs_a_mark else value
+
     def metric(key: str, x: Any, y: Any) -> list[Any]:
-        flags = a["unfinished"], b["unfinished"], a["unfinished"] or b["unfinished"]
-        cells = zip((x, y, change(x, y)), flags, strict=True)
-        return [key, *(Marked(v, True) if flag and v not in (None, "") else v for v, flag in cells)]
+        return [key, marked(x, a), marked(y, b), marked(change(x, y), a, b)]
 
     config = [[key, _text(v, "a"), _text(v, "b")] for key, v in found["config"].items()]
     metrics = [metric(key, v.get("a"), v.get("b")) for key, v in found["metrics"].items()]
@@ -220,6 +223,8 @@ def _of_a_pair(found: dict[str, Any]) -> list[str]:
     lines = _section(["Config", *names], config, "the same.")
     lines += _section(["Metrics", *names, "change"], metrics, "none.")
     lines += _packages_and_inputs(found, *names)
+    if found["packages"] is None:
+        lines.append("Packages: not compared, since they are not on record for both.")
     for side in (a, b):
         first, *spans = map(printable, describe_code(side))
         if spans:

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import compress
 from pathlib import Path
 
 from dora_like import console
@@ -255,6 +256,18 @@ def _is_intact(code: str) -> bool:
     seals = [status and codes.seal(status) for status in statuses]
     has_its_links = all(os.path.islink(f"{code}/{name}") for name in record.links)
     return has_its_links and seals == [seal for _, seal in record.files.values()]
+
+
+def edited_files(code: str) -> list[str]:
+    """Return the saved files that now have other content. A copy of a snapshot has new seals."""
+    record = codes.read_snapshot(code)
+    saved = (record.files or {}) if record else {}
+
+    def is_edited(name: str) -> bool:
+        status, (digest, seal) = fresh_status(f"{code}/{name}"), saved[name]
+        return not status or (codes.seal(status) != seal and _hash_file(f"{code}/{name}") != digest)
+
+    return list(compress(saved, files.overlapped(is_edited, saved)))
 
 
 def _make_folders(source: str, folders: Iterable[str], copy: str) -> None:

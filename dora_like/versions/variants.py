@@ -15,6 +15,7 @@ from pathlib import Path
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.hooks import lasting_path
+from dora_like.identity.messages import some
 from dora_like.identity.variants import Variant, code_of
 from dora_like.registry import codes, disk, files, garbage
 from dora_like.registry.attempts import have_completed, read_attempts
@@ -22,7 +23,7 @@ from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import CODE, XP
 from dora_like.versions import code_trees, git, syntax
-from dora_like.versions.create import snapshot
+from dora_like.versions.create import edited_files, snapshot
 from dora_like.versions.selection import folders_of, grid_files, select
 from dora_like.versions.staleness import Versions
 from dora_like.versions.startup.fingerprints import is_secret_name, matches
@@ -151,17 +152,20 @@ def _of_grids(folder: str, names: list[str], given: list[str]) -> Collection[str
 
 def of_xp(registry: Registry, xp: XP, root: Path) -> Variant:
     """Return the code that a variant was last sent with."""
+    problem = "its snapshot is gone"
     for name, version in _snapshots_of(registry, xp.sig):
         folder = os.path.realpath(f"{codes.codes_folder(registry.dora)}/{os.path.basename(name)}")
-        if name and disk.refresh(f"{folder}/{codes.RECORD}"):
-            place = codes.read_place(folder)
-            top = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
-            kept: dict[str, object] = {
-                key: version[key] for key in ("commit", "dirty") if key in version
-            }
-            return Variant(code_of(xp.delta), folder, lasting_path(top), kept)
+        if not (name and disk.refresh(f"{folder}/{codes.RECORD}")):
+            continue
+        if edited := [one for one in edited_files(folder) if is_code(one, b"{}")]:
+            problem = f"{some(edited)} changed in its snapshot {folder}"
+            continue
+        place = codes.read_place(folder)
+        top = os.path.realpath(root).removesuffix(f"/{place}" if place else "")
+        kept: dict[str, object] = {k: version[k] for k in ("commit", "dirty") if k in version}
+        return Variant(code_of(xp.delta), folder, lasting_path(top), kept)
     raise XPError(
-        f"XP {xp.sig} is a variant, and its snapshot is gone. It cannot run other code.\n"
+        f"XP {xp.sig} is a variant, and {problem}. It cannot run other code.\n"
         "Restore its code in the checkout, and use `xp launch --variant`."
     )
 

@@ -58,6 +58,7 @@ def test_uncommitted_edits_show_with_no_snapshot_and_no_secret(project):
     project.write("proj/model.py", 'SCALE = 40\nAPI_KEY = "madeUP9x8Y7z6W5v4"\n')
     shown = project.xp("diff", first, second).stdout
     assert "-SCALE = 2  # first idea\n+SCALE = 3  # second \\x1b[2J idea" in shown
+    assert re.search(r"score +2† +6† +\+4†", shown)
     assert f"only {second} is known to have had proj/extra.py" in shown
     assert re.search(r"Input files.*\n(.*\n)?data\.bin +\w{8} +\w{8}", shown)
 

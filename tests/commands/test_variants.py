@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import in_full, wait_until
@@ -127,6 +128,10 @@ def test_a_variant_never_runs_todays_code(project):
 
     assert "always runs from" in project.xp("launch", "-f", sig, "--no_git_save", code=2).stderr
     assert "is a variant" in project.xp("export", sig, code=1).stderr
+    saved = Path(failed["code"], "proj/model.py")
+    saved.unlink()
+    saved.write_text("SCALE = 6")
+    assert "proj/model.py changed in its snapshot" in project.xp("run", "-f", sig, code=1).stderr
     shutil.rmtree(failed["code"])
     assert "snapshot is gone" in project.xp("run", "-f", sig, "--rerun", code=1).stderr
     assert project.info(sig)["metrics"]["score"] == 10
