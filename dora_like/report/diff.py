@@ -45,7 +45,7 @@ def diff(a: Entry, b: Entry, local: Registry, root: Path) -> dict[str, Any]:
 def since(entry: Entry, local: Registry, root: Path) -> dict[str, Any]:
     """Return what has changed since the run. The side "b" is today."""
     info = details(entry.sheep)
-    run = run_code.of_run(entry, info, local, root)
+    run = run_code.of_run(entry, info, local, root, as_judged=True)
     is_variant = bool(code_of(entry.sheep.xp.delta))
     today = run_code.of_today(run, local, is_whole=is_variant or not run.is_observed)
     unseen = [name for name in run.files if name not in today.files]
@@ -58,6 +58,7 @@ def since(entry: Entry, local: Registry, root: Path) -> dict[str, Any]:
         "stale": entry.sheep.is_stale,
         "why_stale": stale.causes([entry.sheep.freshness]),
         "is_variant": is_variant,
+        "remote": entry.registry.remote or None,
         "packages": _differing(run.packages, today.packages) if run.is_observed else None,
         **_files(run, today),
         "unseen": unseen,
@@ -183,6 +184,10 @@ def _of_one(found: dict[str, Any]) -> list[str]:
 
 def _verdict(found: dict[str, Any]) -> str:
     row = found["a"]
+    if found["remote"] and not found["is_variant"]:
+        mark = f"stale on {found['remote']} ({found['why_stale']})"
+        mark = mark if row["stale"] else f"not stale on {found['remote']}"
+        return f"XP {row['sig']} was {mark} when it was pulled. Below, today is this checkout."
     if row["stale"]:
         return f"XP {row['sig']} is stale: {found['why_stale']}."
     if found["is_variant"]:

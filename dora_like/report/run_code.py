@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
 from dora_like.versions import code_trees, contents
 from dora_like.versions.code_trees import LARGEST_TEXT, CodeTree
+from dora_like.versions.kept_work import UNKNOWN
 from dora_like.versions.staleness import Versions
 from dora_like.versions.startup.fingerprints import MISSING, of_bytes
 
@@ -54,7 +55,7 @@ class RunCode:
                 return text
         return None
 
-    def _add(self, one: used.Used) -> None:
+    def add(self, one: used.Used) -> None:
         self.is_observed = True
         self.inputs.update(one.inputs)
         self.places.update(one.places)
@@ -77,14 +78,30 @@ def _read(path: Path) -> bytes | None:
     return None
 
 
-def of_run(entry: Entry, info: dict[str, Any], local: Registry, root: Path) -> RunCode:
-    """`info` is the run's `details`. A pulled run's code may also be in the `local` registry."""
+def of_run(
+    entry: Entry, info: dict[str, Any], local: Registry, root: Path, as_judged: bool = False
+) -> RunCode:
+    """`info` is the run's `details`. A pulled run's code may also be in the `local` registry.
+
+    With `as_judged`, it also gets the files that can make it stale although it was not seen to use
+    them: those of the runs that stopped it early, and those that `xp accept` has given it.
+    """
     registry, sig = entry.registry, entry.sheep.xp.sig
-    run = RunCode(entry.sig, root, [registry, local])
+    run, versions = RunCode(entry.sig, root, [registry, local]), Versions(registry)
     with suppress(files.DamagedFile):
-        for digest in Versions(registry).key(sig, read_attempts(registry, sig), entry.summary):
-            if one := used.read(registry, digest):
-                run._add(one)
+        attempts = read_attempts(registry, sig)
+        version = versions.of(sig, versions.key(sig, attempts, entry.summary), entry.sheep.xp)
+        of_rivals = {digest for one in attempts if one.ending for digest in one.ending.beaten_by}
+        of_rivals -= {used.digest_of(registry, one) for one in attempts}
+        own = [usage for usage in version.own if usage.digest not in of_rivals]
+        for usage in own:
+            run.add(usage.record)
+        for usage in version.usages if as_judged else ():
+            run.add(_unused_by(run, usage.record))
+        if run.is_observed and not own:
+            run.doubts.append(f"what {run.name} used is known only as of `xp accept`")
+        elif run.is_observed and UNKNOWN in version.digests:
+            run.doubts.append(f"the version of some of the work of {run.name} is unknown")
     if folder := _snapshot(entry, info, run):
         run.tree = code_trees.of_snapshot(folder)
     else:
@@ -101,6 +118,15 @@ def of_run(entry: Entry, info: dict[str, Any], local: Registry, root: Path) -> R
             f"the files of {run.name} changed on the way, and only the last count here"
         )
     return run
+
+
+def _unused_by(run: RunCode, record: used.Used) -> used.Used:
+    return replace(
+        record,
+        files={name: one for name, one in record.files.items() if name not in run.files},
+        packages={name: one for name, one in record.packages.items() if name not in run.packages},
+        places={name: one for name, one in record.places.items() if name not in run.places},
+    )
 
 
 def _snapshot(entry: Entry, info: dict[str, Any], run: RunCode) -> str | None:

@@ -332,6 +332,10 @@ def test_a_pulled_copy_keeps_its_marks_and_shares_a_mean_only_with_its_own_versi
     assert [(row["count"], row["stale"]) for row in means] == [(1, True), (2, False)]
     laptop.write("helper.py", "WORD = 'first'\n")
     assert listed() == [(True, ["helper.py"]), (False, []), (True, ["helper.py"])]
+    one, two, local = (row["sig"] for row in laptop.json("ls", "-s", "lr"))
+    assert "-WORD = 'first'\n+WORD = 'second'" in laptop.xp("diff", f"{one}@big", local).stdout
+    shown = laptop.xp("diff", two).stdout
+    assert "-WORD = 'second'\n+WORD = 'first'" in shown and "not stale on big" in shown
 
 
 def test_pulled_copies_are_apart_and_one_signature_may_be_on_two_clusters(laptop):
@@ -470,3 +474,19 @@ def test_a_host_that_cannot_be_reached_or_trusted_is_one_message(laptop):
         assert "Host key verification failed" in failure()
     finally:
         known_hosts.write_text(keys)
+
+
+@pytest.mark.full
+def test_a_variant_on_a_remote_keeps_its_name_and_its_code(laptop):
+    def launch(*words):
+        done = laptop.on("launch", "--json", "--attach", "--no_tail", "-g", "0", *words)
+        return json.loads(done.stdout)
+
+    laptop.write("data/set.txt", "my data")
+    laptop.write("helper.py", "WORD = 'first'\n")
+    first = launch("--variant", "--", "--lr=1")
+    here = laptop.xp("launch", "--json", "--variant", "--dry_run", "--", "--lr=1")
+    assert json.loads(here.stdout)["sig"] == first["sig"]
+    laptop.write("helper.py", "raise SystemExit('the checkout')\n")
+    again = launch("-f", first["sig"], "--", "--lr=2")
+    assert (again["state"], again["code"]) == ("COMPLETED", first["code"])

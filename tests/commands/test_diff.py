@@ -58,7 +58,7 @@ def test_uncommitted_edits_show_with_no_snapshot_and_no_secret(project):
     project.write("proj/model.py", 'SCALE = 40\nAPI_KEY = "madeUP9x8Y7z6W5v4"\n')
     shown = project.xp("diff", first, second).stdout
     assert "-SCALE = 2  # first idea\n+SCALE = 3  # second \\x1b[2J idea" in shown
-    assert re.search(r"score +2† +6† +\+4†", shown)
+    assert re.search(r"score +2† +6† +\+4 \(stale\)", shown)
     assert f"only {second} is known to have had proj/extra.py" in shown
     assert re.search(r"Input files.*\n(.*\n)?data\.bin +\w{8} +\w{8}", shown)
 
@@ -97,6 +97,14 @@ def test_runs_with_only_a_commit_or_a_snapshot_are_compared_as_far_as_is_known(p
     assert f"not compared in full, since {dirty} also had uncommitted changes" in shown
     shown = project.xp("diff", first).stdout
     assert "never marked as stale" in shown and "-SCALE = 1\n+SCALE = 22" in shown
+    project.xp("accept", first)
+    project.write("proj/model.py", "SCALE = 333\n")
+    shown = project.xp("diff", first).stdout
+    assert (
+        "is stale" in shown
+        and "as of `xp accept`" in shown
+        and "-SCALE = 22\n+SCALE = 333" in shown
+    )
     shutil.rmtree(project.root / ".git")
     assert project.json("diff", first, second)["code"] is None
 

@@ -131,4 +131,7 @@ def test_an_xp_is_stopped_only_by_runs_of_its_code_and_goes_stale_with_them(proj
 
     project.write("proj/extra.py", "A = 22")
     assert [row["changed"] for row in project.json("ls", "g")[1:]] == [["proj/extra.py"]] * 2
+    assert list(project.json("diff", beaten)["code"]) == ["proj/extra.py"]
+    found = project.json("diff", good, beaten)
+    assert list(found["code"]) == ["proj/model.py"] and not found["code_doubts"]
     assert end(add("width=4")) == "COMPLETED"
