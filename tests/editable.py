@@ -183,5 +183,4 @@ class Editable:
 
     def accept(self, sig):
         [entry] = entries.load(self.main.registry, [sig])
-        versions = Versions(self.main.registry, self.folder)
-        accept(versions, [versions.of(sig, entry.sheep.freshness.key)], lambda xp: EntryPoints())
+        accept([entry.sheep.freshness.own], self.folder, lambda xp: EntryPoints())

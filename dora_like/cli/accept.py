@@ -11,7 +11,6 @@ from dora_like.console import plural
 from dora_like.programs.entry_points import entry_points
 from dora_like.programs.project import Project
 from dora_like.registry.states import State
-from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.filters import parse_filter
 from dora_like.report.query import Query
@@ -19,7 +18,7 @@ from dora_like.report.rows import print_json, row_json
 from dora_like.shepherd.sheep import Freshness, Sheep
 from dora_like.shepherd.stale import causes, stale_notes
 from dora_like.versions.accepting import accept
-from dora_like.versions.staleness import RunVersion, Versions
+from dora_like.versions.staleness import RunVersion
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,15 +33,12 @@ def run(args: argparse.Namespace, project: Project) -> None:
         parse_filter(text)
     registry = project.registry
     found = Query(args.where).run(entries.load(registry, args.targets)).matching
-    # What is shown and what is stored come from one look at the project.
-    versions = Versions(registry, project.root)
-    runs = [versions.of(one.sig, one.sheep.freshness.key, one.sheep.xp) for one in found]
-    pairs = [(run, one.sheep.freshness) for run, one in zip(runs, found, strict=True)]
-    due = [(run, mark) for run, mark in pairs if _has_something_to_accept(run, mark)]
+    marks = (entry.sheep.freshness for entry in found)
+    due = [(one.own, one) for one in marks if one.own and _has_something_to_accept(one.own, one)]
     lines = _describe(due, args.dry_run)
     if due and not args.dry_run:
-        accept(versions, [run for run, _ in due], partial(entry_points, project))
-        found = _read_again(registry, found)
+        accept([run for run, _ in due], project.root, partial(entry_points, project))
+        found = entries.load(registry, [entry.sig for entry in found])
     console.say("\n".join([*lines, *_what_remains([one.sheep for one in found], args.dry_run)]))
     if args.json:
         accepted = {run.sig for run, _ in due}
@@ -51,10 +47,6 @@ def run(args: argparse.Namespace, project: Project) -> None:
 
 def _has_something_to_accept(run: RunVersion, mark: Freshness) -> bool:
     return bool(run.digests) and bool(run.is_stale or mark.rerun or run.is_unknown or run.is_mixed)
-
-
-def _read_again(registry: Registry, found: Sequence[entries.Entry]) -> list[entries.Entry]:
-    return entries.load(registry, [one.sig for one in found])
 
 
 def _describe(due: Sequence[tuple[RunVersion, Freshness]], is_dry: bool) -> list[str]:

@@ -120,6 +120,7 @@ class Outcome:
     closed_late: float = 0.0  # When this was written, if its job had left without doing so.
     used: str = ""  # The digest of what it used. See used.py.
     left_files: bool = True  # False if it is known to have written no file that counts as work.
+    read_earlier_work: bool = False  # It was seen to read a file of an earlier attempt.
     started_afresh: bool = False  # It read no file of earlier work, and replaced them all.
 
     def __post_init__(self) -> None:

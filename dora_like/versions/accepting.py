@@ -33,18 +33,22 @@ class EntryPoints:
 
 
 def accept(
-    versions: Versions, runs: Sequence[RunVersion], find: Callable[[XP], EntryPoints]
+    runs: Sequence[RunVersion], root: files.PathLike, find: Callable[[XP], EntryPoints]
 ) -> None:
-    """Accept the project at the root of `versions` for these runs.
+    """Accept the project as these runs of one registry have been compared with it.
 
-    `find` may import the program, so it is asked only where the records do not say enough.
+    A run with no record is of the project at `root`. `find` may import the program, so it is asked
+    only where the records do not say enough.
     """
-    assert versions.checkouts
-    today = _Today(versions, versions.checkouts.holding([]), runs, find)
-    new = {(sig_of(run.sig), run.began): [*run.digests, today.digest_for(run)] for run in runs}
+    registry, new = runs[0].versions.registry, {}
+    here = Checkout(registry, os.fspath(root))
+    today_in = cache(lambda versions, checkout: _Today(versions, checkout, runs, find))
+    for run in runs:
+        today = today_in(run.versions, here if run.is_unknown else run.usages[-1].checkout)
+        new[sig_of(run.sig), run.began] = [*run.digests, today.digest_for(run)]
     if not all(used.is_stored(digests[-1]) for digests in new.values()):
-        raise files.CannotWrite(f"cannot write in {versions.registry.dir}. Nothing was accepted.")
-    accepted.add(versions.registry, new)
+        raise files.CannotWrite(f"cannot write in {registry.dir}. Nothing was accepted.")
+    accepted.add(registry, new)
 
 
 class _Today:

@@ -44,7 +44,7 @@ def meaning(name: str, content: bytes) -> str | None:
     documents = load(name, content)
     if documents is None:
         return None
-    if name.endswith((".yaml", ".yml")) and documents and isinstance(documents[0], dict):
+    if name.lower().endswith((".yaml", ".yml")) and documents and isinstance(documents[0], dict):
         documents[0].pop("dora", None)
         documents[0].pop("slurm", None)
         documents.append(package_header(content))

@@ -60,7 +60,9 @@ def key_of(
 def counted(attempts: Sequence[Attempt], pushers: set[int]) -> list[Attempt]:
     """Return the attempts whose work is in the run. `pushers` have rows in its history."""
     kept: list[Attempt] = []
-    for one in attempts:
+    for index, one in enumerate(attempts):
+        if not kept and one.outcome and one.outcome.read_earlier_work:  # It lay elsewhere.
+            kept = [earlier for earlier in attempts[:index] if earlier.has_trained]
         if not one.has_trained:
             kept += [one] if one.number in pushers else []
             continue
@@ -80,7 +82,10 @@ def _has_files(attempt: Attempt) -> bool:
 
 def _is_still_there(earlier: Attempt, later: Attempt, pushers: set[int]) -> bool:
     """One that counted only because it completed gives way to one that has rows."""
-    return earlier.number in pushers or _has_files(earlier) or later.number not in pushers
+    was_read = bool(later.outcome and later.outcome.read_earlier_work)
+    return (
+        was_read or earlier.number in pushers or _has_files(earlier) or later.number not in pushers
+    )
 
 
 def _writers(summary: Summary) -> set[str]:
@@ -101,6 +106,7 @@ def note_in_outcome(registry: Registry, attempt: Attempt, outcome: Outcome) -> N
         early, late = sorted((attempt.start.started, disk.modified(f"{attempt.folder}/start.json")))
         early = early or late
         outcome.left_files = any(when >= early for _, when in _work(registry, attempt.sig))
+        outcome.read_earlier_work = resuming.has_read_earlier_work(attempt.folder)
         outcome.started_afresh = _has_read_nothing(registry, attempt) and all(
             when >= late and (name.endswith(_READ_IN_PYTHON) or spares.is_text(name))
             for name, when in _work(registry, attempt.sig)

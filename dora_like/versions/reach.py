@@ -126,7 +126,7 @@ class Reach:
             return change.name in re.findall(r"\w+", config_text.meaning(name, text) or repr(text))
         if text is None:
             return True
-        clues = f"{change.name}|[gh][ea][ts]attr|getmembers|dir(?=\\()|vars(?=\\()|__dict__"
+        clues = f"{change.name}|getattr|hasattr|getmembers|dir(?=\\()|vars(?=\\()|__dict__"
         if name == path or not self._has_word(text, clues):
             return False
         source = self._source(text)

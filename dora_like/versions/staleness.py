@@ -191,7 +191,8 @@ class RunVersion:
     def _agree(self, earlier: Stage, later: Stage) -> bool:
         for item in contested([earlier.usage, later.usage]).values():
             then, now = earlier.value(item), later.value(item)
-            differs = then and now and self.details(earlier.usage, then, item, now)
+            equals = self._equals(earlier.usage, item, then)
+            differs = then and now and all(self.details(*one, item, now) for one in equals)
             if differs and not self._is_harmless(item):
                 return False
         return True

@@ -7,13 +7,12 @@ import ast
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
-from dora_like.conf import DoraConfig
 from dora_like.versions import config_text
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -21,7 +20,6 @@ _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _OUR_PACKAGES = ("dora_like", "dora")
 _OUR_DECORATORS = {"argparse_main": "parser", "typed_main": "config"}  # With the one real argument.
 _SETTING_CLASSES = ("SlurmConfig", "DoraConfig", "ElasticConfig", "ShepConfig")
-_SETTINGS = {field.name for field in fields(DoraConfig)}
 _INERT_DECORATORS = {
     "staticmethod", "classmethod", "property", "setter", "cached_property", "abstractmethod",
 }  # fmt: skip
@@ -283,9 +281,8 @@ class _Normaliser(ast.NodeTransformer):
     def _is_setting(self, target: ast.AST) -> bool:
         """Return True for `main.dora.exclude`, `main._base_cfg.slurm.gpus` and their like."""
         owner, *rest = _path(target) or [""]
-        if rest[:2] == ["_base_cfg", "slurm"] or (owner in self._mains and rest[:1] == ["slurm"]):
-            return True
-        return rest[:1] == ["dora"] and (owner in self._mains or bool(_SETTINGS & {*rest[1:2]}))
+        is_a_setting = rest[:1] in (["dora"], ["slurm"]) or rest[:2] == ["_base_cfg", "slurm"]
+        return is_a_setting and owner in (*self._mains, "main")
 
     def visit_Pass(self, node: ast.Pass) -> None:
         return None

@@ -108,7 +108,8 @@ def test_a_run_has_the_versions_of_the_attempts_whose_work_is_in_it(project):
 
 
 def test_a_run_by_hand_that_starts_from_nothing_is_simply_todays(project):
-    work = "    (xp.folder / 'model.pt').write_text('1'); xp.link.push_metrics({'a': model.Net().score()})"
+    work = "    (xp.folder / 'model.pt').write_text('1')\n"
+    work += "    xp.link.push_metrics({'a': model.Net().score()})"
     project.train(TRAIN[: TRAIN.index("    assert")] + work)
     project.xp("run")
     edit(project, "proj/model.py", "return 1", "return 2")
@@ -131,7 +132,7 @@ net: {_target_: proj.model.Net}
 workers: 1
 data: data.txt
 slurm: {gpus: 0}
-dora: {exclude: [workers]}
+dora: {dir: outputs, exclude: [workers]}
 """
 
 
@@ -140,7 +141,7 @@ def forget_what_was_used(project):
     shutil.rmtree(project.outputs / "used")
     for path in project.outputs.glob("xps/*/.xp/attempts/*/outcome.json"):
         record = json.loads(path.read_text())
-        del record["used"], record["left_files"], record["started_afresh"]
+        del record["used"], record["left_files"]
         path.write_text(json.dumps(record))
 
 

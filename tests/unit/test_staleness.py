@@ -68,7 +68,7 @@ class Lab:
         return versions.labels(runs)
 
     def accept(self, *sigs):
-        accept(*self.look(*sigs), lambda xp: EntryPoints(["train"]))
+        accept(self.look(*sigs)[1], self.root, lambda xp: EntryPoints(["train"]))
 
 
 @pytest.fixture
@@ -311,6 +311,16 @@ def test_an_acceptance_covers_the_edits_so_far_and_what_they_bring_in(lab):
     assert lab.changed(sig)
 
 
+def test_a_run_that_was_accepted_while_it_ran_has_one_version(lab):
+    sig = lab.run("model.py")
+    lab.run("model.py", "train.py", sig=sig)
+    ended = lab.runs[sig][0].pop()
+    lab.edit("model.py", "1", "2")
+    lab.accept(sig)
+    lab.runs[sig][0][-1] = ended
+    assert not lab.changed(sig) and lab.name(sig) == lab.name(lab.run("model.py", "train.py"))
+
+
 def test_unknown_runs_are_never_stale_and_stay_apart_until_accepted(lab):
     known = lab.run("train.py", "model.py")
     old, older, queued = (lab.run() for _ in "123")
@@ -373,6 +383,7 @@ def test_labels_split_exactly_as_far_as_conflicts_demand(runs, today, random):
         (["failed", "completed"], [2]),
         (["failed rows", "completed rows"], [1, 2]),
         (["failed files", "failed", "completed"], [1, 3]),
+        (["failed", "completed rows read"], [1, 2]),
         (["killed", "running"], [1, 2]),
         (["completed rows files", "completed"], [1]),
         (["completed", "completed rows"], [2]),
@@ -387,6 +398,7 @@ def test_a_runs_version_is_that_of_the_attempts_whose_work_is_in_it(attempts, co
     for number, words in enumerate(attempts, 1):
         end = words.split()[0]
         outcome = Outcome(end, left_files="files" in words, started_afresh="afresh" in words)
+        outcome.read_earlier_work = "read" in words
         start = Start("host", 1, "", [], {}, evaluates="evaluates" in words)
         made.append(
             Attempt(f"a/{number}", start, None if end in ("killed", "running") else outcome)

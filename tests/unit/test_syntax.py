@@ -89,7 +89,7 @@ def test_these_edits_change_nothing(old, new):
         ("SCALE = 2", "SCALE = 2\ntorch.manual_seed(0)", ["torch.manual_seed()"]),
         ("SCALE = 2", "SCALE = 2\nfor _ in 'ab': SCALE += 1", ["line 6"]),
         ("(parser, ", "(other_parser, ", ["main"]),
-        ("main.dora.git_save = True", "model.dora.rank = 8", ["model.dora.rank"]),
+        ("main.dora.git_save = True", "model.dora.shared = 8", ["model.dora.shared"]),
         ("SCALE = 2", "SCALE = 2\ndef main(): pass", ["main"]),
         ("SCALE = 2", "SCALE = 2\ndef __getattr__(name): pass", ["__getattr__"]),
         ("SCALE = 2", "SCALE = 2\n@register\ndef new(): pass", ["new"]),
