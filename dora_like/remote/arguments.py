@@ -19,8 +19,6 @@ def describe_without_tree(schema: Schema, argv: Sequence[str]) -> Description:
     found = schema.describe(arguments_without_tree(list(argv)))
     if SENT_FOLDER not in repr((found.delta, found.resolved, found.config, found.excluded)):
         return found  # As most are, and a grid may have thousands.
-    if schema.dora.git_save:  # A job in a snapshot is given the recorded path, which is in `dir`.
-        _refuse_sent_files(str(found.config[key]) for key in found.named)
     config = _without_tree(found.config)
     return replace(
         found,

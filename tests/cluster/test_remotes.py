@@ -202,10 +202,11 @@ prepare(registry, {{sig: read_xp(registry, sig)}}).send()
     assert "runs first on" in logs_in(laptop.there / "outputs")
     assert ".xp-sent" not in laptop.on("ls", "--json", "-c", "data,words").stdout
 
-    # A job in a snapshot would be given the path in `dir`, where that file is not.
-    laptop.train(PROGRAM.replace("Parser()", flag).replace("(parser)", "(parser, git_save=True)"))
-    refused = laptop.on("launch", "--", "--words=lib/extra.py", code=1)
-    assert "absolute path of lib/extra.py" in refused.stderr
+    # The path is recorded as one in `dir`, where that file is not. The job gets its own copy's.
+    laptop.train(PROGRAM.replace("Parser()", flag))
+    code = "--code=print('it reads', open(get_xp().cfg.words).read()); sys.exit()"
+    shown = laptop.on("launch", "-a", "-p", "main", "--", "--words=lib/extra.py", code).stdout
+    assert "it reads WORD = 'later'" in shown
 
 
 def test_streams_input_signals_and_statuses_are_as_at_home(laptop):
