@@ -1,5 +1,6 @@
 """Where code snapshots are kept. A folder in `codes/` is whole, because it was renamed there."""
 
+import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -54,6 +55,16 @@ class SnapshotRecord:
 def seal(status: os.stat_result) -> str:
     """Return what changes if a saved file is written to. A new hard link does not change it."""
     return f"{status.st_mode:o} {status.st_size} {status.st_mtime_ns}"
+
+
+def hash_file(path: str) -> str:
+    """Return a digest of the content and of whether it can be run, or "" if the file has gone."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        digest = hashlib.sha256(b"x" if os.fstat(file.fileno()).st_mode & 0o100 else b"-")
+        while chunk := file.read(1 << 16):
+            digest.update(chunk)
+        return digest.hexdigest()[:20]
+    return ""
 
 
 def read_snapshot(code: str) -> SnapshotRecord | None:

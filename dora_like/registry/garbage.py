@@ -134,10 +134,12 @@ def _saved_in(code: str) -> IsOurs:
             return name == codes.RECORD or status.st_mtime <= saved_at
         if stat.S_ISLNK(status.st_mode):
             return name in record.links
-        # A file whose mode alone has changed holds nothing of a job's.
-        return name in record.files and (
-            record.files[name][1].split()[1:] == codes.seal(status).split()[1:]
-        )
+        if name not in record.files or not stat.S_ISREG(status.st_mode):
+            return False
+        digest, seal = record.files[name]
+        with suppress(OSError):  # In a registry that was copied, the times have changed.
+            return seal == codes.seal(status) or digest == codes.hash_file(f"{code}/{name}")
+        return False
 
     return is_saved
 
@@ -178,7 +180,7 @@ def keep_what_jobs_wrote(code: str) -> str | None:
         os.rename(code, left)
     except OSError as error:
         raise files.cannot_write(code, error) from None
-    strip_tree(left, is_saved)
+    strip_tree(left, _saved_in(left))
     return left
 
 

@@ -213,7 +213,7 @@ class _Writer:
             if os.path.exists(original):
                 raise
             return None
-        return _hash_file(copy), _backdate(copy)
+        return codes.hash_file(copy), _backdate(copy)
 
     def _link(self, name: str) -> None:
         """Symbolic links are shared too, since each would cost an inode."""
@@ -265,7 +265,9 @@ def edited_files(code: str) -> list[str]:
 
     def is_edited(name: str) -> bool:
         status, (digest, seal) = fresh_status(f"{code}/{name}"), saved[name]
-        return not status or (codes.seal(status) != seal and _hash_file(f"{code}/{name}") != digest)
+        return not status or (
+            codes.seal(status) != seal and codes.hash_file(f"{code}/{name}") != digest
+        )
 
     return list(compress(saved, files.overlapped(is_edited, saved)))
 
@@ -327,18 +329,8 @@ def _short_hash(text: str) -> str:
 def _hash_files(top: str, names: Iterable[str]) -> dict[str, str]:
     """A file that has gone is left out."""
     names = list(names)
-    digests = files.overlapped(lambda name: _hash_file(f"{top}/{name}"), names)
+    digests = files.overlapped(lambda name: codes.hash_file(f"{top}/{name}"), names)
     return {name: digest for name, digest in zip(names, digests, strict=True) if digest}
-
-
-def _hash_file(path: str) -> str:
-    """Return a digest of the content and of whether it can be run, or "" if the file has gone."""
-    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-        digest = hashlib.sha256(b"x" if os.fstat(file.fileno()).st_mode & 0o100 else b"-")
-        while chunk := file.read(1 << 16):
-            digest.update(chunk)
-        return digest.hexdigest()[:20]
-    return ""
 
 
 def _run_commands(commands: list[str], folder: str, top: str) -> None:

@@ -9,8 +9,8 @@ from harness import wait_until
 
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.registry import garbage
-from dora_like.versions import create, selection
+from dora_like.registry import codes, garbage
+from dora_like.versions import selection
 from dora_like.versions.create import snapshot
 from dora_like.versions.git import describe
 
@@ -251,6 +251,24 @@ def test_an_edit_stores_only_that_file_and_gc_counts_each_file_once(repo):
     assert garbage.freed(both[:1])[0] < 10_000 and 100_000 < sum(garbage.freed(both)) < 120_000
 
 
+@pytest.mark.parametrize("of_an_earlier_release", [False, True])
+def test_gc_keeps_exactly_what_jobs_wrote_in_a_snapshot(repo, of_an_earlier_release):
+    repo.write("data/x", "")
+    code = save(repo)
+    if of_an_earlier_release:
+        (code / codes.RECORD).write_text('{"format": 1, "place": "", "digest": "a"}')
+    else:
+        os.utime(code / ".gitignore")  # As `cp -r` of the registry does.
+    assert garbage.keep_what_jobs_wrote(str(code)) is None
+    (code / "proj/train.py").chmod(0o644)
+    for name in ("proj/train.py", "proj/weights"):
+        (code / name).write_text("job")
+        os.utime(code / name, (time.time() + 5,) * 2)
+    left = Path(garbage.keep_what_jobs_wrote(str(code)))
+    assert contents(left) == {"proj/train.py": b"job", "proj/weights": b"job"}
+    assert not links(left) and not code.exists() and (repo.root / "data/x").exists()
+
+
 def test_a_shared_file_that_was_changed_does_not_spread(repo):
     changed = save(repo) / "proj/train.py"
     changed.chmod(0o644)
@@ -284,8 +302,8 @@ def test_only_changed_files_are_read_again_even_if_they_keep_their_size_and_time
         return edited.stat().st_ctime_ns != before.st_ctime_ns
 
     wait_until(edit)
-    read, hash_file = set(), create._hash_file
-    monkeypatch.setattr(create, "_hash_file", lambda p: read.add(Path(p).name) or hash_file(p))
+    read, hash_file = set(), codes.hash_file
+    monkeypatch.setattr(codes, "hash_file", lambda p: read.add(Path(p).name) or hash_file(p))
     assert (save(repo) / "proj/train.py").read_text() == "two" and read == {"train.py"}
 
 
