@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Cluster tests mostly wait, so more of them run at once than there are cores.
 JOBS ?= 8
+PYTHONS ?= python3.10 python3.14
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test full quick lint bench chaos matrix
+.PHONY: demo test full quick lint bench chaos matrix pythons
 
 demo: $(VENV)/.demo
 	$(BIN)/xp grid mygrid --backend local --check
@@ -34,6 +35,20 @@ matrix: $(VENV)/.full
 	  env CI=true FULL=1 $$choice $(BIN)/pytest -q -n $(JOBS) -m "$$tests" $(ARGS) \
 	    || failed="$$failed $$choice"; \
 	done; test -z "$$failed" || { echo "Failed with:$$failed"; exit 1; }
+
+# What an attempt records, on the oldest and the newest Python. These environments have no torch.
+pythons:
+	@set -e; for python in $(PYTHONS); do \
+	  venv=$(VENV)-$$($$python -c 'import sys; print("%d.%d" % sys.version_info[:2])'); \
+	  echo "== $$venv"; test -x $$venv/bin/python || $$python -m venv $$venv; \
+	  $$venv/bin/pip install -q --no-deps -e .; \
+	  $$venv/bin/python -c 'from importlib.metadata import requires; print(*requires("dora_like"), sep="\n")' \
+	    | grep -v '^torch\|extra ==' > $$venv/requirements.txt; \
+	  $$venv/bin/pip install -q -c tests/constraints.txt -r $$venv/requirements.txt \
+	    hypothesis pytest pytest-timeout pytest-xdist; \
+	  $$venv/bin/pytest -q -n 2 -rsf tests/commands/test_seeded_edits.py \
+	    tests/commands/test_recording.py tests/unit/test_used.py $(ARGS); \
+	done
 
 bench: $(VENV)/.dev
 	$(BIN)/pip install -q -c tests/constraints.txt -r tests/requirements-bench.txt

@@ -1,5 +1,6 @@
 """The part of recording that the program's own Pythons cannot do, since they may lack dora_like."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,9 @@ from dora_like.registry import disk, files, used
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.versions import contents, folders
+from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.journal import Journal
+from dora_like.versions.startup.ledger import stamp_of
 from dora_like.versions.startup.places import Place
 
 _PAUSE = 0.5  # Seconds between two looks at a command's journal.
@@ -45,6 +48,7 @@ def close(registry: Registry, attempt: Attempt) -> str:
     with suppress(files.DamagedFile):
         if lines := used.lines_of(attempt.folder):
             lines += _in_place_of_grown_folders(registry, attempt, lines)
+            lines += [*_writable_files(lines), *_unobserved_modules(lines)]
             _keep_texts(registry, lines)
             digest = used.store(registry.dir, used.fold(lines))
             return digest if used.is_stored(digest) else ""
@@ -63,7 +67,28 @@ def _in_place_of_grown_folders(
     return more
 
 
+def _writable_files(lines: list[list[Any]]) -> Iterator[list[Any]]:
+    """A file that the program could write unseen was an input only if it has not changed."""
+    for _, name, fingerprint, path, stamp in [line for line in lines if line[0] == "writable"]:
+        with suppress(OSError):
+            is_same = stamp_of(disk.status(path)).split()[:2] == stamp.split()[:2]
+            yield ["input", name, fingerprint, path, stamp] if is_same else ["wrote", name]
+
+
+def _unobserved_modules(lines: list[list[Any]]) -> Iterator[list[Any]]:
+    """Yield the imports of each script that was named, and that no Python was seen to run."""
+    known = {line[1] for line in lines if line[0] in ("code", "wrote")}
+    for _, name, _, path, _ in [line for line in lines if line[0] == "script"]:
+        if name not in known and path.endswith(f"/{name}"):
+            from dora_like.versions.unobserved import imported_by
+
+            root = path.removesuffix(f"/{name}")
+            for module in imported_by(path, root):
+                if (found := os.path.relpath(module, root)) not in known:
+                    yield ["code", found, fingerprints.of("", module), module, ""]
+
+
 def _keep_texts(registry: Registry, lines: Iterable[list[Any]]) -> None:
     for line in lines:
-        if line[0] in ("code", "input") and line[3]:
+        if line[0] in ("code", "script", "input") and line[3]:
             contents.keep_text(registry, line[3], line[2])

@@ -6,6 +6,7 @@ versions/startup/ does the observing, in this process and in each Python that it
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from dora_like.process.ranks import rank
 from dora_like.registry import codes, disk, files, used
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
-from dora_like.runtime.xp import XP
+from dora_like.runtime.xp import COMMAND, XP
 from dora_like.versions import contents, folders, named
 from dora_like.versions.startup import child, fingerprints, resuming
 from dora_like.versions.startup.imports import is_standard
@@ -140,6 +141,8 @@ def observing(
     ledger.places.owned.append(os.path.realpath(xp.folder))
     outer = ledger.journal, ledger.times  # A program may call another XP's `main`.
     start().imports.named([module])
+    if COMMAND in dict(xp.delta):
+        ledger.forget_imports()
     ledger.attach(Journal(attempt), _times(registry, xp.sig, attempt))
     _export(ledger, earlier_work=watch_for_a_resume(xp, attempt))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP_PATH, *inherited_path()]))
@@ -160,6 +163,16 @@ def observing(
 
 def checkout_root(find_root: Callable[[], files.PathLike]) -> str:
     return _located[0][0] if _located else os.fspath(find_root())
+
+
+def with_our_path(words: Sequence[str]) -> list[str]:
+    """Return a command such as `env PYTHONPATH=src python train.py` with our folder put back."""
+    kept = list(words)
+    for index, word in enumerate(words[1:], 1) if os.path.basename(words[0]) == "env" else ():
+        if "=" not in word:
+            break
+        kept[index] = re.sub("^PYTHONPATH=", lambda found: f"{found[0]}{STARTUP_PATH}:", word)
+    return kept
 
 
 def _export(ledger: Ledger, **more: Any) -> None:
@@ -252,10 +265,15 @@ def note_named(
 def _note_path(ledger: Ledger, place: Place, path: str) -> None:
     if place is OUTSIDE or place is IGNORED or ledger.places.is_no_input(place.name):
         return
-    if not os.path.isdir(path):
-        (ledger.code if path.endswith(".py") else ledger.input)(place, path)
-    elif ledger.places.of(f"{path}/_") is IGNORED or ledger.places.is_owned(os.path.realpath(path)):
+    real = os.path.realpath(path)
+    if path.endswith(".py"):
+        ledger.script(place)
+    elif not os.path.isdir(path):
+        ledger.input(place, path)
+    elif ledger.places.of(f"{path}/_") is IGNORED or ledger.places.is_owned(real):
         return
+    elif any(owned.startswith(f"{real}/") for owned in ledger.places.owned):
+        return  # A folder that holds the registry is a place of work. What is read there counts.
     elif ledger.places.holds_no_inputs(place):
 
         def is_left_out(name: str) -> bool:

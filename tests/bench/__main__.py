@@ -29,6 +29,7 @@ SECTIONS = {
     "reading": "Reading metrics",
     "snapshots": "Snapshots",
     "start": "What is added to a program's start",
+    "recording": "Recording what an attempt uses",
     "queries": "Queries and reports",
     "staleness": "Staleness",
     "top": "`xp top`",

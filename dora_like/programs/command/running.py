@@ -49,7 +49,8 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
         environment[env.STOP_FOLDER.name] = folder
         command = _Command(warning, Path(folder))
         with closing.keeping_texts(Registry(xp.dora)):
-            status = command.run(words, xp.folder if xp.dora.work_in_folder else cwd, environment)
+            here = xp.folder if xp.dora.work_in_folder else cwd
+            status = command.run(recording.with_our_path(words), here, environment)
         was_cut_short = command.was_signalled or Path(folder, stop.HEEDED).exists()
     if work and checkout_root and not working.is_only_borrowed(str(xp.folder)):
         console.say(f"xp: what the command has written by relative paths is in {cwd}.")

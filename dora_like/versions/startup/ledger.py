@@ -13,6 +13,7 @@ from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
 
 _CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
 _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
+_MOST_TEXTS = 20  # More config files than this in one folder are a dataset.
 _MOST_WRITES = 1000
 _MOST_VERSIONS = 5  # Of one file in one attempt.
 # Libraries write these in native code, which raises no audit event.
@@ -64,7 +65,8 @@ class Ledger:
         self._versions: dict[str, set[str]] = {}
         self._stamps: dict[str, str] = {}
         self._written: set[str] = set()
-        self._packages: set[tuple[str, ...]] = set()
+        self._writable: set[str] = set()
+        self._others: set[tuple[str, ...]] = set()
         self._crowds: set[tuple[str, str, bool]] = set()
         self._counts: dict[tuple[str, str], int] = {}
 
@@ -76,6 +78,10 @@ class Ledger:
         is_no_input = self.places.is_no_input
         lines = [n for n in self._lasting.values() if n[0] == "package" or not is_no_input(n[1])]
         journal.append([["begin"], *filter(self._is_new, lines)])
+
+    def forget_imports(self) -> None:
+        """Drop what this process has used so far, since another will run the program."""
+        self._lasting.clear()
 
     def detach(self) -> None:
         if self.journal:
@@ -98,9 +104,9 @@ class Ledger:
             elif kind != "folder":
                 self._stamps[name] = rest[3]
             return _add(self._versions.setdefault(name, set()), fingerprint)
-        if kind == "wrote":
-            return _add(self._written, rest[0])
-        return kind != "package" or _add(self._packages, tuple(rest))
+        if kind in ("wrote", "writable"):
+            return _add(self._written if kind == "wrote" else self._writable, rest[0])
+        return kind not in ("package", "script") or _add(self._others, tuple(line))
 
     def write(self, line: list[Any]) -> None:
         is_new = self._is_new(line)
@@ -126,13 +132,20 @@ class Ledger:
         if place is not IGNORED and not self.places.is_no_input(place.name):
             self._file("code", place, path, os.stat(path), stamp)
 
-    def input(self, place: Place, path: str, stamp: str = "") -> None:
+    def script(self, place: Place) -> None:
+        """Note a Python file that a command names. A Python that runs it will note it as code."""
+        if place.name not in self._written and not self.places.is_no_input(place.name):
+            path = os.path.join(place.root, place.name)
+            self._file("script", place, path, os.stat(path), "")
+
+    def input(self, place: Place, path: str, stamp: str = "", may_write: bool = False) -> None:
+        """`may_write` says that the program can change the file unseen, as it can a database."""
         name = place.name
         if place is OUTSIDE or name in self._written or self.is_in_a_crowd(name):
             return
         if self.places.is_no_input(name) or not stat.S_ISREG((status := os.stat(path)).st_mode):
             return
-        if name not in self._stamps:
+        if name not in self._stamps and name not in self._writable:
             if self.times and self.times.has_written(name, path, status):
                 return
             self._catch_up()
@@ -142,21 +155,26 @@ class Ledger:
                 return
             if name not in self._stamps and self._joins_a_crowd(place):
                 return
-        self._file("input", place, path, status, stamp)
+        if not (may_write and name in self._writable):
+            self._file("writable" if may_write else "input", place, path, status, stamp)
 
     def _file(self, kind: str, place: Place, path: str, status: os.stat_result, then: str) -> None:
         """`then` is its stamp when it was used, if that was before we knew the project's places."""
-        now = stamp_of(status)
-        is_settled = len(self._versions.get(place.name, ())) >= _MOST_VERSIONS
-        if self._stamps.get(place.name) == now or (is_settled and self.journal):
+        name, now = place.name, stamp_of(status)
+        is_settled = len(self._versions.get(name, ())) >= _MOST_VERSIONS and self.journal
+        if kind != "writable" and (self._stamps.get(name) == now or is_settled):
             return
         path = self.places.original(path)  # The working folder's files go with the attempt.
         if then and then.split()[:2] != now.split()[:2]:  # What was used is lost.
-            self.write([kind, place.name, f"lost-{fingerprints.of_bytes(then.encode())}", "", ""])
+            self.write([kind, name, f"lost-{fingerprints.of_bytes(then.encode())}", "", ""])
         elif fingerprint := fingerprints.of("", path, self.cache):
-            if self.keep_text:
+            top = name.partition("/")[0] if "/" in name else ""
+            if kind == "input" and self._counts.get((top, suffix_of(name)), 0) > _MOST_TEXTS:
+                path = ""
+            elif self.keep_text and kind != "writable":
                 self.keep_text(path, fingerprint)
-            self.write([kind, place.name, fingerprint, "" if self.keep_text else path, now])
+                path = path if kind == "script" else ""
+            self.write([kind, name, fingerprint, path, now])
 
     def is_in_a_crowd(self, name: str) -> bool:
         if not self._crowds:

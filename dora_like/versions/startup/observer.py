@@ -39,7 +39,7 @@ class Observer:
         listeners = {
             "open": self._on_open, "exec": self._on_exec, "import": self._on_import,
             "os.rename": self._on_rename, "os.link": self._on_rename,
-            "sqlite3.connect": self._on_native_read, "ctypes.dlopen": self._on_native_read,
+            "sqlite3.connect": self._on_native_open, "ctypes.dlopen": self._on_native_open,
             "subprocess.Popen": self._on_command, "os.system": self._on_command,
         }  # fmt: skip
         for event, listener in listeners.items():
@@ -71,6 +71,8 @@ class Observer:
                 self._enter(*event)
 
     def note(self, kind: str, path: str) -> None:
+        """`kind` is imported, read, opened (for writing too), given (to a command) or wrote. An
+        unseen module is one that ran before we could watch."""
         if self.ledger:
             self._enter(kind, path)
         elif len(self._waiting) < _MOST_WAITING or kind == "imported":
@@ -107,10 +109,13 @@ class Observer:
             self.ledger.wrote(place)
         elif kind == "unseen":
             self._guess_reads(path, place)
+        elif kind == "given" and is_python:
+            self.ledger.script(place)
         elif kind == "imported" or is_python:
             self.ledger.code(place, path, *more)
         else:
-            self.ledger.input(place, path, *more)
+            may_write = kind == "opened" or (kind == "given" and not path.endswith(".sh"))
+            self.ledger.input(place, path, "".join(more), may_write)
 
     def _guess_reads(self, module: str, place: Place) -> None:
         """It ran before we could watch, so take each file that it names for one that it read."""
@@ -137,7 +142,7 @@ class Observer:
         if writes:
             self.note("wrote", path)
         elif not (is_ours(path) or self._is_no_use(frame, path)):
-            self.note("read", path)
+            self.note("opened" if arguments[2] & os.O_RDWR else "read", path)
 
     def _is_no_use(self, frame: FrameType | None, path: str) -> bool:
         """Return True if we are the reader, or if a source is read for a traceback or an import."""
@@ -181,8 +186,8 @@ class Observer:
         if "/__pycache__/" not in (path := _absolute(arguments[1])):
             self.note("wrote", path)
 
-    def _on_native_read(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
-        self.note("read", _absolute(arguments[0]))
+    def _on_native_open(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        self.note("opened", _absolute(arguments[0]))
 
     def _on_command(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
         """We cannot see into a program that is not Python, so note the files that it is given."""
@@ -192,7 +197,7 @@ class Observer:
         for word in map(os.fsdecode, words[:100]):
             for part in {word, *re.split(r"""[\s='"<>;|]+""", word[:4000])} - {""}:
                 with suppress(OSError, ValueError):
-                    self.note("read", os.path.join(_absolute(folder or "."), part))
+                    self.note("given", os.path.join(_absolute(folder or "."), part))
 
 
 def _is_loading_code(frame: FrameType) -> bool:

@@ -24,10 +24,7 @@ def _observe():  # type: ignore[no-untyped-def]
     sys.modules["_xp_startup.working"].import_the_snapshot()
 
 
-def _start():  # type: ignore[no-untyped-def]
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    if os.environ.get("XP_OBSERVED") and hasattr(sys, "addaudithook"):
-        _observe()
+def _import_the_hidden_one():  # type: ignore[no-untyped-def]
     ours = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -38,4 +35,9 @@ def _start():  # type: ignore[no-untyped-def]
         sys.modules.setdefault(__name__, ours)
 
 
-_start()
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+try:
+    if os.environ.get("XP_OBSERVED") and hasattr(sys, "addaudithook"):
+        _observe()
+finally:
+    _import_the_hidden_one()
