@@ -112,6 +112,7 @@ def test_the_record_is_there_while_a_run_goes_on_and_after_a_kill(project):
         project,
         """
         import proj.model
+        xp.link.push_metrics({"loss": 1})
         if Path("store/progress.txt").exists():
             return Path("store/progress.txt").read_text(), Path("store/table.txt").read_text()
         os.system("echo 1 > store/progress.txt")
@@ -163,14 +164,12 @@ def test_each_xp_of_a_pack_has_the_import_and_only_its_own_reads(project):
     project.write("proj/__init__.py", "open('store/words.txt').read()")
     for name in ("words", "fold1", "fold2"):
         project.write(f"store/{name}.txt", name)
-    project.grid("""
-        with launcher.slurm(gpus=0).pack(slots=1) as packed:
-            packed(seed=1), packed(seed=2)
-    """)
+    project.grid("for seed in 1, 2: launcher.slurm(gpus=0).pack(slots=1)(seed=seed)")
     found = [files_of(project, row["sig"]) for row in project.finish()]
     assert found == [{"store/words.txt", f"store/fold{seed}.txt"} for seed in (1, 2)]
 
 
+@pytest.mark.full
 def test_the_ranks_of_several_hosts_all_record_on_nfs(nfs_project):
     start_project(
         nfs_project,

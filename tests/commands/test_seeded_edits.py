@@ -50,6 +50,7 @@ TRAIN = """
 
     def killed():
         import proj.doomed
+        get_xp().link.push_metrics({"loss": 1})
         os.kill(os.getpid(), signal.SIGKILL)
 
     def cached_bytecode():

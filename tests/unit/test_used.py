@@ -165,6 +165,7 @@ def test_only_keys_that_plainly_name_an_output_are_passed_over():
         ("db:\n  password: hunter\n", False, True),
         ("db:\n  password: ${oc.env:PW}\npad_token: <pad>\n", False, False),
     ],
+    ids=range(5),  # pytest puts the test's name in the environment, where it would be a secret.
 )
 def test_a_text_that_holds_a_secret_is_recognised(text, is_python, holds):
     assert contents.holds_a_secret(text, is_python) == holds
