@@ -24,7 +24,7 @@ from dora_like.errors import XPError
 from dora_like.process import devices
 from dora_like.process.ranks import RANK_VARIABLES, DistribSpec, export, get_distrib_spec, launch_id
 from dora_like.process.tracebacks import show_error
-from dora_like.registry import files, logs, packages
+from dora_like.registry import files, logs
 from dora_like.registry.attempts import Attempt, Report, Start, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
@@ -117,7 +117,6 @@ def count_gpus(spec: DistribSpec) -> int:
 def new_start(registry: Registry, xp: XP, commit: dict[str, Any], **fields: Any) -> Start:
     if job := allocation():
         fields.update(backend=job.name, job_id=job.job_id, restart=job.restart, cluster=job.cluster)
-    commit = {**commit, "packages": packages.record(registry.dir)}
     log = new_log(registry, xp.sig)
     return claim.new_start(xp.argv, xp.excluded, log=log, git=commit, **fields)
 

@@ -63,9 +63,6 @@ class GridPart:
     def later_shares(self, sent: Sequence[Wanted]) -> Iterable[Share]:
         return ()
 
-    def evidence_for(self, wanted: Sequence[Wanted]) -> Iterable[str]:
-        return ()
-
     def is_recorded(self) -> bool:
         return True
 
@@ -168,9 +165,6 @@ class GridRoster(Roster):
 
     def later_shares(self, sent: Sequence[Wanted]) -> list[Share]:
         return [share for part in self.parts for share in part.later_shares(sent)]
-
-    def evidence_for(self, wanted: Sequence[Wanted]) -> list[str]:
-        return [sig for part in self.parts for sig in part.evidence_for(wanted)]
 
     def is_recorded(self, observed: Mapping[str, Sheep]) -> bool:
         grid = self._grid(observed)

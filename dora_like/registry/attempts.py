@@ -47,7 +47,7 @@ class Start:
     world_size: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
     gpus: float = 0  # In a pack, its share.
     log: str = ""  # With `{rank}` in place of the rank; relative to the registry.
-    git: dict[str, Any] = field(default_factory=dict)  # `commit`, `dirty`, `code` and `packages`.
+    git: dict[str, Any] = field(default_factory=dict)  # `commit`, `dirty` and `code`.
     token: str = ""
     job_id: str = ""  # For a foreground run: the allocation that it is in, if any.
     restart: int = 0

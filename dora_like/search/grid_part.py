@@ -127,12 +127,6 @@ class _GridSearches(GridPart):
     def halt(self) -> None:
         halt(self._registry, self._listing.name)
 
-    def evidence_for(self, wanted: Sequence[Wanted]) -> list[str]:
-        """Return the evidence that cost the searches of these XPs no trial."""
-        feeds = {one.feed for one in wanted}
-        names = (name for name, call in self._calls.items() if call.feed in feeds)
-        return [one.sig for name in names for one in self._ours[name].known]
-
     def later_shares(self, sent: Sequence[Wanted]) -> Iterator[Share]:
         """Yield the trials still to be proposed, for each search that gets new jobs or trials."""
         for name, call in self._calls.items():

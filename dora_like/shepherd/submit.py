@@ -25,7 +25,7 @@ from dora_like.identity.variants import Variant
 from dora_like.programs.command.files import check_exists
 from dora_like.programs.command.line import CommandLine
 from dora_like.programs.main import DecoratedMain
-from dora_like.registry import disk, files, grids, packages
+from dora_like.registry import disk, files, grids
 from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.causes import Cause
 from dora_like.registry.codes import read_place
@@ -136,10 +136,6 @@ class Roster:
 
     def later_shares(self, sent: Sequence[Wanted]) -> list[cost.Share]:
         """Return the XPs that jobs will add, once these have been sent."""
-        return []
-
-    def evidence_for(self, wanted: Sequence[Wanted]) -> list[str]:
-        """Return the unlisted XPs whose results have led to these."""
         return []
 
     def is_recorded(self, observed: Mapping[str, Sheep]) -> bool:
@@ -349,16 +345,14 @@ class Shepherd:
         is_gone = sender.codebase.code and not disk.exists(sender.codebase.code)
         if variant := self.code.variant:
             read_place(variant.snapshot)  # It raises if the snapshot has gone meanwhile.
-            version = {**variant.git, "packages": packages.record(registry.dir)}
-            sender.codebase = replace(sender.codebase, git=version, code=variant.snapshot)
+            sender.codebase = replace(sender.codebase, git=variant.git, code=variant.snapshot)
         elif is_gone or not sender.codebase.git:
-            version = git.describe(root, registry.dir, git.run)
-            version["packages"], saved = packages.record(registry.dir), ""
+            version, saved = git.describe(root, registry.dir, git.run), ""
             if registry.dora.git_save:
                 from dora_like.versions.create import snapshot
 
                 saved = snapshot(registry.dora, root, list(self.code.grid_folders))
-            sender.codebase = replace(sender.codebase, git=version, code=saved)
+            sender.codebase = replace(sender.codebase, git={**version, "code": saved}, code=saved)
         return sender
 
     def apply(

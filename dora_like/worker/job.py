@@ -10,7 +10,6 @@ from dora_like.backends import get_inside
 from dora_like.backends.protocol import Change
 from dora_like.conf import SlurmConfig
 from dora_like.errors import XPError
-from dora_like.registry import packages
 from dora_like.registry.attempts import (
     Attempt,
     Outcome,
@@ -152,4 +151,4 @@ def provenance(ticket: Ticket, at_import: dict[str, Any] | None = None) -> dict[
         # After an edit, an XP mixes modules from before and after, which is no commit's code.
         is_mixed = at_import.get("dirty") or at_import.get("commit") != now.get("commit")
         return {**at_import, **now, "dirty": bool(is_mixed or now["dirty"])} if now else at_import
-    return {**ticket.git, **now, "code": ticket.code, "packages": packages.record(registry)}
+    return {**ticket.git, **now, "code": ticket.code}

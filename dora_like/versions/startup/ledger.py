@@ -164,7 +164,8 @@ class Ledger:
         is_settled = len(self._versions.get(name, ())) >= _MOST_VERSIONS and self.journal
         if kind != "writable" and (self._stamps.get(name) == now or is_settled):
             return
-        path = self.places.original(path)  # The working folder's files go with the attempt.
+        if kind != "script":  # The working folder's files and links go with the attempt.
+            path = self.places.original(os.path.realpath(path))
         if then and then.split()[:2] != now.split()[:2]:  # What was used is lost.
             self.write([kind, name, f"lost-{fingerprints.of_bytes(then.encode())}", "", ""])
         elif fingerprint := fingerprints.of("", path, self.cache):
