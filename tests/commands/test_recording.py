@@ -64,7 +64,8 @@ def test_what_a_run_wrote_and_what_is_secret_or_ours_is_no_input(project, comman
         for path in (".env", "secrets.json", xp.folder / "own.txt", xp.cfg.init):
             Path(path).read_bytes()
         traceback.extract_stack()
-        subprocess.run([".venv/bin/python", "-c", "import inside, sys; assert sys.customized"], check=True)
+        code = "import inside, sys; assert sys.customized"
+        subprocess.run([".venv/bin/python", "-c", code], check=True)
         """,
     )
     site = bare_environment(project.root / ".venv")
