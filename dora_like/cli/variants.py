@@ -59,6 +59,7 @@ def warn_of_unnamed_changes(project: Project, registry: Registry, xp: XP) -> Non
 
 def enter_code_of(prefix: str, project: Project) -> None:
     """Do nothing unless this XP is a variant."""
+    _ = project.root  # It raises if there is no project.
     with suppress(XPError):  # The usual case needs no second import.
         registry = Registry(project.dora_as_last_seen())
         if not code_of(read_xp(registry, registry.find(prefix)).delta):
