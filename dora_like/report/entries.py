@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ from dora_like.registry import (
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.records import AllDeclarations, Config
 from dora_like.registry.runs import Spent, number_of
-from dora_like.registry.states import ENDED
+from dora_like.registry.states import ENDED, State
 from dora_like.registry.store import Registry
 from dora_like.report import cached_rows
 from dora_like.report.differences import PROGRAM, Differences
@@ -36,7 +36,7 @@ from dora_like.report.values import Moment, Size
 from dora_like.runtime.xp import XP, read_xp
 from dora_like.shepherd.earlier import EarlierCosts, observe_run, with_freshness
 from dora_like.shepherd.observe import Observer
-from dora_like.shepherd.sheep import Sheep
+from dora_like.shepherd.sheep import Freshness, Sheep
 
 if TYPE_CHECKING:
     from dora_like.shepherd.ancestry import Ancestry
@@ -66,6 +66,12 @@ class Catalog:
         from dora_like.shepherd.ancestry import Ancestry
 
         return Ancestry(self._registry, self.versions)
+
+    def freshness_of(self, xp: XP, summary: Summary) -> Freshness:
+        """Judge an XP whose rows are all that shows that it has run."""
+        from dora_like.shepherd.ancestry import own_freshness
+
+        return own_freshness(self.versions, xp.sig, self.versions.key(xp.sig, [], summary), xp)
 
     @cached_property
     def grids(self) -> dict[str, list[str]]:
@@ -335,6 +341,8 @@ def _with_metrics(
     history = _history(registry, sheep.xp.sig)
     summary = history.summary()
     problem = history.problem or sheep.damage
+    if summary.rows and not sheep.attempts and sheep.status is State.NEW:  # As after `dora run`.
+        sheep = replace(sheep, freshness=catalog.freshness_of(sheep.xp, summary))
     return _entry(registry, sheep, summary, problem, declared, read_config, catalog)
 
 

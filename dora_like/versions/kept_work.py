@@ -18,6 +18,7 @@ from dora_like.registry.history_files import CONVERTED, HistoryFiles
 from dora_like.registry.store import Registry
 
 UNKNOWN = "unknown"  # It stands for the digest of work whose version is not on record.
+_FOUND = "found"  # Such work from before the first attempt, with which the run really began.
 
 # Programs write these at every start, and never resume from them.
 _NO_WORK = re.compile(
@@ -38,6 +39,8 @@ def key_of(
         return ["0", UNKNOWN] if has_rows else []
     found = [digest for one in attempts for digest in one.start.builds_on]
     first = attempts[0]
+    began = "0" if _FOUND in found else f"{first.start.started:.3f}"
+    found = [UNKNOWN if digest == _FOUND else digest for digest in found]
     has_work = first.ending and (first.ending.is_success or _has_files(first))
     if len(attempts) == 1 and has_work and not first.start.evaluates:
         with_rows = set[str]()  # The history would tell us no more.
@@ -54,7 +57,7 @@ def key_of(
     # An early stop holds only as long as the runs that were better do.
     last = next((one.ending for one in reversed(attempts) if one.has_trained), None)
     found += last.beaten_by if last else []
-    return [f"{first.start.started:.3f}", *dict.fromkeys(found)] if found else []
+    return [began, *dict.fromkeys(found)] if found else []
 
 
 def counted(attempts: Sequence[Attempt], pushers: set[int]) -> list[Attempt]:
@@ -96,7 +99,7 @@ def _writers(summary: Summary) -> set[str]:
 def found_at_first(registry: Registry, sig: str) -> list[str]:
     """Return the versions of the work that a first attempt finds, such as Dora's."""
     history = HistoryFiles(f"{registry.folder(sig)}/{registry.dora.history}")
-    return [UNKNOWN] if history.modified() or next(_work(registry, sig), None) else []
+    return [_FOUND] if history.modified() or next(_work(registry, sig), None) else []
 
 
 def note_in_outcome(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:

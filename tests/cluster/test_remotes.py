@@ -337,6 +337,8 @@ def test_a_pulled_copy_keeps_its_marks_and_shares_a_mean_only_with_its_own_versi
     assert "-WORD = 'first'\n+WORD = 'second'" in laptop.xp("diff", f"{one}@big", local).stdout
     shown = laptop.xp("diff", two).stdout
     assert "-WORD = 'second'\n+WORD = 'first'" in shown and "not stale on big" in shown
+    assert "helper.py (WORD) changed" in laptop.on("accept", one).stderr  # As it was last sent.
+    assert [row["stale"] for row in laptop.on_json("ls")] == [False, False]
 
 
 def test_pulled_copies_are_apart_and_one_signature_may_be_on_two_clusters(laptop):

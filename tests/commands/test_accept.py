@@ -118,6 +118,21 @@ def test_a_run_by_hand_that_starts_from_nothing_is_simply_todays(project):
     assert (row["metrics"], row["stale"], len(row["version"])) == ({"a": 2}, False, 6)
 
 
+def test_doras_xp_is_accepted_and_stays_so_when_it_goes_on(project):
+    project.xp("run", "--", "--epochs=1")
+    [folder] = (project.outputs / "xps").iterdir()
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / ".argv.json").write_text('["--epochs=1"]')
+    (folder / "history.json").write_text('[{"score": 1}]')
+    assert [row["version"] for row in project.json("ls")] == ["unknown"]
+    [row] = project.json("accept", folder.name)
+    project.xp("run", "--", "--epochs=1")
+    assert [one["version"] for one in project.json("ls")] == [row["version"]] != ["unknown"]
+    edit(project, "proj/model.py", "return 1", "return 2")
+    assert changed(project) == [["proj/model.py"]]
+
+
 HYDRA = """\
 import hydra
 from dora_like import get_xp, hydra_main
