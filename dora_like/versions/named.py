@@ -77,7 +77,7 @@ def _may_be_an_input(path: str, folders: Sequence[str]) -> bool:
         return False
     folder = os.path.dirname(path)
     is_a_tool = folder.endswith("/bin") and (
-        real.startswith("/usr/") or os.path.exists(f"{folder}/python3")
+        real.startswith("/usr/") or any(os.path.exists(f"{folder}/python{n}") for n in ("", 3))
     )
     return not (f"{real}/".startswith(_NEVER_INPUTS) or is_a_tool or is_an_environment(path))
 

@@ -28,8 +28,8 @@ def is_standard(path: str) -> bool:
 
 def is_ours(path: str) -> bool:
     """The demo is a user's project that lies in our package."""
-    if "-packages/dora_like/" in path:
-        return True
+    if "-packages/" in path:
+        return "-packages/dora_like/" in path
     folders = {*_ours, *(f"{f}/" for f in getattr(sys.modules.get("dora_like"), "__path__", ()))}
     return any(path.startswith(one) and not path.startswith(f"{one}demo/") for one in folders)
 

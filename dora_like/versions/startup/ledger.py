@@ -16,6 +16,7 @@ _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it
 _MOST_TEXTS = 20  # More config files than this in one folder are a dataset.
 _MOST_WRITES = 1000
 _MOST_VERSIONS = 5  # Of one file in one attempt.
+_WRITTEN_BY_PEOPLE = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".sh")
 # Libraries write these in native code, which raises no audit event.
 _NATIVELY_WRITTEN = (
     ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".h5", ".hdf5", ".keras", ".onnx", ".db",
@@ -43,7 +44,7 @@ class RunTimes:
             return False
         if any(start <= written <= end for start, end in self.earlier):
             return True
-        if written < self.began:
+        if written < self.began or name.endswith(_WRITTEN_BY_PEOPLE):
             return False
         # A file whose folder has not changed was there before, and someone has rewritten it.
         folder = os.path.dirname(os.path.realpath(path))
