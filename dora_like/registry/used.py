@@ -154,3 +154,14 @@ def store(registry_dir: files.PathLike, used: Used) -> str:
         except files.CannotWrite:
             _unstored[digest] = used
     return digest
+
+
+@dataclass
+class _Scripts:
+    digests: dict[str, list[str]]
+
+
+def scripts_of_earlier_release(registry: Registry, sig: str) -> dict[str, list[str]]:
+    """Return the digests that earlier releases kept of the files that a command names."""
+    found = files.read_if_sound(_Scripts, registry.own_file(sig, "scripts.json"))
+    return found.digests if found else {}

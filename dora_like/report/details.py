@@ -84,7 +84,7 @@ def details(sheep: Sheep) -> dict[str, Any]:
         "earlier_runs": list(map(_earlier_run, entries.load(registry, earlier) if earlier else ())),
         "attempt_list": [_attempt(sheep, one, one is attempts[-1]) for one in attempts],
         **(seen := _used(registry, attempts)),
-        "scripts": _scripts(xp, seen["files"]),
+        "scripts": used.scripts_of_earlier_release(registry, xp.sig) | _scripts(xp, seen["files"]),
         "problems": list(filter(None, problems)),
     }
 

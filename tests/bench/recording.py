@@ -7,7 +7,7 @@ from statistics import median
 from figures import Figure
 from harness import XP
 
-PAIRS = 15
+PAIRS = 9
 LOOP = """
 import argparse, time
 import torch
@@ -21,7 +21,7 @@ def train():
     loader = torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)
     model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
     optimizer, times = torch.optim.Adam(model.parameters()), []
-    for epoch in range(300):
+    for epoch in range(200):
         began = time.process_time()
         for inputs, labels in loader:
             optimizer.zero_grad()
