@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from dora_like import env
 from dora_like.history.roles import refuse_if_evaluating
 from dora_like.integrations import _check_world_size, _claim
 from dora_like.registry import files
@@ -28,9 +29,11 @@ class XPCallback(TrainerCallback):
         _check_world_size(
             trainer.args.world_size, "Call `distrib.init()` before TrainingArguments."
         )
-        output = Path(os.path.abspath(trainer.args.output_dir or "."))
+        # A job and `xp run` work in different folders, and must find the same checkpoints.
+        paths = map(os.path.abspath, (trainer.args.output_dir or ".", "."))
+        output, here = (Path(env.in_the_checkout(path)) for path in paths)
         if not output.is_relative_to(get_xp().folder):
-            top = Path.cwd() if output.is_relative_to(Path.cwd()) else output.anchor
+            top = here if output.is_relative_to(here) else output.anchor
             output = get_xp().folder / output.relative_to(top)
         self._is_before_resuming = bool(_last_whole(output))
         trainer.args.output_dir, train = str(output), trainer.train

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from dora_like.runtime import evaluation, stop
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP
 from dora_like.versions import recording
 from dora_like.versions.guarding import guarding
+from dora_like.versions.working_folder import among_own_files
 
 
 class DecoratedMain:
@@ -281,17 +282,19 @@ class DecoratedMain:
                     os.chdir(before)
 
     def _call(self, xp: XP, started_in: str) -> Any:
-        module = self.main.__module__
-        find_root = functools.partial(root_of_loaded, module, Path(started_in))
-        with recording.observing(self.registry, xp, module, find_root) as is_first:
-            if is_first:
+        module, registry, is_a_command = (
+            self.main.__module__,
+            self.registry,
+            bool(self.schema.program),
+        )
+        root = recording.checkout_root(functools.partial(root_of_loaded, module, Path(started_in)))
+        with ExitStack() as stack:
+            if not (is_a_command or self.dora.work_in_folder):
+                stack.enter_context(among_own_files(registry, xp.sig, root))
+            if stack.enter_context(recording.observing(registry, xp, module, root)):
                 recording.note_named(self.schema.all_values(xp), self.dora, started_in)
-            is_a_command, root = bool(self.schema.program), recording.checkout_root(find_root)
-            with (
-                guarding(self.registry, xp.sig, root, is_a_command) if is_first else nullcontext(),
-                wandb_run.joined(xp),
-                evaluation.guarding(self.registry, xp.sig),
-            ):
+                stack.enter_context(guarding(registry, xp.sig, root, is_a_command))
+            with wandb_run.joined(xp), evaluation.guarding(registry, xp.sig):
                 return self.schema.call(self.main, xp, xp.values)
 
     def _inherit(self, xp: XP) -> None:

@@ -22,7 +22,7 @@ from dora_like.process import machine
 from dora_like.process.ranks import process_group
 from dora_like.process.signals import start_without_signals
 from dora_like.recovery import stacks
-from dora_like.registry import disk, files
+from dora_like.registry import disk, files, working
 from dora_like.registry.attempts import Attempt, Finding, Report
 from dora_like.registry.causes import Cause
 from dora_like.shepherd.diagnosis import after_nccl_timeout, read_log
@@ -141,10 +141,12 @@ class Watch:
 
     def _is_excused(self, quiet: float) -> bool:
         """It may be starting or saving. Only now is its folder searched for files of its own."""
-        newest = 0.0
+        newest, is_borrowed = 0.0, working.borrowed_test(self._folder)
         for parent, folders, names in os.walk(self._folder):
             folders[:] = [name for name in folders if name != ".xp"]
-            newest = max([newest, *(disk.modified(f"{parent}/{name}") for name in names)])
+            paths = (f"{parent}/{name}" for name in names)
+            own = (one for one in paths if not is_borrowed(os.path.relpath(one, self._folder)))
+            newest = max([newest, *map(disk.modified, own)])
         if newest > self._stamp + 1 and newest != self._written[0]:
             self._written = newest, time.monotonic()
         has_started = self._attempt.last_result(self._job.registry) != self._first[0]

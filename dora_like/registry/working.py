@@ -45,14 +45,18 @@ class Borrowed:
         with suppress(OSError):
             if not self.is_ready:
                 return True
-            if name in self.symlinks:
-                return os.readlink(f"{top}/{name}") == self.symlinks[name]
             status = os.lstat(f"{top}/{name}")
+            if stat.S_ISLNK(status.st_mode):
+                return os.readlink(f"{top}/{name}") == self.symlinks.get(name)
             if name in self.copies:
                 return (status.st_size, status.st_mtime_ns) == tuple(self.copies[name])
             # A copy of the registry has other inodes, but what a program writes is not read-only.
             is_read_only = stat.S_ISREG(status.st_mode) and not status.st_mode & 0o222
-            return status.st_ino == self.hard_links[name] or is_read_only
+            if name in self.hard_links and (status.st_ino == self.hard_links[name] or is_read_only):
+                return True
+            # Python copies a file that it opens for writing, and may then leave it as it is.
+            original = os.stat(self.source + name.removeprefix(PROJECT))
+            return (status.st_size, status.st_mtime_ns) == (original.st_size, original.st_mtime_ns)
         return False
 
     def entries(self, top: str) -> Iterator[tuple[str, bool]]:

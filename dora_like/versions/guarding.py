@@ -29,7 +29,7 @@ def guarding(
     try:
         yield
     finally:
-        os.environ.pop(env.GUARDS.name)
+        os.environ.pop(env.GUARDS.name, None)
         if before:
             env.GUARDS.set(before)
         if not is_a_command:

@@ -125,19 +125,17 @@ def _upwards(folder: str) -> Iterator[str]:
 
 
 @contextmanager
-def observing(
-    registry: Registry, xp: XP, module: str, find_root: Callable[[], files.PathLike]
-) -> Iterator[bool]:
+def observing(registry: Registry, xp: XP, module: str, root: str) -> Iterator[bool]:
     """Record what the attempt uses meanwhile. Yield False if an ancestor has seen to that.
 
-    `module` holds the program's function. `find_root` is for a program that `xp` did not start.
+    `module` holds the program's function.
     """
     attempt = own_attempt(registry, xp.sig)
     if not attempt or env.OBSERVED.get().get("attempt") == attempt:
         yield False
         return
     before = env.OBSERVED.get()
-    ledger = _use_places(registry, checkout_root(find_root))
+    ledger = _use_places(registry, root)
     ledger.places.owned.append(os.path.realpath(xp.folder))
     outer = ledger.journal, ledger.times  # A program may call another XP's `main`.
     start().imports.named([module])
@@ -162,6 +160,7 @@ def observing(
 
 
 def checkout_root(find_root: Callable[[], files.PathLike]) -> str:
+    """Return the project's root. `find_root` is for a program that `xp` did not start."""
     return _located[0][0] if _located else os.fspath(find_root())
 
 

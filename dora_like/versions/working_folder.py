@@ -6,20 +6,23 @@ Rank 0 makes the folder, and the other ranks wait for it. registry/working.py em
 import json
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from dora_like import console, env
+from dora_like.errors import XPError
 from dora_like.hooks import lasting_path
 from dora_like.process import machine, permissions
 from dora_like.process.ranks import get_distrib_spec
 from dora_like.registry import codes, disk, files, records, working
-from dora_like.registry.attempts import Attempt, read_attempts
+from dora_like.registry.attempts import Attempt, own_attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.registry.working import CWD, FOLDER, PROJECT, Borrowed
 from dora_like.versions import git
+from dora_like.versions.startup.working import copy_on_write
 from dora_like.versions.working_plan import Origin, WorkingPlan, named_by, plan_of
 
 _GIT = f"{PROJECT}/.git"
@@ -56,7 +59,7 @@ def provide(registry: Registry, attempt: Attempt, wish: Wish) -> str:
     """Make the working folder or wait for it, and return the project's root in it."""
     folder, origin = os.path.realpath(registry.folder(attempt.sig)), _origin_of(wish)
     if get_distrib_spec().rank:
-        borrowed = _await(folder, attempt.number)
+        borrowed = _await(folder, attempt)
     else:
         try:
             borrowed = _join(folder, registry, attempt, origin) or _make(
@@ -71,6 +74,38 @@ def provide(registry: Registry, attempt: Attempt, wish: Wish) -> str:
     more = {"place": origin.place, "attempt": attempt.folder, "caches": caches}
     env.WORK.set(json.dumps({**found, **more}))
     return os.path.normpath(f"{top}/{origin.place}")
+
+
+@contextmanager
+def among_own_files(registry: Registry, sig: str, root: str) -> Iterator[None]:
+    """Go to the working folder meanwhile, if the XP's jobs have left files there.
+
+    A run by hand works where it was typed. It would then resume from, or evaluate, a checkpoint of
+    the checkout's in place of the XP's own.
+    """
+    folder, before = own_attempt(registry, sig), os.getcwd()
+    attempt = None
+    if folder and not current() and disk.exists(f"{registry.folder(sig)}/{FOLDER}/{PROJECT}"):
+        attempt = Attempt.read(folder)
+    if not (attempt and is_wanted(registry, attempt)):
+        yield
+        return
+    inside, work = provide(registry, attempt, Wish(root)), current()
+    twin = work["top"] + before.removeprefix(work["checkout"])
+    was_inside = f"{before}/".startswith(f"{work['checkout']}/") and os.path.isdir(twin)
+    typed_in = os.environ.get(env.ORIGINAL_DIR.name)
+    env.ORIGINAL_DIR.set(typed_in or before)
+    os.chdir(twin if was_inside else inside)
+    copy_on_write()
+    if get_distrib_spec().rank == 0:
+        console.say(f"xp: working in {os.getcwd()}, where this XP's jobs have left files.")
+    try:
+        yield
+    finally:
+        os.chdir(before)
+        os.environ.pop(env.WORK.name, None)
+        if not typed_in:
+            os.environ.pop(env.ORIGINAL_DIR.name, None)
 
 
 def current() -> dict[str, Any]:
@@ -91,12 +126,14 @@ def _origin_of(wish: Wish) -> Origin:
     return Origin(lasting_path(top), place, top if lasting_path(top) != top else "")
 
 
-def _await(folder: str, number: int) -> Borrowed:
-    """If rank 0 fails, its launcher ends this rank."""
-    pause = 0.01
+def _await(folder: str, attempt: Attempt) -> Borrowed:
+    pause, number = 0.01, attempt.number
     while not (
         (borrowed := working.read(folder)) and borrowed.is_ready and number in borrowed.attempts
     ):
+        # A job's launcher ends this rank if rank 0 fails, but a hand-written srun does not.
+        if not attempt.start.token and Attempt.read(attempt.folder).outcome:
+            raise XPError("rank 0 has ended before it made the working folder. See its output.")
         time.sleep(pause := min(pause * 1.3, _LONGEST_PAUSE))
     # NFS may remember these folders from an earlier attempt on this node.
     for name in ("", FOLDER, *(f"{FOLDER}/{name}" for name in borrowed.folders if number > 1)):

@@ -211,3 +211,30 @@ launcher.slurm(nodelist=["node2"])(lr=2, before="wait_for('bad')")
     wait_until(lambda: project.events("end"))
     project.open_gate("bad")
     assert states(project.finish()) == ["COMPLETED", "STOPPED"]
+
+
+@pytest.mark.full
+def test_on_nfs_the_ranks_of_several_nodes_share_a_working_folder_over_a_retry(nfs_project):
+    project = nfs_project
+    script = """
+        import os, sys
+        rank = os.environ["RANK"]
+        with open(f"results/{rank}", "a") as own:
+            own.write(open("results/word").read() + "VERSION")
+        open(f"{os.environ['SCRATCH']}/VERSION{rank}", "w").close()
+        while len([n for n in os.listdir(os.environ["SCRATCH"]) if n.startswith("VERSION")]) < 2:
+            __import__("time").sleep(0.1)
+        sys.exit("VERSION" == "old")
+    """
+    project.grid(f"""
+launcher.slurm_({SMALL}, nodelist=["node1", "node2"])
+launcher.slurm(gpus=2, gpus_per_node=1).program("python t.py")()
+""")
+    for version, state in ("old", "FAILED"), ("new", "COMPLETED"):
+        project.write("t.py", script.replace("VERSION", version))
+        project.run("sh", "-c", "mkdir -p results; printf + > results/word; cat t.py")
+        [row] = project.finish("--retry", code=None)
+        assert row["state"] == state, project.logs()
+    top = project.outputs / "xps" / row["sig"] / "work"
+    found = {str(p.relative_to(top)): p.read_text() for p in top.rglob("*") if not p.is_dir()}
+    assert found == {f"project/results/{rank}": "+old+new" for rank in (0, 1)}

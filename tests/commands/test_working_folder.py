@@ -154,6 +154,11 @@ def test_own_files_outlast_a_kill_new_code_and_gc_and_go_to_an_extension(project
     ]
     assert texts_in_snapshots(project)["count.txt"] == "0"
 
+    main(project, "print(open('proj/count.txt').read())")
+    project.xp("accept", "g")
+    assert project.xp("run", "-f", rows[0]["sig"], "--replace_done").stdout == "11\n"
+    assert project.xp("run", "--", "--lr=3").stdout == "0\n"
+
 
 @pytest.mark.parametrize(
     ("head", "hazard"),
@@ -166,8 +171,11 @@ def test_own_files_outlast_a_kill_new_code_and_gc_and_go_to_an_extension(project
 def test_the_xps_of_a_pack_share_no_file(project, head, hazard):
     project.write("notes/all.txt", "")
     body = """
+        changed = ["notes/all.txt", "proj/__init__.py"]  # One is a copy, and one a hard link.
+        if lr == "3":
+            os.chmod("proj/train.py", 0o755)
         beside = globals().get("ROOT", Path(__file__).resolve().parent)
-        for path in ("model", "notes/new", beside / "cache", *["notes/all.txt"] * (lr == "2")):
+        for path in ("model", "notes/new", beside / "cache", *changed * (lr == "2")):
             with open(path, "a") as file:
                 file.write(lr)
         xp.link.push_metrics({"inode": os.stat("proj").st_ino})
@@ -176,7 +184,7 @@ def test_the_xps_of_a_pack_share_no_file(project, head, hazard):
     project.grid("for lr in range(4): launcher.slurm(gpus=0).pack(slots=1)(lr=lr)")
     rows = project.finish("--check")
     for lr, row in zip("0123", rows, strict=True):
-        changed = {"notes/all.txt": lr} if lr == "2" else {}
+        changed = {"notes/all.txt": lr, "proj/__init__.py": lr} if lr == "2" else {}
         assert own_files(project, row) == {
             "model": lr,
             "notes/new": lr,
@@ -187,6 +195,8 @@ def test_the_xps_of_a_pack_share_no_file(project, head, hazard):
     said = project.logs()
     assert hazard in said and ("fresh process" in said) == bool(hazard), said
     assert not list(project.outputs.glob("tickets/*/spares*"))
+    [code] = project.outputs.glob("codes/*/proj")
+    assert not ((code / "__init__.py").read_text() or (code / "train.py").stat().st_mode & 0o222)
 
 
 def test_an_xp_fails_before_it_overwrites_anothers_file_in_a_shared_folder(project):

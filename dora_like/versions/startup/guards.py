@@ -25,8 +25,8 @@ _OWN_GROUPS = ("mpi4py.MPI", "horovod", "paddle.distributed")
 _ROUNDS, _PATIENCE = 3, 120  # So many overwrites, over so many seconds, show a training loop.
 
 
-class SharedFileError(RuntimeError):
-    """It is no OSError, since programs take those for a busy disk and go on."""
+class SharedFileError(writes.Refusal):
+    """Two XPs, or two copies of a command, write one file."""
 
 
 class Guarded(NamedTuple):
@@ -213,7 +213,7 @@ class Copies:
         if self._is_in_a_group or write.how in ("update", "chmod") or writes.is_a_lock(write.path):
             return
         real = _real(write)
-        if _is_in(real, f"{at.folder}/.xp", *at.caches) or any(one in real for one in _LIBRARIES):
+        if _is_in(real, *at.caches) or any(one in real for one in _LIBRARIES):
             return
         if not (
             _is_in(real, at.folder) or (_is_in(real, at.checkout) and not _is_in(real, *at.ours))

@@ -72,15 +72,17 @@ def _before_write(write: writes.Write) -> None:
 
     with open(copy := f"{os.path.dirname(path)}/.xp-{os.urandom(6).hex()}.tmp", "xb") as target:
         try:
-            os.chmod(target.fileno(), stat.S_IMODE(os.stat(path).st_mode) | 0o200)
+            status = os.stat(path)
+            os.chmod(target.fileno(), stat.S_IMODE(status.st_mode) | 0o200)
             if write.how != "overwrite":
                 with open(path, "rb") as source:
                     shutil.copyfileobj(source, target)
-            target.flush()
+                target.flush()
+                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
             if os.path.samefile(path, twin):  # Another rank may have been first.
                 os.rename(copy, path)
         except OSError as error:  # The write must not go on to the project's file.
-            raise RuntimeError(f"cannot make this XP's own copy of {name}: {error}") from None
+            raise writes.Refusal(f"cannot make this XP's own copy of {name}: {error}") from None
         finally:
             if os.path.exists(copy):
                 os.unlink(copy)

@@ -7,11 +7,13 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import hook
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_MOST_REMEMBERED = 1000
 _LOCK = re.compile(r"(?i)(^|[._-])(lock|lck)(file)?$|\.lock\.[^/]*$")
 
 
@@ -22,22 +24,43 @@ class Write(NamedTuple):
     how: str
 
 
+class Refusal(RuntimeError):
+    """It is no OSError, since programs take those for a busy disk and go on."""
+
+
+_appended: set[str] = set()  # A program may open its log again at each step.
 _listeners: list[Callable[[Write], None]] = []
 _wrappers: dict[tuple[str, str], Callable[..., None]] = {}
 
 
 def listen(listener: Callable[[Write], None]) -> None:
-    """Call `listener` before each write. Of what it raises, only an OSError is dropped."""
+    """Call `listener` before each write. To prevent that, it raises `Refusal`."""
+    _appended.clear()
     if not _listeners:
-        hook.listen("open", _on_open)
-        hook.listen("os.rename", _on_rename)
-        hook.listen("os.remove", _on_remove)
-        hook.listen("os.truncate", _on_truncate)
-        hook.listen("os.chmod", _on_chmod)
+        events = {
+            "open": _on_open, "os.rename": _on_rename, "os.remove": _on_remove,
+            "os.truncate": _on_truncate, "os.chmod": _on_chmod,
+        }  # fmt: skip
+        for event, function in events.items():
+            hook.listen(event, _only_refusing(function))
         # torch.save opens its file in native code, which raises no event.
         before_call("torch.serialization", "_open_zipfile_writer", _announce)
     if listener not in _listeners:
         _listeners.append(listener)
+
+
+def _only_refusing(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    """The names are bound here because events still come after Python has emptied this module."""
+
+    def call(arguments: Any, refusal: Any = Refusal, other: Any = Exception) -> None:
+        try:
+            function(arguments)
+        except refusal:
+            raise
+        except other:  # The program's own call says what is wrong with a path, if anything is.
+            pass
+
+    return call
 
 
 def is_a_lock(path: str) -> bool:
@@ -101,10 +124,13 @@ def _on_chmod(arguments: tuple[Any, ...]) -> None:
 
 
 def _tell(path: Any, how: str) -> None:
-    if isinstance(path, int) or "/__pycache__/" in (text := os.fsdecode(path)) or "\0" in text:
+    if isinstance(path, int):
+        return
+    path = os.path.abspath(os.fsdecode(path))
+    if "/__pycache__/" in path or "/.xp/" in path or (how == "append" and path in _appended):
         return
     for listener in _listeners:
-        try:  # noqa: SIM105
-            listener(Write(os.path.abspath(text), how))
-        except OSError:  # The program's own call says what is wrong with the path, if anything is.
-            pass
+        with suppress(OSError):
+            listener(Write(path, how))
+    if how == "append" and len(_appended) < _MOST_REMEMBERED:
+        _appended.add(path)
