@@ -350,6 +350,14 @@ def test_a_retry_of_an_earlier_release_keeps_its_working_folder(project):
     assert states(project.finish("--retry")) == ["COMPLETED"]
     assert (project.root / "done").exists()
 
+    project.grid("launcher.slurm(gpus=0).program('cat saved')()")
+    [row] = ended(project)
+    as_an_earlier_release_left_it(project, "has_working_folder")
+    (project.outputs / "xps" / row["sig"] / "code/saved").write_text("in its snapshot")
+    project.write("edit.py", "")
+    assert states(project.finish("--retry")) == ["COMPLETED"]
+    assert own_files(project, row) == {"saved": "in its snapshot"}
+
 
 @pytest.mark.parametrize("is_earlier", [False, True])
 def test_a_moved_project_keeps_the_xps_that_were_given_a_folder(project, is_earlier):

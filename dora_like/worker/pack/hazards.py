@@ -49,31 +49,30 @@ class WritesAtImport(BaseException):
 
 
 class ImportWatch:
-    """Make it just before the import. `code` is the top of what the working folders stand for."""
+    """Make it just before the import. `code` is the top of what the working folders stand for, and
+    `ours` has the registry's own folders."""
 
     def __init__(self, argv: list[str], code: str, ours: list[str]) -> None:
-        self._ours = tuple(
-            one for one in ours if not code.startswith(one)
-        )  # The registry may be in it.
-        self._code, self._is_importing = f"{code}/" if code else "", bool(code)
+        self._code = f"{code}/" if code else ""
+        self._ours = tuple(f"{one}/" for one in ours if not self._code.startswith(f"{one}/"))
+        self._is_importing, self.has_written = bool(code), False
         if code:
-            writes.listen(self._on_write)
-            hook.listen(
-                "os.mkdir",
-                lambda given: self._on_write(writes.Write(os.path.abspath(given[0]), "mkdir")),
-            )
+            writes.listen(lambda write: self._before_write(write.path))
+            hook.listen("os.mkdir", self._before_mkdir)
         sys.argv = self._arguments = _Arguments([sys.argv[0], *argv])
         self._random, self._files = random.getstate(), _files_being_read()
         self._channels = _channels()
 
-    def _on_write(self, write: writes.Write) -> None:
-        if self._is_importing and "/__pycache__" not in write.path:
-            is_there = write.how == "mkdir" and os.path.isdir(write.path)
-            folder = os.path.realpath(os.path.dirname(write.path))
-            is_among_code = f"{folder}/".startswith(self._code) and not folder.startswith(
-                self._ours
-            )
-            if is_among_code and not is_there and not write.path.startswith(self._ours):
+    def _before_mkdir(self, arguments: tuple[Any, ...]) -> None:
+        if self._is_importing and not os.path.isdir(path := os.fsdecode(arguments[0])):
+            self._before_write(os.path.abspath(path))
+
+    def _before_write(self, path: str) -> None:
+        if self._is_importing and "/__pycache__" not in path:
+            folder, name = os.path.split(path)
+            real = f"{os.path.realpath(folder)}/{name}/"
+            if real.startswith(self._code) and not real.startswith(self._ours):
+                self.has_written = True
                 raise WritesAtImport
 
     def end(self) -> None:

@@ -44,13 +44,12 @@ class Preloaded:
         dora = ticket.dora_config()
         ours = [os.path.realpath(f"{dora.dir}/{one}") for one in names_in_the_registry(dora)]
         watch = ImportWatch(argv, code, ours)
-        try:
+        with suppress(WritesAtImport):
             main = getattr(import_module(module), name)
-        except WritesAtImport:
+        watch.end()
+        if watch.has_written:
             self.hazard = "writes in the project"
             return
-        finally:
-            watch.end()
         paths, modules = set(editable_modules()), list(sys.modules.values())
         self._own_modules = [
             m for m in modules if getattr(m, "__dict__", {}).get("__file__") in paths
