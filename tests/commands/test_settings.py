@@ -12,7 +12,7 @@ SEARCH = '.search({"a": [1, 2]}, trials=2, metric='
     "setting, call, message",
     [
         ("max_gpu_hours = nan", "program('true')()", "max_gpu_hours=nan must be"),
-        ("work_in_folder = true", "program('true')()", "work_in_folder is for a decorated"),
+        ("share_xps_with = 'a'", "program('true')()", "share_xps_with is for a decorated"),
         ("", "program('true', wandb='no')()", "wandb='no' must be True or False"),
         ("", "slurm(mem_per_gpu=40, max_mem_per_gpu=10).program('true')()", "at least mem_per_gpu"),
         ("", "slurm(max_mem_per_gpu=90).pack(2).program('true')()", "max_mem_per_gpu=None"),
