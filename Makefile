@@ -44,8 +44,8 @@ pythons:
 	  $$venv/bin/pip install -q --no-deps -e .; \
 	  $$venv/bin/python -c 'from importlib.metadata import requires; print(*requires("dora_like"), sep="\n")' \
 	    | grep -v '^torch\|extra ==' > $$venv/requirements.txt; \
-	  $$venv/bin/pip install -q -c tests/constraints.txt -r $$venv/requirements.txt \
-	    hypothesis pytest pytest-timeout pytest-xdist; \
+	  $$venv/bin/pip install -q --no-warn-conflicts -c tests/constraints.txt \
+	    -r $$venv/requirements.txt hypothesis pytest pytest-timeout pytest-xdist; \
 	  $$venv/bin/pytest -q -n 2 -rsf tests/commands/test_seeded_edits.py \
 	    tests/commands/test_recording.py tests/unit/test_used.py $(ARGS); \
 	done
