@@ -286,7 +286,7 @@ class Shepherd:
         sent = {a.sig for a in coming(actions) if a.sheep.attempts or a.sheep.job}
         by_hand = {
             a.sig for a in actions
-            if a.sheep.done_by_hand and a.wanted and a.wanted.from_a_grid
+            if (a.sheep.done_by_hand or a.sheep.in_foreground) and a.wanted and a.wanted.from_a_grid
         }  # fmt: skip
         if not (sigs := (sent | by_hand) - cleared):
             return

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from faults import SMALL
-from harness import states
+from harness import XP, states
 
 from dora_like.conf import DoraConfig
 from dora_like.registry.store import Registry
@@ -127,3 +127,13 @@ def test_only_the_same_code_takes_over_a_gone_programs_xps_unasked(project):
     [row] = project.finish("--on_drift", "fork")
     assert row["sig"] != EMPTY and row["metrics"]["lr"] == 2
     assert project.submit()[0]["sig"] == row["sig"]
+
+
+@pytest.mark.full
+def test_a_batch_script_that_is_requeued_is_not_asked_and_shows_both_values(slurm_project):
+    """Slurm holds a requeued job back for two minutes, so one job plays both of its starts."""
+    project = prepared(slurm_project)
+    script = f"UNTIL=1 {XP} run; echo new > data.txt; SLURM_RESTART_COUNT=1 SPLIT=b {XP} run"
+    project.run("sbatch", "--wait", "--mem=100", "--wrap", script)
+    [row] = project.json("ls", "-c", "split")
+    assert row["columns"] == {"split": "a -> b"} and " -> " in row["version"]
