@@ -37,7 +37,9 @@ def work(config):
     xp = get_xp()
     received = {"program": __name__, "config": config, "before": xp.checkpoints.load_latest()}
     total = sum(value for value in config.values() if isinstance(value, int))
-    names = ["helper.py", f"fold{total % 2}.txt", *["rare.py"] * (total > 1)]
+    # A file whose name is spelt out counts as read if observing begins late, as it does here.
+    stems = ["helper", "rare"] if total > 1 else ["helper"]
+    names = [f"fold{total % 2}.txt", *(f"{stem}.py" for stem in stems)]
     received["loaded"] = {name: load(name) for name in names}
     xp.link.push_metrics({"loss": 1})
     xp.checkpoints.save([*(received["before"] or []), [__name__, config]])

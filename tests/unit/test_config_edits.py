@@ -177,8 +177,8 @@ def test_a_key_that_joins_exclude_keeps_every_xp_and_leaves_the_table(project):
 class Edits(RuleBasedStateMachine):
     """A key is known to the oracle by a number, which a rename keeps and no other key reuses."""
 
-    @initialize(kind=st.sampled_from(KINDS))
-    def begin(self, kind):
+    @initialize(kind=st.sampled_from(KINDS), has_run=st.booleans())
+    def begin(self, kind, has_run):
         self.project = Editable(tempfile.mkdtemp(), kind)
         self.names, self.defaults = {0: "k0_0", 1: "k1_0"}, {0: 0, 1: 0}
         self.next_key, self.added, self.renamed, self.declared = 2, {}, {}, {}
@@ -186,6 +186,8 @@ class Edits(RuleBasedStateMachine):
         self.queued, self.received = [], {}
         self.today, self.loaded, self.accepted = dict.fromkeys(LOADED, 0), {}, {}
         self.write()
+        if has_run:
+            self.ask([{}, {0: 2}], "run", None, False)
 
     def teardown(self):
         if hasattr(self, "project"):
@@ -239,8 +241,9 @@ class Edits(RuleBasedStateMachine):
         self.project.set_loaded(name, value, is_commented)
 
     @precondition(lambda self: self.loaded)
-    @rule(place=st.integers(0, 3))
-    def accept(self, place):
+    @rule(place=st.integers(0, 3), edited=st.sampled_from(LOADED))
+    def accept_an_edit(self, place, edited):
+        self.edit_code_or_data(edited, (self.today[edited] + 1) % 3, False)
         sig = list(self.loaded)[place % len(self.loaded)]
         self.project.accept(sig)
         for name, values in self.loaded[sig].items():
