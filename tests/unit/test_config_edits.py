@@ -177,8 +177,8 @@ def test_a_key_that_joins_exclude_keeps_every_xp_and_leaves_the_table(project):
 class Edits(RuleBasedStateMachine):
     """A key is known to the oracle by a number, which a rename keeps and no other key reuses."""
 
-    @initialize(kind=st.sampled_from(KINDS), has_run=st.booleans())
-    def begin(self, kind, has_run):
+    @initialize(kind=st.sampled_from(KINDS), accepted=st.integers(0, 3))
+    def begin(self, kind, accepted):
         self.project = Editable(tempfile.mkdtemp(), kind)
         self.names, self.defaults = {0: "k0_0", 1: "k1_0"}, {0: 0, 1: 0}
         self.next_key, self.added, self.renamed, self.declared = 2, {}, {}, {}
@@ -186,8 +186,9 @@ class Edits(RuleBasedStateMachine):
         self.queued, self.received = [], {}
         self.today, self.loaded, self.accepted = dict.fromkeys(LOADED, 0), {}, {}
         self.write()
-        if has_run:
+        if accepted:  # A short example would seldom get this far.
             self.ask([{}, {0: 2}], "run", None, False)
+            self.accept_an_edit(accepted)
 
     def teardown(self):
         if hasattr(self, "project"):
@@ -241,10 +242,11 @@ class Edits(RuleBasedStateMachine):
         self.project.set_loaded(name, value, is_commented)
 
     @precondition(lambda self: self.loaded)
-    @rule(place=st.integers(0, 3), edited=st.sampled_from(LOADED))
-    def accept_an_edit(self, place, edited):
-        self.edit_code_or_data(edited, (self.today[edited] + 1) % 3, False)
+    @rule(place=st.integers(0, 3))
+    def accept_an_edit(self, place):
         sig = list(self.loaded)[place % len(self.loaded)]
+        edited = list(self.loaded[sig])[place % len(self.loaded[sig])]
+        self.edit_code_or_data(edited, (self.today[edited] + 1) % 3, False)
         self.project.accept(sig)
         for name, values in self.loaded[sig].items():
             self.accepted.setdefault((sig, name), set()).update(values, [self.today[name]])
