@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from dora_like import env
+from dora_like.process.signals import start_without_signals
 from dora_like.registry import disk, files, used
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
@@ -31,8 +32,7 @@ def keeping_texts(registry: Registry) -> Iterator[None]:
             if is_last:
                 return
 
-    thread = threading.Thread(target=follow, daemon=True)
-    thread.start()
+    thread = start_without_signals(follow)
     try:
         yield
     finally:
