@@ -395,9 +395,9 @@ def test_a_program_that_catches_ctrl_c_has_not_completed(project, leave):
 @pytest.mark.parametrize(("command", "side_threads"), [("run", 1), ("launch", 2)])
 def test_only_the_main_thread_of_a_supervisor_takes_signals(project, command, side_threads):
     """Another thread would, now and then, pass one on after the program's report."""
-    program(project, "open('up', 'w').write(str(os.getppid()))", "os.system('sleep 600')")
+    up = project.scratch / "up"
+    program(project, f"open('{up}', 'w').write(str(os.getppid()))", "os.system('sleep 600')")
     project.start(XP, command)
-    up = project.root / "up"
     wait_until(lambda: up.exists() and up.read_text())
     supervisor = psutil.Process(int(up.read_text()))
 
@@ -419,9 +419,9 @@ def test_a_local_job_that_the_program_submits_outlives_it(project):
         from dora_like import argparse_main
         @argparse_main(argparse.ArgumentParser())
         def main():
-            wait = "until [ -e gate ]; do sleep 0.1; done"
+            wait = "until [ -e $SCRATCH/gate ]; do sleep 0.1; done"
             subprocess.run(["xp", "launch", "--no_tail", "--", "sh", "-c", wait], check=True)
     """).xp("run")
     [job] = project.json("ls", "--where", "state!=COMPLETED")
-    project.write("gate", "")
+    project.open_gate()
     assert project.wait_for(job["sig"], "COMPLETED", "LOST")["state"] == "COMPLETED"
