@@ -68,7 +68,7 @@ def test_xp_whose_config_cannot_be_checked_is_refused_before_any_attempt(project
 def test_a_queued_job_never_runs_with_an_edited_default(project):
     project.env["XP_LOCAL_CORES"] = "1"
     project.train().grid("launcher(gate='gate')\nlauncher(seed=1, lr=0.1)\nlauncher(seed=2)")
-    running, named, unnamed = [row["sig"] for row in project.submit()]
+    running, named, unnamed = [row["sig"] for row in project.submit("--no_git_save")]
     project.wait_for(running, "RUNNING")
     wait_until(lambda: project.events("start"))
     project.train(EDITED)

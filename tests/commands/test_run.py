@@ -294,7 +294,9 @@ def test_git_save_runs_the_snapshot_and_records_the_commit(project):
         "sh", "-c", "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
     )
     commit = project.run("git", "rev-parse", "HEAD").stdout.strip()
-    assert project.xp("run", "--git_save").stdout.startswith(f"{project.outputs}/codes/")
+    ran, [code] = project.xp("run", "--git_save").stdout, project.outputs.glob("xps/*/code")
+    assert ran == f"{code.parent}/work/project/proj/train.py\n"
+    assert code.resolve().parent == project.outputs / "codes"
     assert project.xp("run").stdout == f"{project.root}/proj/train.py\n"
     assert [(a["git"]["commit"], a["git"]["dirty"]) for a in attempts(project)] == [
         (commit, False)
