@@ -337,7 +337,7 @@ class Attempt:
 
     def mark_failed(self) -> None:
         """One file that every rank can look for, in place of every other rank's report."""
-        with suppress(OSError), open(f"{self.folder}/failed", "a"):
+        with suppress(OSError), open(f"{self.folder}/failed", "x"):
             pass
 
     def is_marked_failed(self) -> bool:

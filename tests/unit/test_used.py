@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -15,6 +17,7 @@ from dora_like.versions.startup.installed import Site
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import Ledger, RunTimes
 from dora_like.versions.startup.places import Places
+from dora_like.versions.startup.turns import turn_at
 
 
 def write(root, files):
@@ -129,6 +132,35 @@ def test_a_line_that_was_cut_short_costs_no_other(tmp_path):
         file.write('7\n["input"]\n["wrote", "b')
     journal.append([["wrote", "c"]])
     assert used.lines_of(str(tmp_path)) == [["wrote", "a"], ["wrote", "c"]]
+
+
+def test_the_processes_of_a_host_open_and_close_a_journal_in_turn(tmp_path):
+    """An open that meets another process's close stalls Linux's NFS 4 client."""
+    write(tmp_path, {"start.json": ""})
+    code = """if True:
+        import os, sys
+        from dora_like.versions.startup.journal import Journal
+
+        def call_alone(function):
+            def call(*arguments):
+                os.mkdir("inside")
+                try:
+                    return function(*arguments)
+                finally:
+                    os.rmdir("inside")
+            return call
+
+        journal = Journal(os.getcwd())
+        os.write = call_alone(os.write)
+        for number in range(300):
+            journal.append([["wrote", f"{os.getpid()} {number}"]])
+            assert journal.news() and not journal._unwritten
+    """
+    writers = [subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) for _ in range(3)]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    with turn_at(f"{tmp_path}/any"):  # A signal's handler may write during its process's turn.
+        Journal(str(tmp_path)).append([["begin"]])
+    assert len(used.lines_of(str(tmp_path))) == 901
 
 
 def test_a_module_leads_to_its_package_whatever_the_metadata_lacks(tmp_path):

@@ -17,6 +17,8 @@ from hashlib import sha256
 from itertools import islice
 from zlib import crc32
 
+from .turns import turn_at
+
 MISSING = "missing"
 LISTING = "list-"  # It starts the fingerprint of a folder or a pattern.
 SAMPLE = "sample-"
@@ -213,7 +215,7 @@ class _Memory:
     def recall(self) -> str:
         """A line with no end is still being written."""
         if self._path:
-            with suppress(OSError, ValueError), open(self._path) as file:
+            with suppress(OSError, ValueError), turn_at(self._path), open(self._path) as file:
                 fingerprint, is_whole, _ = file.read().partition("\n")
                 return fingerprint if is_whole else ""
         return ""
@@ -224,6 +226,6 @@ class _Memory:
             for folder in (os.path.dirname(cache), cache):  # Never the registry: it may have moved.
                 with suppress(OSError):
                     os.mkdir(folder)
-            with suppress(OSError), open(self._path, "w") as file:
+            with suppress(OSError), turn_at(self._path), open(self._path, "w") as file:
                 file.write(f"{fingerprint}\n")
         return fingerprint

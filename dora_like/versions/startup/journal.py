@@ -7,6 +7,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from .turns import turn_at
+
 
 class Journal:
     """Processes of one host can append to one file, even on NFS. Those of several hosts cannot.
@@ -31,26 +33,30 @@ class Journal:
             return
         content = "\n".join(["", *waiting, ""]).encode()  # The last line may have been cut short.
         try:
-            try:
-                descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            except FileNotFoundError:
-                if not is_open(self.attempt):
-                    return
-                descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-            try:
-                is_whole = os.write(descriptor, content) == len(content)
-            finally:
-                os.close(descriptor)
+            with turn_at(self._path):
+                is_done = self._add(content)
         except OSError:
-            is_whole = False
-        if not is_whole:
+            is_done = False
+        if not is_done:
             self._unwritten += waiting
+
+    def _add(self, content: bytes) -> bool:
+        try:
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        except FileNotFoundError:
+            if not is_open(self.attempt):
+                return True
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            return os.write(descriptor, content) == len(content)
+        finally:
+            os.close(descriptor)
 
     def news(self) -> list[list[Any]]:
         """Return the lines that any process of this host has added since the last call."""
         offset = self._offset
         try:
-            with open(self._path, "rb") as file:
+            with turn_at(self._path), open(self._path, "rb") as file:
                 file.seek(offset)
                 content = file.read()
         except OSError:

@@ -48,4 +48,5 @@ def _on_open(arguments: tuple[Any, ...]) -> None:
         return
     with suppress(OSError, ValueError, IndexError, TypeError):
         if _watched[0].includes(os.fsdecode(arguments[0])):
-            os.close(os.open(_watched.pop().marker, os.O_WRONLY | os.O_CREAT, 0o666))
+            # Only the first process opens it. turns.py says why that matters.
+            os.close(os.open(_watched.pop().marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
