@@ -68,7 +68,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv, extends := main.extended_by(args.from_sig))
     if clearing_of(args) or not args.cancel:  # Drift must not keep anyone from stopping a job.
-        lookup.check()
+        lookup.check(restarts=bool(clearing_of(args)))
     slurm, rules = _slurm(args, main, argv, xp.sig), options.rules(args)
     parents = tuple(sorted({*_parents(main.registry, xp.sig), extends} - {""}))
     roster = Roster(lookup, [Wanted(xp, slurm, parents, from_a_grid=False)])
@@ -133,7 +133,7 @@ def _preview(args: argparse.Namespace, shepherd: Shepherd, roster: Roster, goal:
 
     preview = Preview(shepherd, roster, goal)
     text = "\n".join(filter(None, [args.verbose and preview.scripts(), preview.text()]))
-    roster.lookup.commit()
+    roster.lookup.commit_a_preview(restarts=bool(goal.clearing))
     if args.json:
         print_json({**details(preview.flock[0]), **preview.fields(preview.actions[0])})
     else:

@@ -63,11 +63,11 @@ def run(args: argparse.Namespace, project: Project) -> int:
         return 0
     lookup = main.lookup(args.on_drift)
     xp = lookup.find(argv, main.extended_by(args.from_sig))
-    lookup.check()
+    restarts = args.clear or args.rerun
+    lookup.check(restarts)
     if xp.sig in lookup.damaged:
         raise XPError(lookup.damaged[xp.sig])
     hosts, elastic = _arrange(args, main, xp)
-    restarts = args.clear or args.rerun
     if restarts and xp.is_borrowed:
         raise XPError(f"only its own program can start XP {xp.sig} again. Nothing was changed.")
     if args.replace_done and not restarts:
@@ -79,9 +79,14 @@ def run(args: argparse.Namespace, project: Project) -> int:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
         return _launch(args, _run_spec(args, main, xp, root), hosts) if hosts else 0
     if get_distrib_spec().rank == 0:
-        lookup.commit()
-        if restarts:
+        # The old work is set aside with its own config, before new values are recorded.
+        takes_new_values = restarts and xp.sig in lookup.accepted
+        if takes_new_values:
             _restart(args, main.registry, xp)
+        lookup.commit()
+        if restarts and not takes_new_values:
+            _restart(args, main.registry, xp)
+        if restarts:
             main.init_xp(xp)
         elif args.evaluates:
             console.say(f"xp: evaluating XP {xp.sig}. The training's files cannot be changed.")

@@ -25,6 +25,7 @@ from dora_like.runtime.xp import COMMAND, XP
 from dora_like.shepherd.plan import EntryPoint, Feed, StoppingRule, Wanted
 
 _READ_AHEAD = 250  # XPs. Their whole configs are in memory together.
+_A_SIG = re.compile(r"(?<![.\w])[0-9a-f]{8,}\b")
 _OF_A_PROGRAM = ("metrics", "wandb", "devices", "shutdown_timeout", "silent_minutes")
 
 
@@ -222,6 +223,21 @@ class GridListing:
                     self._look_up(handle)
                     self._looked_up += 1
                     progress.advance()
+
+    def counterparts(self, earlier: "GridListing") -> list[tuple[str, str]]:
+        """Pair the signatures that two runs of one grid function got, call by call."""
+
+        def calls(listing: GridListing) -> list[str]:
+            # A fork changes the arguments that name it.
+            return [_A_SIG.sub("", " ".join(one._template.argv)) for one in listing._handles]
+
+        if calls(earlier) != calls(self):
+            raise XPError(
+                f"the grid {self.name} lists other XPs each time that its function is called, so "
+                "--on_drift cannot be limited to some. Leave out the patterns and filters."
+            )
+        pairs = zip(earlier._handles, self._handles, strict=True)
+        return [(old.sig, new.sig) for old, new in pairs]
 
     def _look_up(self, handle: Handle) -> None:
         template = handle._template

@@ -85,13 +85,18 @@ class GridRoster(Roster):
         root: Path,
         on_drift: str | None,
         add_xps_with: SubmitRules | None,
-        checks_drift: bool,
+        restarts: bool,
         typed: Iterable[str] = (),
+        selected: set[str] | None = None,
     ) -> None:
-        """Run the grid's function. With `add_xps_with`, searches may also propose trials."""
+        """Run the grid's function. With `add_xps_with`, searches may also propose trials.
+
+        If `selected` is given, `on_drift` applies only to those XPs.
+        """
         self.name, self._registry = name, main.registry
         self._before = grids.read_grid(main.registry, name)  # What its last run left.
         lookup = main.lookup(on_drift, self._before.found)
+        lookup.selected = selected
         listing = self._listing = GridListing(name, main, lookup, slurm.checked(), root, typed)
         with console.Progress("Running the grid file"):
             explorer(Launcher(listing))
@@ -99,11 +104,9 @@ class GridRoster(Roster):
         self._parts: dict[str, GridPart] = {}
         self._add_parts()
         if add_xps_with:
-            lookup.check()
+            lookup.check(restarts)
             for part in self.parts:
                 part.add_xps(add_xps_with)
-        if checks_drift:
-            lookup.check()
         _complete_parents(main.registry, listing)
         super().__init__(
             lookup, list(listing.wanted.values()), name, _dropped(listing, self._before)
@@ -146,6 +149,21 @@ class GridRoster(Roster):
             self.wanted, self.dropped = [one for one in listed if one.xp.sig in kept], []
         if not self.wanted:
             console.warn(f"no XP of {self.name} matches {' '.join([*words, *filters])}.")
+        self._settle_selection()
+
+    def select_as(self, unanswered: "GridRoster") -> None:
+        """Want what was selected before `on_drift` applied, or the forks of those XPs."""
+        chosen = {one.xp.sig for one in unanswered.wanted}
+        moves = self._listing.counterparts(unanswered._listing)
+        chosen |= {new for old, new in moves if old in chosen}
+        self.wanted = [one for one in self.listed if one.xp.sig in chosen]
+        may_end = chosen.union(unanswered.dropped)
+        self.dropped = [sig for sig in self.dropped if sig in may_end]
+        self._settle_selection()
+
+    def _settle_selection(self) -> None:
+        assert self.lookup.selected is not None
+        self.lookup.selected.update(one.xp.sig for one in self.wanted)
         self._asked = _checksums(self.wanted)
 
     def catch_up(self) -> None:

@@ -168,14 +168,22 @@ def _read(
     if clears := bool(clearing_of(args)):
         rules = SubmitRules(retry=True, replace=True, replace_done=True)
     submits_all = not (args.cancel or args.patterns or args.where or opens_a_row(args))
-    roster = GridRoster(
-        main, explorer, name, slurm or main.get_slurm_config(), root, args.on_drift,
-        add_xps_with=rules if submits_all else None,
-        checks_drift=clears or not args.cancel,  # Drift must not keep anyone from stopping jobs.
-        typed=typed or (),
+    read = partial(
+        GridRoster, main, explorer, name, slurm or main.get_slurm_config(), root, args.on_drift,
+        add_xps_with=rules if submits_all else None, restarts=clears, typed=typed or (),
     )  # fmt: skip
     if args.patterns or args.where:
+        # The XPs are selected as they are on record. Only then can the answer be given to them.
+        roster = read(selected=set())
         roster.select(args.patterns, args.where, args.rerun)
+        chosen = {one.xp.sig for one in roster.wanted}
+        if args.on_drift and chosen & roster.lookup.differing:
+            roster, unanswered = read(selected=chosen), roster
+            roster.select_as(unanswered)
+    else:
+        roster = read()
+    if clears or not args.cancel:  # Drift must not keep anyone from stopping jobs.
+        roster.lookup.check(restarts=clears)
     for part in () if opens_a_row(args) else roster.parts:
         part.warn()
     return roster
@@ -248,7 +256,8 @@ def _preview(
 
     preview = Preview(shepherd, roster, goal)
     text, scripts = preview.text(), preview.scripts() if args.verbose else ""
-    roster.lookup.commit()  # So that every signature that is printed works with --sig.
+    # So that every signature that is printed works with --sig.
+    roster.lookup.commit_a_preview(restarts=bool(goal.clearing))
     if args.init:
         with shepherd.registry.lock():
             grids.link(shepherd.registry, roster.name, (o.xp.sig for o in roster.listed))

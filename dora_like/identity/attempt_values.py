@@ -15,7 +15,8 @@ def after_start(
     ran, was = config.ran_with(declared), config.ran_with(declared, resolved=True)
     if is_first:
         # A value that `keep` has given in place of an interpolation does not replace its text.
-        pinned = [k for k in config.outside if k in ran and same(was[k], today.config.get(k))]
+        texts = [key for key in config.outside if "${" in str(ran.get(key))]
+        pinned = [key for key in texts if same(was[key], today.config.get(key))]
         own = [*found.machine_dependent, *pinned]
         values = {**today.config, **{key: ran[key] for key in own}}
         resolved = only_resolved(values, {**today.resolved, **{key: was[key] for key in own}})

@@ -77,8 +77,21 @@ class Request:
             if not same(defaults[key], today.config[key])
             if self.supplier_of(key) is Supplier.ENVIRONMENT
         }
-        today = replace(today, config=today.config | theirs, resolved=today.resolved | theirs)
-        return Request(today, self.code, self.setting) if theirs else self
+        return self._with(theirs)
+
+    def as_built(self, values: Mapping[str, Any]) -> "Request":
+        """Return it with the recorded values that `Schema.build` puts in place of today's.
+
+        No argument can stand for such a value if the code overwrites it, as `__post_init__` may.
+        """
+        today = self.description
+        keys = (today.computed - today.secret - today.outside.keys()) & values.keys()
+        return self._with({k: values[k] for k in keys if not same(values[k], today.config[k])})
+
+    def _with(self, values: dict[str, Any]) -> "Request":
+        today = self.description
+        today = replace(today, config=today.config | values, resolved=today.resolved | values)
+        return Request(today, self.code, self.setting) if values else self
 
     def resolved(self) -> str:
         if self.description.resolved is self.description.config:
@@ -272,9 +285,12 @@ def recorded_values(request: Request, config: Config, found: Difference) -> dict
 
 
 def accepted(
-    request: Request, record: Record, config: Config, found: Difference
+    request: Request, record: Record, config: Config, found: Difference, has_work: bool = False
 ) -> tuple[Record, Config]:
-    """After `--on_drift accept`. A key that was merely gained stays a gap."""
+    """After `--on_drift accept`. A key that was merely gained stays a gap.
+
+    No stale mark tells of a variable, so work keeps the value that a variable gave it.
+    """
     today, declared = request.description, request.setting.declared
     values = {
         key: old for key, old in config.ran_with(declared).items() if key not in found.drifted
@@ -295,6 +311,11 @@ def accepted(
 
     outside = unsettled(config.outside)
     outside |= {key: today.outside[key] for key in settled_now & today.outside.keys()}
+    local, mixed = unsettled(config.local), unsettled(config.mixed)
+    for key in found.by_environment if has_work else ():
+        local[key] = declared.translated(config.local).get(key, was[key])
+        outside[key] = declared.translated(config.outside).get(key, local[key])
+        mixed |= {old: v for old, v in config.mixed.items() if declared.new_name(old) == key}
     # Under its own names, since a job may still run older code, from its snapshot.
     own = {declared.new_name(key): key for key in config.ran_with(Declarations())}
     own = {new: old for new, old in own.items() if old not in values or old == new}
@@ -303,8 +324,8 @@ def accepted(
     config = replace(
         config, values=values, resolved=only_resolved(values, resolved),
         groups=today.groups, objects=today.objects, dismissed=[*config.dismissed, *found.lost],
-        later=unsettled(config.later), local=unsettled(config.local),
-        mixed=unsettled(config.mixed), outside=dict(sorted(outside.items())),
+        later=unsettled(config.later), local=local, mixed=mixed,
+        outside=dict(sorted(outside.items())),
         assumed=list(unsettled(dict.fromkeys(config.assumed))),
     )  # fmt: skip
     replaced = {default_digest(own.get(key, key), old) for key, (old, _) in found.drifted.items()}

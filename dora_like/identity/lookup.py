@@ -18,7 +18,7 @@ from dora_like.identity.signature import SIGNATURE_DIGITS, delta_text, digest, s
 from dora_like.identity.staged_records import Relatives, StagedRecords
 from dora_like.registry import files, records
 from dora_like.registry.attempts import attempt_numbers, read_attempts
-from dora_like.registry.store import SIGNATURE
+from dora_like.registry.store import SIGNATURE, Registry
 from dora_like.runtime.xp import XP
 
 
@@ -49,6 +49,9 @@ class Lookup:
         self.differing: set[str] = set()  # The XPs that it found with other values than today's.
         self.created: set[str] = set()  # The XPs whose folders it has made.
         self.submitted: Mapping[str, Any] = {}  # In a job: the defaults that its command saw.
+        # If set, only these XPs get the answer `on_drift`, and only their drift stops the command.
+        self.selected: set[str] | None = None
+        self.accepted: set[str] = set()  # The XPs that take new values once it is committed.
         self._recorded, self.on_drift = recorded, on_drift
         self._previous = {
             key: sig for key, sig in (previous or {}).items() if SIGNATURE.fullmatch(str(sig))
@@ -208,14 +211,12 @@ class Lookup:
         sig = description.sig or digest(delta)[:SIGNATURE_DIGITS]
         candidates = self._candidates(request, sig, delta, previous)
         resolved = request.resolved()
-        decision = comparison.decide(
-            request,
-            sig,
-            candidates,
-            on_drift=self.on_drift,
-            find_twin=lambda: self._twin(request, resolved),
-            is_taken=staged.is_taken,
-        )
+        decide = partial(
+            comparison.decide, request, sig, candidates,
+            find_twin=lambda: self._twin(request, resolved), is_taken=staged.is_taken,
+        )  # fmt: skip
+        is_answered = self.selected is None or decide(on_drift=None).sig in self.selected
+        decision = decide(on_drift=self.on_drift if is_answered else None)
         found = decision.candidate
         if decision.step in ("twin", "fork", "new"):
             return self._start_afresh(request, decision, candidates, resolved)
@@ -301,7 +302,9 @@ class Lookup:
 
     def _agree(self, request: Request, found: Candidate, accept: bool) -> None:
         staged, record, program = self.staged, found.record, self._recorded.program
-        notes = list(messages.revision(found.difference, accept))
+        from_variables = found.difference.by_environment if accept else []
+        has_work = bool(from_variables) and not _is_blank(staged.registry, found.sig)
+        notes = list(messages.revision(found.difference, accept, has_work))
         notes += messages.own_values(request, found.difference, record.machine_dependent)
         is_renamed = program.is_another(record)
         if accept or is_renamed or not record.basis:
@@ -314,7 +317,10 @@ class Lookup:
                 )
                 config = replace(config, program=[program.name, program.file])
             if accept:
-                record, config = comparison.accepted(request, record, config, found.difference)
+                self.accepted.add(found.sig)
+                record, config = comparison.accepted(
+                    request, record, config, found.difference, has_work
+                )
             content = config.encode() if accept or is_renamed else None
             record = replace(record, basis=comparison.basis_of(config))
             staged.stage(found.sig, record, content, matters=accept)
@@ -367,10 +373,15 @@ class Lookup:
         self.staged.stage(sig, record, config.encode(request.config_text), note=note, is_new=True)
         return self._recorded.xp(sig, description, record)
 
-    def check(self) -> None:
-        """Raise one error that lists every drift."""
-        if self._drifts:
-            raise Drift(messages.drift(list(self._drifts.values())))
+    def check(self, restarts: bool = False) -> None:
+        """Raise one error that lists every drift. A command that `restarts` keeps no old work."""
+        drifts = [
+            one
+            for sig, one in self._drifts.items()
+            if self.selected is None or sig in self.selected
+        ]
+        if drifts:
+            raise Drift(messages.drift(drifts, restarts))
 
     def commit(self, xps: Iterable[XP] | None = None) -> None:
         """Register these XPs, or all that were found, and the project's declarations."""
@@ -378,6 +389,12 @@ class Lookup:
         self.register(xps)
         for one in self._programs:
             one.store_declarations()
+
+    def commit_a_preview(self, restarts: bool) -> None:
+        """Values that were accepted for a new start must not pass for those of the old work."""
+        for sig in self.accepted if restarts else ():
+            self.staged.forget(sig)
+        self.commit()
 
     def register(self, xps: Iterable[XP] | None) -> None:
         """And say what was noticed about them."""
@@ -418,7 +435,7 @@ class Lookup:
 
     def _after_rivals(self, sigs: set[str]) -> "Lookup":
         again = Lookup(self._recorded, self.on_drift, self._previous)
-        again.submitted = self.submitted
+        again.submitted, again.selected = self.submitted, self.selected
         twins = {recorded: again.beside(recorded) for recorded in self._programs}
         for sig in sorted(sigs):
             for recorded, argv, extends in self._asked.get(sig, []):
@@ -433,6 +450,12 @@ class Lookup:
 
 class _Unchecked(Exception):
     """A signature and its DamagedFile: the arguments may or may not be that XP."""
+
+
+def _is_blank(registry: Registry, sig: str) -> bool:
+    from dora_like.identity.earlier_work import is_blank  # Few commands need it.
+
+    return is_blank(registry, sig)
 
 
 def _led_to(request: Request, record: records.Record, delta: str, excluded: Container[str]) -> bool:

@@ -15,6 +15,14 @@ from dora_like.registry.store import Registry
 
 Changes = Mapping[str, tuple[Any, Any]]
 _SHOWN = 5
+_WAYS_TO_GO_ON = (
+    "  --on_drift keep    go on with the recorded values",
+    "  --on_drift accept  the change is harmless: same XPs, new values",
+)
+_WAYS_TO_RESTART = (
+    "  --on_drift accept  start the same XPs again with the new values",
+    "  --on_drift keep    start them again with the recorded values",
+)
 
 
 def some(words: Iterable[str]) -> str:
@@ -107,15 +115,15 @@ def added_lines(keys: Iterable[str]) -> list[str]:
     return _declarations([Difference(unproven=dict.fromkeys(keys))])
 
 
-def drift(candidates: Sequence[Candidate]) -> str:
+def drift(candidates: Sequence[Candidate], restarts: bool = False) -> str:
     taken = [one for one in candidates if one.difference.gone_program]
     drifted = [one for one in candidates if not one.difference.gone_program]
     return "\n".join(
-        [*([takeover(taken)] if taken else []), *([_drift(drifted)] if drifted else [])]
+        [*([takeover(taken)] if taken else []), *([_drift(drifted, restarts)] if drifted else [])]
     )
 
 
-def _drift(candidates: Sequence[Candidate]) -> str:
+def _drift(candidates: Sequence[Candidate], restarts: bool) -> str:
     sigs_by_change: dict[str, list[str]] = {}
     for candidate in candidates:
         for change in _all_changes(candidate.difference):
@@ -126,8 +134,7 @@ def _drift(candidates: Sequence[Candidate]) -> str:
             *(f"  {change}  ({some(sigs)})" for change, sigs in sigs_by_change.items()),
             *_declarations(candidate.difference for candidate in candidates),
             "Nothing was changed. Put the old values back, or run again with one of:",
-            "  --on_drift keep    go on with the recorded values",
-            "  --on_drift accept  the change is harmless: same XPs, new values",
+            *(_WAYS_TO_RESTART if restarts else _WAYS_TO_GO_ON),
             "  --on_drift fork    start new XPs beside the old ones",
         ]
     )
@@ -171,9 +178,12 @@ def fork(sig: str, left: Candidate | None, candidates: Sequence[Candidate]) -> s
     return f"has a longer signature, since other arguments also hash to {short}"
 
 
-def revision(difference: Difference, accept: bool) -> Iterator[str]:
+def revision(difference: Difference, accept: bool, has_work: bool = False) -> Iterator[str]:
     if accept and (accepted := _all_changes(replace(difference, gone_program=""))):
         yield f"accepted {some(accepted)}"
+    if has_work:
+        keys = some(difference.by_environment)
+        yield f"tables show the work so far with the {keys} that it had"
     if gained := [key for key in difference.gained if key not in difference.unproven]:
         yield f"the config has gained {some(gained)}, which is a gap in runs that did not have it"
     if difference.lost and not accept:

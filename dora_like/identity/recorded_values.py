@@ -387,7 +387,8 @@ class Recorded:
         staged, hooks = StagedRecords(self.registry()), []
         record = staged.record(xp.sig) if rank() == 0 else None
         argv = self._schema.reproduce(xp.argv, xp.values) if record else []
-        if record and (request := self._request_as(record, argv)).exact != record.exact:
+        request = record and self._request_as(record, argv).as_built(xp.values)
+        if record and request and request.exact != record.exact:
             own = own_attempt(staged.registry, xp.sig)
             earlier = [one for one in read_attempts(staged.registry, xp.sig) if one.folder != own]
             is_first = not earlier and not has_work(staged.registry, xp.sig)

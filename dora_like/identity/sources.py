@@ -27,6 +27,9 @@ from dora_like.registry.records import Record
 
 _ASSIGNED = re.compile(r"^(\w+) *[:=]", re.MULTILINE)
 _IMPORTED = re.compile(r"^\s*(?:from|import)\s(?:[^\n(]*\([^)]*\)|[^\n]*)", re.MULTILINE)
+_SETS_ANY_KEY = re.compile(
+    r"setattr\(\w+, (?!self\.dest\b)|__dict__|\bvars\(|parse_\w*args\(|\b(?!self\b)\w+\.\w+ = "
+)
 
 _ANY = "*"  # Code that may set any key.
 _CHANGES = ("update", "append", "extend", "insert", "add", "setdefault", "pop", "remove", "clear")
@@ -307,7 +310,7 @@ def _defaults(node: ast.AST, scope: ast.AST) -> Iterator[tuple[str, ast.AST, ast
     for child in ast.iter_child_nodes(node):
         if isinstance(node, ast.ClassDef) and isinstance(child, ast.AnnAssign) and child.value:
             yield ast.unparse(child.target), child.value, scope
-        elif isinstance(node, ast.ClassDef) and getattr(child, "name", "") == "__post_init__":
+        elif isinstance(node, ast.ClassDef) and _sets_other_keys(node, child):
             yield _ANY, child, scope
         elif isinstance(child, ast.Call):
             called = getattr(child.func, "attr", "")
@@ -317,6 +320,14 @@ def _defaults(node: ast.AST, scope: ast.AST) -> Iterator[tuple[str, ast.AST, ast
                 elif keyword.arg == "default" or (keyword.arg is None and called == "add_argument"):
                     yield _destination(child), keyword.value, scope
         yield from _defaults(child, child if isinstance(child, ast.FunctionDef) else scope)
+
+
+def _sets_other_keys(owner: ast.ClassDef, member: ast.AST) -> bool:
+    """Return True for `__post_init__`, or an argparse action that stores more than its value."""
+    name = getattr(member, "name", "")
+    if name == "__call__" and any("Action" in ast.unparse(base) for base in owner.bases):
+        return bool(_SETS_ANY_KEY.search(ast.unparse(member)))
+    return name == "__post_init__"
 
 
 def _calls(node: ast.AST, scope: ast.AST) -> Iterator[tuple[ast.Call, ast.AST]]:

@@ -89,13 +89,18 @@ class Withheld:
         named = [*excluded, *typed, *config.items(), *saved.items()]
         if COMMAND not in config and ("", config.get("script")) not in typed[:1]:
             # An excluded argument at its default value is on record only as it was typed.
-            excluded += typed
+            excluded += [(name, v) for name, v in typed if not self._is_recorded(name, config)]
         excluded += [pair for pair in config.items() if self._is_excluded(pair[0])]
         config = {key: value for key, value in config.items() if not self._is_excluded(key)}
         texts = {text for _, value in excluded for text in texts_in(value)}
         # A text is public if a key that is not excluded has it, unless that key only took it over.
         public = [value for key, value in config.items() if key not in interpolated]
         return self._secrets.with_those_in(named), texts.difference(texts_in(public))
+
+    def _is_recorded(self, name: str, config: dict[str, Any]) -> bool:
+        """An argument that is not excluded may leave no trace of its text, as a preset's path."""
+        key = name.lstrip("-+").replace("-", "_")
+        return key in config and not self._is_excluded(key)
 
     def _arguments(self) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
         """Return all that were typed, and the excluded ones, for the record, job and attempts."""
