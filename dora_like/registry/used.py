@@ -50,11 +50,12 @@ class _Attempt(Protocol):
     def outcome(self) -> _Ending | None: ...
 
 
+MISSING = "missing"  # The fingerprint of a file that is not there.
 _DIGEST = re.compile(r"[0-9a-f]{16}")
 JOURNAL = re.compile(r"used-.*\.jsonl")
 _LENGTHS = {
     "begin": 1, "code": 5, "input": 5, "folder": 4, "crowd": 6, "declared": 3, "wrote": 2,
-    "script": 5, "writable": 5, "package": 4, "hydra": 2,
+    "script": 5, "writable": 5, "package": 4, "hydra": 2, "absent": 2,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 
@@ -100,7 +101,8 @@ def fold(lines: list[list[Any]]) -> Used:
         for one in by_kind["folder"]
         if not any(f"{name}/".startswith(f"{one[0]}/") for name in written)
     ]
-    by_kind["code"] = by_kind["script"] + by_kind["code"]
+    absent = [[name, MISSING] for (name,) in by_kind["absent"]]
+    by_kind["code"] = absent + by_kind["script"] + by_kind["code"]
     seen: dict[str, dict[str, None]] = {}
     for name, fingerprint, *_ in (*whole, *by_kind["code"], *by_kind["input"], *crowds):
         if name not in written:

@@ -74,6 +74,13 @@ class Layer:
         return found
 
 
+def package_of(content: bytes, default: str) -> str | None:
+    """Return the package that a file's header gives it, or None if only Hydra can tell."""
+    header = config_text.package_header(content)
+    package = header.removeprefix("_global_").lstrip(".") if header else default
+    return None if re.search("_(group|name|here)_", package) else package
+
+
 def changes(old: Layer, new: Layer) -> list[KeyChange]:
     """Return what differs, whether or not it reaches any XP."""
     keys = {**new.values, **old.values}

@@ -71,6 +71,8 @@ class Reach:
     def details(self, xp: XP, usage: Usage, name: str, then: str, now: str) -> list[str]:
         """Return the definitions or keys that differ for this XP. The list may be empty."""
         is_python = syntax.is_python(name)
+        if then == MISSING and name in dict(usage.record.hydra):
+            return self._in_new_layer(xp, usage, name, self.text(usage, name, now))
         if MISSING in (then, now) or not (is_python or config_text.is_config(name)):
             return _WHOLE_FILE
         old, new = self.text(usage, name, then), self.text(usage, name, now)
@@ -176,6 +178,20 @@ class Reach:
                 if self._composition(xp, usage).is_reached_by(change, index):
                     found.append(change)
         return list(dict.fromkeys(change.key for change in found))
+
+    def _in_new_layer(self, xp: XP, usage: Usage, name: str, new: bytes | None) -> list[str]:
+        """An optional file has appeared. It often holds only a machine's own, excluded settings."""
+        record, group = usage.record, self._group_of(usage, name)
+        texts = [self.text(usage, path, record.files.get(path, "")) for path, _ in record.hydra]
+        moved = f"{os.path.basename(group)}@"  # We do not know where that puts its keys.
+        if new is None or moved in f"{xp.argv} {texts}":
+            return _WHOLE_FILE
+        package = hydra_files.package_of(new, dict(record.hydra)[name])
+        if package is None or (layer := self._layer(new, package, group)) is None:
+            return _WHOLE_FILE
+        changes = hydra_files.changes(Layer({}, layer.header, package, group), layer)
+        composition, last = self._composition(xp, usage), len(record.hydra)
+        return list(dict.fromkeys(c.key for c in changes if composition.is_reached_by(c, last)))
 
     def _composition(self, xp: XP, usage: Usage) -> Composition:
         if (key := (xp.sig, usage.digest)) not in self._compositions:

@@ -285,16 +285,22 @@ def _note_path(ledger: Ledger, place: Place, path: str) -> None:
         ledger.write(["folder", place.name, found, place.root])
 
 
-def note_configs(configs: Sequence[tuple[str, str]]) -> None:
-    """Record the YAML files that Hydra has composed, each with its package, in their order."""
+def note_configs(configs: Sequence[tuple[str, str]], overriding: Sequence[str]) -> None:
+    """Record the YAML files that Hydra has composed, each with its package, in their order.
+
+    An optional one may be absent. So are those in `overriding`, which Hydra would have preferred.
+    """
     if not (ledger := _attached()) or rank() != 0:
         return
     entries = []
-    for path, package in configs:
-        place = ledger.places.of(path)
+    for path, package in (*configs, *((path, None) for path in overriding)):
+        place = ledger.places.of(path if os.path.exists(path) else ledger.places.in_source(path))
         if place is not IGNORED and "-packages/" not in path:
             place = Place(os.path.realpath(path)) if place is OUTSIDE else place
             with suppress(OSError):
-                ledger.code(place, path)
-                entries.append([place.name, package])
+                if os.path.exists(path):
+                    ledger.code(place, path)
+                else:
+                    ledger.write(["absent", place.name])
+                entries += [] if package is None else [[place.name, package]]
     ledger.write(["hydra", entries])

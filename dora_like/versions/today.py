@@ -95,7 +95,8 @@ class Checkouts:
 
     def of(self, used: Used) -> Checkout:
         inputs = set(used.inputs)
-        code = (name for name in used.files if name[0] != "/" and name not in inputs)
+        present = (name for name, fingerprint in used.files.items() if fingerprint != MISSING)
+        code = (name for name in present if name[0] != "/" and name not in inputs)
         clues = list(islice(code, _MOST_CLUES))
         return self.holding(clues or [name for name in used.files if name[0] != "/"])
 

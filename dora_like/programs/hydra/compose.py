@@ -71,7 +71,9 @@ class Composer(ConfigLoaderImpl):
         self.repository = Sources(self.config_search_path)
         self.composed = lru_cache(_REMEMBERED)(self._composed)
         self.uses_resolvers = False
-        self.layers: list[tuple[str, str]] = []  # The last config's files, each with its package.
+        # The last config's files, each with its package. Optional ones that are absent come last.
+        self.layers: list[tuple[str, str]] = []
+        self.overriding: list[str] = []  # Absent files that would take the place of its configs.
         self._layers: dict[tuple[Any, ...], list[tuple[str, str]]] = {}
         self._repositories: dict[tuple[str, ...], Any] = {}
         self._merged: dict[tuple[Any, ...], tuple[DictConfig, frozenset[str]]] = {}
@@ -90,8 +92,15 @@ class Composer(ConfigLoaderImpl):
     def compose(self, argv: Sequence[str], partial: bool = False) -> DictConfig:
         """A fresh config, with its `hydra` node. `partial` passes over a group left as `???`."""
         mode = RunMode.MULTIRUN if partial else RunMode.RUN
+        (absent := self.repository.absent).clear()
         with self._explaining():
-            return self.load_configuration(self.app.config_name, list(argv), mode)
+            cfg = self.load_configuration(self.app.config_name, list(argv), mode)
+        optional = [
+            (path, one.replace("/", ".")) for path, one in absent.items() if one is not None
+        ]
+        self.layers = [*self.layers, *optional]
+        self.overriding = [path for path, group in absent.items() if group is None]
+        return cfg
 
     def compose_job(self, argv: Sequence[str], partial: bool = False) -> DictConfig:
         """A fresh config, as the program gets it."""

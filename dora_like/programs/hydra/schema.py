@@ -148,7 +148,7 @@ class HydraSchema(Schema):
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with run.running(self._app):
             cfg = self._build(self._composer.compose, xp.argv, values)
-            recording.note_configs(self._composer.layers)
+            recording.note_configs(self._composer.layers, self._composer.overriding)
             return run.run(function, cfg, xp.folder)
 
     def layers(self, xp: XP) -> list[tuple[str, str]]:

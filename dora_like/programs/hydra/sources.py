@@ -29,6 +29,9 @@ class Sources(ConfigRepository):
         self._groups: dict[str, bool] = {}
         self._variables: dict[str, str | None] = {}  # A defaults list may read these.
         self._stored = list(_stored(ConfigStore.instance().repo))
+        # Where the present composition found no file: for a config that it does without, with the
+        # config's group, and for one that it found further along the search path, with None.
+        self.absent: dict[str, str | None] = {}
         super().__init__(search_path)
 
     def __deepcopy__(self, memo: Any) -> "Sources":
@@ -56,8 +59,22 @@ class Sources(ConfigRepository):
     def load_config(self, config_path: str) -> ConfigResult | None:
         question = (self._paths, config_path, "load")
         if question not in self._answers:
-            self._answers[question] = super().load_config(config_path)
-        return self._answers[question]
+            loaded = super().load_config(config_path)
+            self._answers[question] = loaded, dict(self._passed_over(config_path, loaded))
+        loaded, absent = self._answers[question]
+        self.absent.update(absent)
+        return loaded
+
+    def _passed_over(
+        self, config_path: str, loaded: ConfigResult | None
+    ) -> Iterator[tuple[str, str | None]]:
+        name = ConfigSource._normalize_file_name(config_path)
+        for source in self.sources:
+            if loaded and source.full_path() == loaded.path:
+                return
+            for folder in _folders(source) if source.provider != "hydra" else ():
+                group = None if loaded else os.path.dirname(name).strip("/")
+                yield os.path.normpath(f"{folder}/{name}"), group
 
     def _find_object_source(
         self, config_path: str, object_type: ObjectType | None

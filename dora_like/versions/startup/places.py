@@ -44,6 +44,12 @@ class Places:
             return found if (found := self._working.original(real)) != real else path
         return path
 
+    def in_source(self, path: str) -> str:
+        """Return where the project would have a file that the working folder lacks."""
+        work = self._working
+        is_inside = work and path.startswith(f"{work.top}/")
+        return work.source + path[len(work.top) :] if work and is_inside else path
+
     def of(self, path: str) -> Place:
         """Return the place of an absolute path. In a folder that is known, it costs no call."""
         if "/../" in path:
