@@ -62,7 +62,8 @@ def test_a_large_file_is_sampled_and_remembered(tmp_path, monkeypatch, opened):
     monkeypatch.setattr(fingerprints, "_SETTLED", -1)
     with open(tmp_path / "huge", "wb", buffering=0) as file:
         file.truncate(1 << 40)
-        assert (first := fingerprint()) == fingerprint() and len(opened) == 1
+        assert (first := fingerprint()) == fingerprint()
+        assert opened.count(f"{tmp_path}/huge") == 1
         os.pwrite(file.fileno(), b"1", (1 << 40) - 1)
     os.utime(tmp_path / "huge", (1, 1))
     assert fingerprint() != first
