@@ -16,7 +16,7 @@ def entry_points(project: Project, xp: XP) -> EntryPoints:
     if COMMAND in dict(xp.delta):
         line = CommandLine.parse(xp.argv)
         folder = os.path.normpath(f"{root}/{line.options.cwd}")
-        values = list(named.in_command(line.to_run(str(xp.folder), xp.sig), folder))
+        values = list(named.in_command(line.to_run(str(xp.folder), xp.sig), folder, root))
         declared = [*project.dora.inputs, *line.options.inputs]
         return EntryPoints([], [*named.paths(values, [folder]), *declared], _words(values))
     main = project.main

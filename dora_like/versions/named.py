@@ -23,7 +23,6 @@ _NO_MEANING = re.compile(r"dir|folder|directory|path|file|root|name|to|base")
 _NEVER_INPUTS = ("/dev/", "/proc/", "/sys/")
 _SCRATCH = ("/tmp", "/var/tmp")
 _MOST_IN_A_LIST = 1000
-_LARGEST_SCRIPT = 1 << 16
 
 
 def is_an_output(key: str) -> bool:
@@ -82,20 +81,21 @@ def _may_be_an_input(path: str, folders: Sequence[str]) -> bool:
     return not (f"{real}/".startswith(_NEVER_INPUTS) or is_a_tool or is_an_environment(path))
 
 
-def in_command(words: Sequence[str], folder: str) -> Iterator[tuple[str, str]]:
-    """Yield each word with the flag before it, and the same for a shell script that is named.
+def in_command(words: Sequence[str], folder: str, root: str) -> Iterator[tuple[str, str]]:
+    """Yield each word with the flag before it, and the same for the shell scripts that it runs.
 
-    The script's words matter because it may start a program that we cannot see into.
+    A script's words matter because it may start a program that we cannot see into. The command
+    starts in `folder`, and `root` is the project's.
     """
-    for key, value in _with_flags(words):
-        yield key, value
-        with suppress(OSError, ValueError):
-            if value.endswith((".sh", ".bash")) and os.path.isfile(path := f"{folder}/{value}"):
-                with open(path, errors="replace") as file:
-                    script = re.sub(r"(?m)(^|\s)#.*", "", file.read(_LARGEST_SCRIPT))
-                pairs = _with_flags(re.findall(r"""[^\s"';|&()<>\\]+|>""", script))
-                # There, a bare word is most often a command, or a folder to make or to enter.
-                yield from (pair for pair in pairs if pair[0] or os.path.splitext(pair[1])[1])
+    from dora_like.versions import shell  # Most programs are no commands.
+
+    yield from _with_flags(words)
+    scripts = shell.ShellScripts(words, folder, root)
+    for text in scripts.texts:
+        pairs = _with_flags(shell.words_of(text))
+        # There, a bare word is most often a command, or a folder to make or to enter.
+        yield from (pair for pair in pairs if pair[0] or os.path.splitext(pair[1])[1])
+    yield from scripts.files
 
 
 def _with_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:

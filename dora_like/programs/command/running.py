@@ -40,7 +40,8 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
     if get_distrib_spec().rank == 0:
         console.say(announcement(xp))
     words[: len(line.words)] = naming_the_working_files(words[: len(line.words)], cwd, xp)
-    values = named.in_command(words, f"{recording.project_view()}/{line.options.cwd}")
+    view = recording.project_view()
+    values = named.in_command(words, f"{view}/{line.options.cwd}", view)
     recording.note_named(values, line.options, str(cwd), line.options.cwd)
     environment = _environment(xp)
     stop.note_unseen_handler()

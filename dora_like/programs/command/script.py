@@ -45,7 +45,8 @@ class ScriptSchema(Schema):
         return SlurmConfig()
 
     def all_values(self, xp: XP) -> Iterable[tuple[str, Any]]:
-        return named.in_command([os.path.join(self.root, xp.argv[0]), *xp.argv[1:]], os.getcwd())
+        words = [os.path.join(self.root, xp.argv[0]), *xp.argv[1:]]
+        return named.in_command(words, os.getcwd(), os.fspath(self.root))
 
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         return function(os.path.join(self.root, xp.argv[0]), xp.argv[1:])
