@@ -55,7 +55,7 @@ _DIGEST = re.compile(r"[0-9a-f]{16}")
 JOURNAL = re.compile(r"used-.*\.jsonl")
 _LENGTHS = {
     "begin": 1, "code": 5, "input": 5, "folder": 4, "crowd": 6, "declared": 3, "wrote": 2,
-    "script": 5, "writable": 5, "package": 4, "hydra": 2, "absent": 2,
+    "script": 5, "writable": 5, "package": 4, "hydra": 2, "checkout": 2, "absent": 2,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 

@@ -25,6 +25,7 @@ class Wish:
     code: str = ""  # The snapshot, if there is one.
     is_a_command: bool = False
     cwd: str = "."  # From the root.
+    words: tuple[str, ...] = ()  # A command's.
     spare: str = ""  # Where the last XP of a pack's slot may have left its borrowed files.
 
 
@@ -41,7 +42,12 @@ def fill(folder: str, registry: Registry, attempt: Attempt, origin: Origin, wish
         borrowed = _borrow(folder, plan, attempt, origin)
     config = files.read_bytes(registry.own_file(attempt.sig, records.CONFIG)) or b""
     text = " ".join([*attempt.start.argv, os.fsdecode(config), *os.environ.values()])
-    _add_particular(folder, borrowed, named_by(text, origin, registry, attempt.sig))
+    links = named_by(text, origin, registry, attempt.sig)
+    if wish.words:
+        from dora_like.versions import path_links
+
+        links |= path_links.links_for(wish.words, wish.cwd, origin, borrowed)
+    _add_particular(folder, borrowed, links)
     if (cwd := origin.name_of(wish.cwd)) != PROJECT and not os.path.lexists(f"{top}/{CWD}"):
         os.symlink(cwd, f"{top}/{CWD}")
     borrowed.is_ready = True

@@ -1,6 +1,5 @@
 """The part of recording that the program's own Pythons cannot do, since they may lack dora_like."""
 
-import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,6 @@ from dora_like.registry import disk, files, used
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.versions import contents, folders
-from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
 from dora_like.versions.startup.places import Place
@@ -48,7 +46,7 @@ def close(registry: Registry, attempt: Attempt) -> str:
     with suppress(files.DamagedFile):
         if lines := used.lines_of(attempt.folder):
             lines += _in_place_of_grown_folders(registry, attempt, lines)
-            lines += [*_writable_files(lines), *_unobserved_modules(lines)]
+            lines += [*_writable_files(lines), *_unobserved_modules(lines, attempt)]
             _keep_texts(registry, lines)
             digest = used.store(registry.dir, used.fold(lines))
             return digest if used.is_stored(digest) else ""
@@ -75,17 +73,17 @@ def _writable_files(lines: list[list[Any]]) -> Iterator[list[Any]]:
             yield ["input", name, fingerprint, path, stamp] if is_same else ["wrote", name]
 
 
-def _unobserved_modules(lines: list[list[Any]]) -> Iterator[list[Any]]:
+def _unobserved_modules(lines: list[list[Any]], attempt: Attempt) -> Iterator[list[Any]]:
     """Yield the imports of each script that was named, and that no Python was seen to run."""
     known = {line[1] for line in lines if line[0] in ("code", "wrote")}
+    checkouts = {line[1] for line in lines if line[0] == "checkout"}
     for _, name, _, path, _ in [line for line in lines if line[0] == "script"]:
         if name not in known and path.endswith(f"/{name}"):
-            from dora_like.versions.unobserved import imported_by
+            from dora_like.versions.unobserved import code_lines
 
-            root = path.removesuffix(f"/{name}")
-            for module in imported_by(path, root):
-                if (found := os.path.relpath(module, root)) not in known:
-                    yield ["code", found, fingerprints.of("", module), module, ""]
+            roots = list(dict.fromkeys([path.removesuffix(f"/{name}"), *checkouts]))
+            found = code_lines(name, roots, disk.modified(f"{attempt.folder}/start.json"))
+            yield from (line for line in found if line[1] not in known)
 
 
 def _keep_texts(registry: Registry, lines: Iterable[list[Any]]) -> None:

@@ -87,7 +87,7 @@ def in_command(words: Sequence[str], folder: str, root: str) -> Iterator[tuple[s
     A script's words matter because it may start a program that we cannot see into. The command
     starts in `folder`, and `root` is the project's.
     """
-    from dora_like.versions import shell  # Most programs are no commands.
+    from dora_like.versions import shell, unobserved  # Most programs are no commands.
 
     yield from _with_flags(words)
     scripts = shell.ShellScripts(words, folder, root)
@@ -96,6 +96,9 @@ def in_command(words: Sequence[str], folder: str, root: str) -> Iterator[tuple[s
         # There, a bare word is most often a command, or a folder to make or to enter.
         yield from (pair for pair in pairs if pair[0] or os.path.splitext(pair[1])[1])
     yield from scripts.files
+    text = "\n".join([" ".join(words), *scripts.texts])
+    for path in unobserved.entry_modules(shell.words_of(text), text, folder, root):
+        yield "module", path
 
 
 def _with_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -24,14 +24,14 @@ from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import COMMAND, XP
 from dora_like.versions import contents, folders, named
-from dora_like.versions.startup import child, fingerprints, resuming
+from dora_like.versions.startup import child, fingerprints, python_path, resuming
 from dora_like.versions.startup.imports import is_standard
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import Ledger, RunTimes
 from dora_like.versions.startup.observer import Observer
 from dora_like.versions.startup.places import IGNORED, OUTSIDE, Place, Places
 
-STARTUP_PATH = os.path.join(os.path.dirname(os.path.abspath(child.__file__)), "path")
+STARTUP_PATH = python_path.FOLDER
 _MOST_KNOWN_INPUTS = 200  # They go into a variable, whose size is limited.
 _MOST_NAMED_OUTSIDE = 100
 _observer: list[Observer] = []
@@ -144,6 +144,7 @@ def observing(registry: Registry, xp: XP, module: str, root: str) -> Iterator[bo
     ledger.attach(Journal(attempt), _times(registry, xp.sig, attempt))
     _export(ledger, earlier_work=watch_for_a_resume(xp, attempt))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP_PATH, *inherited_path()]))
+    python_path.keep_for_children()
     try:
         yield True
     finally:

@@ -33,10 +33,10 @@ class ShellScripts:
 
     def __init__(self, words: Sequence[str], folder: str, root: str) -> None:
         self._words, self._folder, self._root = words, os.path.normpath(folder), root
+        self.paths: set[str] = set()
         self.texts: list[str] = []  # Of each script, without its comments.
         self.files: list[tuple[str, str]] = []  # What they name, each with the flag before it.
         self._waiting: deque[tuple[str, str]] = deque()
-        self._seen: set[str] = set()
         for before, word in zip(["", *words], words, strict=False):
             if re.fullmatch(r"-\w*c", before) and {*map(os.path.basename, words)} & {*_SHELLS}:
                 self._waiting.append((word, folder))
@@ -51,14 +51,14 @@ class ShellScripts:
         is_shell = path.endswith(_SHELL_ENDINGS) or os.path.basename(before) in _READERS
         if not is_shell and os.path.splitext(path)[1]:
             return
-        if path in self._seen or len(self._seen) >= _MOST_SCRIPTS or not os.path.isfile(path):
+        if path in self.paths or len(self.paths) >= _MOST_SCRIPTS or not os.path.isfile(path):
             return
         if is_an_environment(os.path.dirname(os.path.dirname(path))):
             return
         with suppress(OSError), open(path, errors="replace") as file:
             text = file.read(_LARGEST_SCRIPT)
             if is_shell or _SHEBANG.match(text):
-                self._seen.add(path)
+                self.paths.add(path)
                 self.files.append(("script", path))
                 self._waiting.append((re.sub(r"(?m)(^|\s)#.*", "", text), os.path.dirname(path)))
 

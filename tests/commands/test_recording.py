@@ -151,12 +151,59 @@ def test_a_python_that_loses_our_path_still_has_its_code_recorded(project):
         project.write("src/lib/layers.py", ""),
     )
     project.write("rates.txt", ""), project.write("log.txt", "")
-    project.write("fit.sh", "PYTHONPATH=src python tools/fit.py > log.txt  # not rates.txt\n")
+    project.write(
+        "fit.sh", f"PYTHONPATH={project.root}/src python tools/fit.py > log.txt  # not rates.txt\n"
+    )
     project.xp("run", "--", "bash", "fit.sh")
     project.xp("run", "--", "env", "PYTHONPATH=src", "python", "tools/fit.py")
     code = {"tools/fit.py", "src/lib/__init__.py", "src/lib/model.py", "src/lib/layers.py"}
     found = [files_of(project, row["sig"]) for row in project.json("ls")]
     assert sorted(found, key=sorted) == [{*code, "fit.sh"}, {*code, "rates.txt"}]
+
+
+@pytest.mark.slow
+def test_a_script_that_replaces_pythonpath_never_hides_an_edit(project):
+    project.write("pyproject.toml", '[tool.xp]\ndir = "outputs"\n')
+    project.write(".gitignore", "/outputs/\n/.venv/\n__pycache__/\n")
+    project.run("git", "init", "-q")
+    site = bare_environment(project.root / ".venv")
+    project.write(site / "__editable__.pkg.pth", f"{project.root}/src\n")
+    project.write(site / "sitecustomize.py", "import sys; sys.customized = True")
+    train = f"#!{project.root}/.venv/bin/python\nimport pkg, sys; assert sys.customized\n"
+    project.write(".venv/bin/train", train).chmod(0o755)
+    code = "open('rates.txt'); print('loss', {})\n"
+    project.write("src/pkg/__init__.py", code.format(1)), project.write("rates.txt", "")
+    project.write("lib/extra.py", "")
+    project.write(
+        "start.py",
+        """
+        import os, subprocess
+        subprocess.run("train", env={**os.environ, "PYTHONPATH": "/nowhere"}, check=True)
+        """,
+    )
+    project.write(
+        "sh/wait.sh", 'until [ -e "$SCRATCH/gate" ]; do sleep 0.1; done\n. .venv/bin/activate\n'
+    )
+    scripts = {
+        "root": "export PYTHONPATH=$PWD\ntrain",
+        "folders": "LIB=$PWD/lib\nPYTHONPATH=$LIB:. train",
+        "child": "python start.py",
+        "hidden": "unset PYTHONPATH\ntrain",
+    }
+    for name, text in scripts.items():
+        project.write(f"sh/{name}.sh", f'. "$(dirname "$0")/wait.sh"\n{text}\n')
+    program = 'launcher.program(f"sh sh/{name}.sh", metrics=r"loss (?P<loss>\\d)")()'
+    project.grid(f"for name in {list(scripts)}: {program}")
+    project.submit()
+    project.write("src/pkg/__init__.py", code.format(2)), project.open_gate()
+    wait_until(lambda: states(project.json("ls")) == ["COMPLETED"] * 4)
+    project.write("src/pkg/__init__.py", code.format(1))
+    rows = project.finish()
+    found = [(row["metrics"]["loss"], row["stale"]) for row in rows]
+    assert found == [(1, False), (1, False), (1, False), (2, True)]
+    for row in rows[:3]:
+        assert {"sh/wait.sh", "rates.txt", "src/pkg/__init__.py"} <= files_of(project, row["sig"])
+    assert not list(project.outputs.rglob("sitecustomize.py"))
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ def wish_of(main: str, argv: Sequence[str], root: str, code: str) -> Wish:
     """Return what a program, which may be a command, asks of its working folder."""
     if main != COMMAND_MAIN:
         return Wish(root, code)
-    return Wish(root, code, is_a_command=True, cwd=CommandLine.parse(argv).options.cwd)
+    line = CommandLine.parse(argv)
+    return Wish(root, code, True, line.options.cwd, (*line.words, *line.raw, *line.last))
 
 
 def provide_folder(xp: XP, root: Path) -> None:

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Collection
 
-from . import guards, resuming, working
+from . import guards, python_path, resuming, working
 from .journal import Journal, is_open
 from .ledger import Ledger, RunTimes
 from .observer import Observer
@@ -22,6 +22,8 @@ def start(loaded: Collection[str] = ()) -> Observer | None:
         return None
     working.copy_on_write()
     guards.start()
+    python_path.put_back(os.environ)
+    python_path.keep_for_children()
     ledger = Ledger(Places(*settings["places"]), settings["cache"])
     ledger.attach(Journal(settings["attempt"]), RunTimes(*settings["times"]))
     observer = Observer()

@@ -107,7 +107,7 @@ class Ledger:
             return _add(self._versions.setdefault(name, set()), fingerprint)
         if kind in ("wrote", "writable"):
             return _add(self._written if kind == "wrote" else self._writable, rest[0])
-        return kind not in ("package", "script") or _add(self._others, tuple(line))
+        return kind not in ("package", "script", "checkout") or _add(self._others, tuple(line))
 
     def write(self, line: list[Any]) -> None:
         is_new = self._is_new(line)
@@ -138,6 +138,8 @@ class Ledger:
         if place.name not in self._written and not self.places.is_no_input(place.name):
             path = os.path.join(place.root, place.name)
             self._file("script", place, path, os.stat(path), "")
+            for root in [root for name, root in self.places.tops.values() if not name][:1]:
+                self.write(["checkout", root])
 
     def input(self, place: Place, path: str, stamp: str = "", may_write: bool = False) -> None:
         """`may_write` says that the program can change the file unseen, as it can a database."""

@@ -1,4 +1,5 @@
-"""Python imports this as it starts, if an attempt has put this folder on PYTHONPATH.
+"""Python imports this as it starts, if an attempt has put this folder on PYTHONPATH, or has linked
+this file into a folder that is there (see versions/path_links.py).
 
 It starts the observer, and then imports the `sitecustomize` that it hides. Any Python can run it.
 """
@@ -6,7 +7,7 @@ It starts the observer, and then imports the `sitecustomize` that it hides. Any 
 import os
 import sys
 
-_HERE = os.path.dirname(os.path.abspath(__file__))
+_HERE = os.path.dirname(os.path.realpath(__file__))
 
 
 def _observe():  # type: ignore[no-untyped-def]
@@ -25,7 +26,8 @@ def _observe():  # type: ignore[no-untyped-def]
 
 
 def _import_the_hidden_one():  # type: ignore[no-untyped-def]
-    ours = sys.modules.pop(__name__)
+    ours, path = sys.modules.pop(__name__), sys.path[:]
+    sys.path[:] = others = [entry for entry in path if not _leads_here(entry)]
     try:
         __import__(__name__)
     except ImportError as error:
@@ -33,11 +35,24 @@ def _import_the_hidden_one():  # type: ignore[no-untyped-def]
             raise
     finally:
         sys.modules.setdefault(__name__, ours)
+        for index, entry in enumerate(path):
+            if entry not in others:
+                sys.path.insert(index, entry)
 
 
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-try:
-    if os.environ.get("XP_OBSERVED") and hasattr(sys, "addaudithook"):
-        _observe()
-finally:
-    _import_the_hidden_one()
+def _is_our_folder(entry):  # type: ignore[no-untyped-def]
+    return entry.endswith("/startup/path") and os.path.realpath(entry) == _HERE
+
+
+def _leads_here(entry):  # type: ignore[no-untyped-def]
+    link = os.path.join(entry, "sitecustomize.py")
+    return os.path.islink(link) and os.path.dirname(os.path.realpath(link)) == _HERE
+
+
+if __name__ == "sitecustomize":  # A program may import each file of a folder that has a link.
+    sys.path[:] = [entry for entry in sys.path if not _is_our_folder(entry)]
+    try:
+        if os.environ.get("XP_OBSERVED") and hasattr(sys, "addaudithook"):
+            _observe()
+    finally:
+        _import_the_hidden_one()
