@@ -92,7 +92,8 @@ def run(args: argparse.Namespace, project: Project) -> int:
             console.say(f"xp: evaluating XP {xp.sig}. The training's files cannot be changed.")
     elif restarts:
         args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
-    if not (elastic or args.git_save):
+    imports_again = args.git_save or main.first_import.differs_for(xp.argv)
+    if not (elastic or imports_again):
         recording.locate(main.dora, root)
         pose_as_program(xp.argv)
         attempt = partial(
@@ -104,7 +105,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
     spec = replace(_run_spec(args, main, xp, root), elastic=elastic)
     if hosts:
         return _launch(args, spec, hosts)
-    if spec.code:  # This process has imported the checkout's modules.
+    if spec.code or not elastic:  # This process has imported other code, or for other arguments.
         sys.stdout.flush()
         os.execv(sys.executable, spec.command())
     from dora_like.elastic.agent import serve

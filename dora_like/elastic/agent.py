@@ -202,7 +202,7 @@ def main() -> int:
         supervisor = RunSupervisor()
         attempt = partial(
             foreground.run, registry, run.xp, run.run_program, force=run.force, commit=run.git,
-            supervisor=supervisor,
+            supervisor=supervisor, evaluates=run.evaluates, is_training=run.is_training,
         )  # fmt: skip
         return foreground.exit_status(attempt, registry.dora.shutdown_timeout)
     except KeyboardInterrupt:

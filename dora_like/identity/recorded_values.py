@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dora_like import console, env, hooks
 from dora_like.conf import DoraConfig
@@ -38,13 +38,24 @@ class ResumeChanges(NamedTuple):
     kept: list[str]  # The keys that `--on_drift keep` holds back.
 
 
+class OtherImports(Protocol):
+    """Describes the arguments of a program whose defaults depend on `sys.argv` at its import."""
+
+    def differs_for(self, argv: Sequence[str]) -> bool: ...
+
+    def describe(self, argv: Sequence[str]) -> Description: ...
+
+    def refresh(self) -> None: ...
+
+
 class Recorded:
     def __init__(
         self, schema: Schema, function: Callable[..., Any], sources: Sources, home: str,
         same_source: Callable[[Registry, str, records.Record, Program], bool | None],
+        imports: OtherImports,
     ) -> None:  # fmt: skip
         """`same_source` compares the code that an XP ran with a program's, if that is on record."""
-        self._home, self._same_source = home, same_source
+        self._home, self._same_source, self._imports = home, same_source, imports
         self._schema, self._function, self._sources = schema, function, sources
         # The arguments that `from_sig` handed out. They lead back to their XP, whatever their hash.
         self.reproduced: dict[str, str] = {}
@@ -79,6 +90,7 @@ class Recorded:
     def refresh(self) -> None:
         """The files and the settings may have changed."""
         self._schema.refresh()
+        self._imports.refresh()
         for name in ("program", "setting", "_defaults"):
             vars(self).pop(name, None)
 
@@ -122,13 +134,18 @@ class Recorded:
     def _homes(self) -> tuple[str, str]:
         return homes.of(self.registry().xps)
 
+    def describe_as_imported(self, argv: Sequence[str]) -> Description:
+        if not self._was_sent:
+            return self._schema.describe(argv)
+        remote = hooks.load("remote", "arguments")
+        description: Description = remote.describe_without_tree(self._schema, argv)
+        return description
+
     def _describe(self, argv: Sequence[str], extends: str, code: str) -> Description:
-        if self._was_sent:
-            description = hooks.load("remote", "arguments").describe_without_tree(
-                self._schema, argv
-            )
+        if self._imports.differs_for(argv):
+            description = self._imports.describe(argv)
         else:
-            description = self._schema.describe(argv)
+            description = self.describe_as_imported(argv)
         if work := env.WORK.get():
             for top in {work["top"], work["source"]} - {work["checkout"]}:
                 description = as_if_in(work["checkout"], top, description)
@@ -153,7 +170,8 @@ class Recorded:
         values: Mapping[str, Any] | None = None,
     ) -> XP:
         argv, delta = list(description.argv), list(record.delta if record else description.delta)
-        make_cfg = partial(self._schema.build, description.argv, values or {})
+        build = self._build_as_another if self._imports.differs_for(argv) else self._schema.build
+        make_cfg = partial(build, description.argv, values or {})
         xp = XP(self._schema.dora, sig, argv, delta, description.excluded, make_cfg)
         xp.has_program_cfg = True
         if record:
@@ -161,6 +179,14 @@ class Recorded:
         if values:
             xp.values = values
         return xp
+
+    def _build_as_another(self, argv: Sequence[str], values: Mapping[str, Any]) -> Any:
+        """Build a config with the defaults that an import with these arguments has."""
+        ours, theirs = self.describe_as_imported(argv).config, self._imports.describe(argv).config
+        defaults = {
+            k: v for k, v in theirs.items() if k in ours and not comparison.same(ours[k], v)
+        }
+        return self._schema.build(argv, {**defaults, **values})
 
     def compare(self, staged: StagedRecords, sig: str, request: Request) -> Difference:
         record = _record(staged, sig)

@@ -65,6 +65,8 @@ class Schema(ABC):
 
     dora: DoraConfig
     program = ""  # Its name, where that is not the name of a function.
+    # It returns True if other arguments may give the program other defaults, by way of its import.
+    has_varying_defaults: Callable[[], bool] = staticmethod(lambda: False)
 
     @abstractmethod
     def describe(self, argv: Sequence[str]) -> Description:

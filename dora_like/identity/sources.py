@@ -131,6 +131,11 @@ class Sources:
                 self._digest = f"{digest(ascii(sorted(texts)))}:{digest(ascii(self._helpers))}"
         return self._digest
 
+    def may_read_arguments(self) -> bool:
+        """Return False if the code of the defaults cannot depend on `sys.argv`."""
+        self.digest()
+        return bool(re.search(r"\bsys\.argv\b|import argv\b|\bparse_\w*args\(", self._declaring))
+
     def helper_of(self, key: str) -> str:
         """A digest of the code that computes this key's default."""
         return digest(ascii(self._code_of(key)))[:16]

@@ -34,14 +34,17 @@ def import_folders(root: str, module: str) -> list[str]:
 
 def editable_modules() -> Iterable[str]:
     """The files of loaded modules, less Python's, ours and the thousands of installed ones."""
+    modules = list(sys.modules.values())
+    paths = (getattr(module, "__dict__", {}).get("__file__", "") for module in modules)
+    return filter(is_editable, paths)
+
+
+def is_editable(path: object) -> bool:
+    if not isinstance(path, str) or not os.path.isabs(path) or "-packages/" in path:
+        return False
     ours = os.path.dirname(dora_like.__file__)
-    for module in list(sys.modules.values()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(path, str) or not os.path.isabs(path) or "-packages/" in path:
-            continue
-        is_ours = path.startswith(f"{ours}/") and not path.startswith(f"{ours}/demo/")
-        if not is_ours and not path.startswith(os.path.dirname(os.__file__) + "/"):
-            yield path
+    is_ours = path.startswith(f"{ours}/") and not path.startswith(f"{ours}/demo/")
+    return not is_ours and not path.startswith(os.path.dirname(os.__file__) + "/")
 
 
 def pose_as_program(argv: Sequence[str]) -> None:

@@ -17,12 +17,13 @@ from dora_like.errors import XPError
 from dora_like.identity.lookup import Drift, Lookup
 from dora_like.identity.names import name_of, names_of
 from dora_like.identity.recorded_values import Recorded
-from dora_like.identity.schema import Schema
+from dora_like.identity.schema import Description, Schema
 from dora_like.identity.signature import module_name
 from dora_like.identity.sources import Program, Sources
 from dora_like.identity.variants import Variant
 from dora_like.process.ranks import rank
 from dora_like.programs import wandb_run
+from dora_like.programs.first_import import FirstImport
 from dora_like.programs.location import configured_dir, root_of_loaded
 from dora_like.registry import disk, files, records
 from dora_like.registry.store import NoSuchXP, Registry
@@ -45,7 +46,12 @@ class DecoratedMain:
         self.package = self.package or self.main_module
         self.name = self.package.rpartition(".")[2]
         self._sources = Sources(function.__module__, schema.declares_defaults)
-        self._recorded = Recorded(schema, function, self._sources, _home_of(function), _same_source)
+        home = _home_of(function)
+        self.first_import = FirstImport(self, home, schema, self._sources.may_read_arguments)
+        schema.has_varying_defaults = self.first_import.reads_arguments
+        self._recorded = Recorded(
+            schema, function, self._sources, home, _same_source, self.first_import
+        )
         self._lookups: WeakSet[Lookup] = WeakSet()
         self._is_placed = False
         self.command_options: dict[str, Any] = {}  # The defaults of a project that has no `main`.
@@ -93,7 +99,7 @@ class DecoratedMain:
         # Most commands never run an XP.
         from dora_like.attempt import claim, foreground, purpose, questions
 
-        argv = sys.argv[1:]
+        self.first_import.argv = argv = sys.argv[1:]  # It runs here, as it was imported.
         if self.schema.bypasses(argv):
             return self.schema.bypass(self.main, argv)
         xp = None
@@ -311,6 +317,9 @@ class DecoratedMain:
     def defaults_digest(self) -> str:
         """Stands for the code that gives the defaults. A ticket takes it to `run_job`."""
         return self._sources.digest()
+
+    def describe_as_imported(self, argv: Sequence[str]) -> Description:
+        return self._recorded.describe_as_imported(argv)
 
     def warm_up(self, argv: Sequence[str]) -> None:
         """Read and import what any XP needs, before a process forks many."""

@@ -17,6 +17,7 @@ from dora_like import __version__, console, env
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.hooks import lasting_path, sent_code
+from dora_like.process import arguments
 from dora_like.process.import_path import editable_modules, expose_dora, import_folders, put_first
 from dora_like.process.tracebacks import one_line
 from dora_like.programs.location import Location, NoProject, locate, locate_commands
@@ -300,7 +301,8 @@ class Project:
 
         name, function = self._location.module, self._location.function
         try:
-            module = importlib.import_module(name)
+            with arguments.watched(name, []):  # This command's own are not the program's.
+                module = importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise

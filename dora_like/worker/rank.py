@@ -19,7 +19,7 @@ from dora_like.attempt.program import StoppedEarly, run_program, shut_down
 from dora_like.attempt.supervisor import Supervisor
 from dora_like.backends import signal_lead
 from dora_like.backends.protocol import RESTART
-from dora_like.process import children, devices, machine
+from dora_like.process import arguments, children, devices, machine
 from dora_like.process.import_path import pose_as_program
 from dora_like.process.ranks import get_distrib_spec
 from dora_like.process.tracebacks import show_error
@@ -97,7 +97,8 @@ def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[
             supervisor.judge.before_the_import()
         module, _, name = job.ticket.main.partition(":")
         pose_as_program(job.argv)
-        main = getattr(import_module(module), name)
+        with arguments.watched(module):
+            main = getattr(import_module(module), name)
         if supervisor.rank == 0:
             supervisor.judge.after_the_import()
         main.run_job(dora, job.sig, job.argv, job.ticket.defaults)

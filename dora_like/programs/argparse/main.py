@@ -120,7 +120,7 @@ class ArgparseSchema(FlagSchema):
         return to_argv(self.parser, values)
 
     def merge(self, argv: Sequence[str], later: Sequence[str]) -> list[str]:
-        return merge(self.parser, argv, later)
+        return merge(self.parser, argv, later, self.has_varying_defaults)
 
     def reproduce(self, argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
         if not values:
@@ -128,7 +128,7 @@ class ArgparseSchema(FlagSchema):
         today = vars(parse(self.parser, argv, open_files=False).namespace)
         known = {key: value for key, value in values.items() if key in today}
         flags = recorded_to_argv(self.parser, known)
-        return merge(self.parser, argv, flags)
+        return self.merge(argv, flags)
 
     def without_excluded(self, argv: Sequence[str]) -> list[str]:
         parsed = parse(self.parser, argv, open_files=False)
@@ -266,8 +266,16 @@ def asks_for_help(parser: ArgumentParser, argv: Sequence[str]) -> bool:
     return any(isinstance(_action_of(each, flag), HELP) for flag in flags for each in parsers)
 
 
-def merge(parser: ArgumentParser, argv: Sequence[str], later: Sequence[str]) -> list[str]:
-    """Join two lists so that the later one wins, also where argparse would add them up."""
+def merge(
+    parser: ArgumentParser,
+    argv: Sequence[str],
+    later: Sequence[str],
+    defaults_vary: Callable[[], bool] = lambda: False,
+) -> list[str]:
+    """Join two lists so that the later one wins, also where argparse would add them up.
+
+    If the `defaults_vary` with the arguments, a value at this parser's default must be said too.
+    """
     old = _split(parser, argv)
     is_cut = bool(old.uses and old.uses[-1].wants and old.uses[-1].words == [argv[-1]])
     if is_cut and later and is_bare(later[0]):
@@ -282,9 +290,9 @@ def merge(parser: ArgumentParser, argv: Sequence[str], later: Sequence[str]) -> 
         left = [use.words for use in old.uses]
         overridden.update(dest for dest in positionals if [set_flag(dest, None)] in left)
     uses = [use for use in old.uses if use.dest not in overridden] + _after_resets(new.uses)
-    uses = [use for use in uses if not _is_needless(parser, use)]
+    uses = [use for use in uses if not _is_needless(parser, use) or defaults_vary()]
     bare = _positionals(parser, old.bare, new.bare, uses)
-    command = _command(parser, old.command, new.command, uses)
+    command = _command(parser, old.command, new.command, uses, defaults_vary)
     if command:  # A flag that takes any number of values would swallow the subcommand.
         uses.sort(key=lambda use: not use.wants)
     words = [word for use in uses for word in use.words]
@@ -406,7 +414,13 @@ def _positionals(
     return words + bare
 
 
-def _command(parser: ArgumentParser, old: list[str], new: list[str], uses: list[_Use]) -> list[str]:
+def _command(
+    parser: ArgumentParser,
+    old: list[str],
+    new: list[str],
+    uses: list[_Use],
+    defaults_vary: Callable[[], bool],
+) -> list[str]:
     """The subcommand and its arguments. Takes from `uses` those that are its."""
     commands = commands_of(parser)
     if commands is None:
@@ -425,4 +439,5 @@ def _command(parser: ArgumentParser, old: list[str], new: list[str], uses: list[
     later = [word for use in passed for word in use.words]
     earlier = old[1:] if old[:1] == [name] else []
     subparser = commands.choices[name]
-    return [name, *merge(subparser, merge(subparser, earlier, later), new[1:])]
+    passed_on = merge(subparser, earlier, later, defaults_vary)
+    return [name, *merge(subparser, passed_on, new[1:], defaults_vary)]

@@ -6,7 +6,7 @@ import random
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -29,21 +29,6 @@ _LARGEST_OWN_SEED = 2**32  # torch chooses a larger one when it is given none.
 _MOST_OBJECTS = 200_000  # Beyond that, the program has loaded data.
 
 
-def _noting(name: str) -> Callable[..., Any]:
-    def method(self: "_Arguments", *args: Any) -> Any:
-        self.were_read |= (name, args) != ("__getitem__", (0,))
-        return getattr(list, name)(self, *args)
-
-    return method
-
-
-class _Arguments(list[str]):
-    were_read = False
-    __getitem__, __iter__, __contains__, __add__, copy, index = map(
-        _noting, ("__getitem__", "__iter__", "__contains__", "__add__", "copy", "index")
-    )
-
-
 class WritesAtImport(BaseException):
     """It stops an import that would write among the code, where no XP has its working folder."""
 
@@ -52,14 +37,13 @@ class ImportWatch:
     """Make it just before the import. `code` is the top of what the working folders stand for, and
     `ours` has the registry's own folders."""
 
-    def __init__(self, argv: list[str], code: str, ours: list[str]) -> None:
+    def __init__(self, code: str, ours: list[str]) -> None:
         self._code = f"{code}/" if code else ""
         self._ours = tuple(f"{one}/" for one in ours if not self._code.startswith(f"{one}/"))
         self._is_importing, self.has_written = bool(code), False
         if code:
             writes.listen(lambda write: self._before_write(write.path))
             hook.listen("os.mkdir", self._before_mkdir)
-        sys.argv = self._arguments = _Arguments([sys.argv[0], *argv])
         self._random, self._files = random.getstate(), _files_being_read()
         self._channels = _channels()
 
@@ -85,8 +69,6 @@ class ImportWatch:
             return "starts threads"
         if (torch and torch.cuda.is_initialized()) or _has_opened_a_gpu():
             return "starts CUDA"
-        if self._arguments.were_read:
-            return "reads its arguments"
         if self._random != random.getstate() or _has_used_numpys() or _has_used_torchs():
             return "seeds or uses a random generator"
         if opened := _files_being_read() - self._files:

@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from dora_like import hooks
+from dora_like.process import arguments
 from dora_like.process.import_path import editable_modules
 from dora_like.registry.codes import names_in_the_registry, read_place
 from dora_like.registry.jobs import Ticket
@@ -43,12 +44,15 @@ class Preloaded:
         code = os.getcwd().removesuffix(place) if ticket.has_working_folder else ""
         dora = ticket.dora_config()
         ours = [os.path.realpath(f"{dora.dir}/{one}") for one in names_in_the_registry(dora)]
-        watch = ImportWatch(argv, code, ours)
-        with suppress(WritesAtImport):
+        watch = ImportWatch(code, ours)
+        with suppress(WritesAtImport), arguments.watched(module, argv) as given:
             main = getattr(import_module(module), name)
         watch.end()
         if watch.has_written:
             self.hazard = "writes in the project"
+            return
+        if given.were_read:
+            self.hazard = "reads its arguments"
             return
         paths, modules = set(editable_modules()), list(sys.modules.values())
         self._own_modules = [
