@@ -96,6 +96,11 @@ def own_spec() -> DistribSpec:
     return get_distrib_spec()
 
 
+def own_world_size() -> int:
+    with _environment_kept():
+        return own_spec().world_size
+
+
 @contextmanager
 def _environment_kept() -> Iterator[None]:
     before = {name: os.environ[name] for name in _OF_ONE_ATTEMPT if name in os.environ}

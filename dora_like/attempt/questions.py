@@ -66,10 +66,27 @@ class Questions:
             sizes = {one.start.world_size for one in self._work_by_hand(sig)}
             ranks = ranks_of_its_job() if sizes else 0
             for size in sorted(sizes - {ranks}):
-                if not self._lookup.was_accepted(sig, choice := f"ranks {size} {ranks}"):
-                    self._note(sig, f"`xp run` had {plural(size, 'rank')}, and its job has {ranks}")
-                    if self._lookup.on_drift == "accept":
-                        self._lookup.accept(sig, choice)
+                change = f"`xp run` had {plural(size, 'rank')}, and its job has {ranks}"
+                self._note_ranks(sig, size, ranks, change)
+
+    def about_ranks_of_a_run(self, sig: str, ranks: int | None) -> None:
+        """Check that a run outside a job may go on from a job's work. `ranks` is None if that is
+        known only once the hosts have met."""
+        with suppress(files.DamagedFile):
+            attempts = read_attempts(self._registry, sig)
+            sizes = [
+                one.start.world_size for one in attempts if one.start.token and one.has_trained
+            ]
+            if sizes and sizes[-1] != ranks and can_resume(self._registry, sig):
+                here = f"has {ranks}" if ranks else "may have another number"
+                change = f"its job had {plural(sizes[-1], 'rank')}, and this run {here}"
+                self._note_ranks(sig, ranks, sizes[-1], change)
+
+    def _note_ranks(self, sig: str, of_a_run: int | None, of_a_job: int, change: str) -> None:
+        if not self._lookup.was_accepted(sig, choice := f"ranks {of_a_run} {of_a_job}"):
+            self._note(sig, change)
+            if self._lookup.on_drift == "accept":
+                self._lookup.accept(sig, choice)
 
     def _work_by_hand(self, sig: str) -> list[Attempt]:
         """Return the attempts outside a job that the XP's work comes from, since its last job's."""
@@ -116,11 +133,12 @@ class Questions:
         raise Drift("\n".join(lines))
 
 
-def ask_before_a_run(lookup: Lookup, xp: XP, root: Path | None = None) -> None:
-    """Raise if a training that starts in this process would go on under other conditions."""
+def ask_before_a_run(lookup: Lookup, xp: XP, ranks: int | None, root: Path | None = None) -> None:
+    """Raise if a training that starts from this process would go on under other conditions."""
     registry = lookup.staged.registry
     if own_attempt(registry, xp.sig) or is_requeued(read_attempts(registry, xp.sig)):
         return
     questions = Questions(lookup, root)
     questions.about_resuming(xp, runs_here=True)
+    questions.about_ranks_of_a_run(xp.sig, ranks)
     questions.ask("xp run -f SIG --rerun")

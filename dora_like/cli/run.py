@@ -14,10 +14,11 @@ from dora_like import console
 from dora_like.attempt import claim, foreground, purpose, questions
 from dora_like.attempt.run_supervisor import RunSupervisor
 from dora_like.cli import chosen, options, run_flags, variants
-from dora_like.conf import DoraConfig
+from dora_like.conf import DoraConfig, ElasticConfig
 from dora_like.errors import UsageError, XPError
-from dora_like.process.import_path import pose_as_program
+from dora_like.process import devices
 from dora_like.process.ranks import get_distrib_spec, launch_id
+from dora_like.programs.first_import import pose_as_program
 from dora_like.programs.main import DecoratedMain
 from dora_like.programs.project import Project
 from dora_like.registry import labels
@@ -74,7 +75,9 @@ def run(args: argparse.Namespace, project: Project) -> int:
         _refuse_if_stale(main.registry, xp)
     args.evaluates = not restarts and purpose.decide(main.registry, xp, args.replace_done)
     if not (restarts or args.evaluates):
-        questions.ask_before_a_run(lookup, xp, Path.cwd() if args.saved else None)  # Its snapshot.
+        ranks = _planned_ranks(main.dora.elastic, hosts) if elastic else foreground.own_world_size()
+        snapshot = Path.cwd() if args.saved else None
+        questions.ask_before_a_run(lookup, xp, ranks, snapshot)
     if args.dry_run:
         console.say(f"XP {xp.sig} would run" + (" with these commands:" if hosts else " here."))
         return _launch(args, _run_spec(args, main, xp, root), hosts) if hosts else 0
@@ -186,6 +189,17 @@ def _arrange(args: argparse.Namespace, main: DecoratedMain, xp: XP) -> tuple["li
     return hosts, True
 
 
+def _planned_ranks(config: ElasticConfig, hosts: "list[Host]") -> int | None:
+    """Return None if that depends on the GPUs of other hosts, or on how many of them join."""
+    if config.min_nodes != config.max_nodes:
+        return None
+    each, nodes = max(config.nproc_per_node or 0, 0), config.max_nodes or 1
+    if hosts:
+        counts = [host.workers or each for host in hosts]
+        return sum(counts) if all(counts) else None
+    return (each or devices.count() or 1) * nodes
+
+
 def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path) -> "RunSpec":
     from dora_like.elastic.run_spec import RunSpec
 
@@ -227,9 +241,9 @@ def _launch(args: argparse.Namespace, spec: "RunSpec", hosts: "list[Host]") -> i
         least = dora.elastic.min_nodes or 1
         return launchers.supervise(commands, hosts, variables, least, dora.shutdown_timeout)
     for host in hosts:
-        devices = f" on devices {','.join(map(str, host.devices))}" if host.devices else ""
+        on = f" on devices {','.join(map(str, host.devices))}" if host.devices else ""
         count = console.plural(host.workers, "worker") if host.workers else "one worker a GPU"
-        print(f"# {host.name}: {count}{devices}")
+        print(f"# {host.name}: {count}{on}")
     print(f"# forwarded: {' '.join(variables)}")
     for command in commands:
         print(console.printable(shlex.join(command)))

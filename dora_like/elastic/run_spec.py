@@ -16,9 +16,10 @@ from dora_like import console, env
 from dora_like.attempt import foreground
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
-from dora_like.process import arguments, devices
-from dora_like.process.import_path import expose_dora, import_folders, pose_as_program, put_first
+from dora_like.process import devices
+from dora_like.process.import_path import expose_dora, import_folders, put_first
 from dora_like.programs.command.folder import wish_of
+from dora_like.programs.first_import import pose_as_program, watched
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
@@ -77,7 +78,7 @@ class RunSpec:
             enter_working_folder(registry, attempt, wish)
         pose_as_program(self.argv)
         recording.locate(dora, self.root)
-        with arguments.watched(module):
+        with watched(module):
             main = getattr(import_module(module), name)
         main.dora.update(self.settings)  # Flags have changed some, and a plain script has none.
         if not self.code and not main.schema.program:  # A command goes by the project's root.

@@ -224,6 +224,15 @@ class Recorded:
         supplied = {key: pair for key, pair in changed.items() if key not in found.drifted}
         return ResumeChanges(gained, supplied, list(found.drifted))
 
+    def changed_by_variables(self, sig: str, argv: Sequence[str]) -> list[str]:
+        """Return the keys to which this environment gives other values than the XP's."""
+        staged = StagedRecords(self.registry())
+        if not (record := staged.record(sig)):
+            return []
+        request, found = self._with_recorded_groups(staged, sig, self._request_for(record, argv))
+        drifted = (key for key in found.drifted if key in request.description.config)
+        return [key for key in drifted if request.supplier_of(key) is Supplier.ENVIRONMENT]
+
     def _config(self, staged: StagedRecords, sig: str, request: Request) -> records.Config:
         """Return the recorded config, in which a secret is never another than today's."""
         new_name = self.setting.declared.new_name

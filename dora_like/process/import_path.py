@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterable
 
 import dora_like
 
@@ -45,9 +44,3 @@ def is_editable(path: object) -> bool:
     ours = os.path.dirname(dora_like.__file__)
     is_ours = path.startswith(f"{ours}/") and not path.startswith(f"{ours}/demo/")
     return not is_ours and not path.startswith(os.path.dirname(os.__file__) + "/")
-
-
-def pose_as_program(argv: Sequence[str]) -> None:
-    """Lightning starts more ranks from `__main__` and `sys.argv`, which would be `xp` itself."""
-    sys.argv[1:] = argv
-    sys.modules["__main__"].__spec__ = ModuleSpec("dora_like.programs.again", None)

@@ -110,7 +110,7 @@ class DecoratedMain:
                 lookup, found = self.find(argv)
                 evaluates = purpose.decide(self.registry, found)
                 if not evaluates:
-                    questions.ask_before_a_run(lookup, found)
+                    questions.ask_before_a_run(lookup, found, foreground.own_world_size())
                 lookup.commit()
             xp = found
             program = functools.partial(self.run_xp, found)
@@ -320,6 +320,9 @@ class DecoratedMain:
 
     def describe_as_imported(self, argv: Sequence[str]) -> Description:
         return self._recorded.describe_as_imported(argv)
+
+    def changed_by_variables(self, sig: str, argv: Sequence[str]) -> list[str]:
+        return self._recorded.changed_by_variables(sig, argv)
 
     def warm_up(self, argv: Sequence[str]) -> None:
         """Read and import what any XP needs, before a process forks many."""

@@ -17,9 +17,9 @@ from dora_like import __version__, console, env
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.hooks import lasting_path, sent_code
-from dora_like.process import arguments
 from dora_like.process.import_path import editable_modules, expose_dora, import_folders, put_first
 from dora_like.process.tracebacks import one_line
+from dora_like.programs.first_import import watched
 from dora_like.programs.location import Location, NoProject, locate, locate_commands
 from dora_like.registry import disk, files
 from dora_like.registry.store import NoSuchXP, Registry
@@ -301,7 +301,7 @@ class Project:
 
         name, function = self._location.module, self._location.function
         try:
-            with arguments.watched(name, []):  # This command's own are not the program's.
+            with watched(name, []):  # This command's own are not the program's.
                 module = importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):

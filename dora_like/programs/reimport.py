@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from dora_like.errors import XPError
 from dora_like.identity.schema import Description, Schema
-from dora_like.process import arguments
 from dora_like.process.tracebacks import one_line
+from dora_like.programs.first_import import is_the_programs, watched
 
 
 class _Task(NamedTuple):
@@ -117,7 +117,7 @@ def _answer(task: _Task, pipe: int, unaffected: frozenset[str] | None) -> NoRetu
 def _unload(entry: str, unaffected: frozenset[str]) -> None:
     modules, package = dict(sys.modules), entry.partition(".")[0]
     for name, module in modules.items():
-        is_ours = arguments.is_the_programs(getattr(module, "__dict__", {}), package)
+        is_ours = is_the_programs(getattr(module, "__dict__", {}), package)
         if name == entry or (is_ours and name not in unaffected):
             del sys.modules[name]
             parent, _, leaf = name.rpartition(".")
@@ -130,7 +130,7 @@ def _describe(task: _Task) -> _Finding:
     module, _, name = task.target.partition(":")
     os.chdir(task.folder)
     sys.path[:] = task.path
-    with arguments.watched(module, task.argv) as watch:
+    with watched(module, task.argv) as watch:
         try:
             main: Any = getattr(import_module(module), name)
         except BaseException as error:

@@ -12,9 +12,9 @@ from typing import NoReturn
 from dora_like.errors import XPError
 from dora_like.identity import messages
 from dora_like.identity.sources import same_code
-from dora_like.process import arguments, children
-from dora_like.process.import_path import pose_as_program
+from dora_like.process import children
 from dora_like.process.tracebacks import one_line, show_error
+from dora_like.programs.first_import import pose_as_program, watched
 from dora_like.programs.main import DecoratedMain
 from dora_like.registry import disk, files, jobs
 from dora_like.registry.attempts import attempt_numbers
@@ -86,7 +86,7 @@ class _Proposals:
             enter_code()
             pose_as_program(ticket.members[0]["argv"])
             module, _, name = ticket.main.partition(":")
-            with arguments.watched(module):
+            with watched(module):
                 self._main = main = getattr(import_module(module), name)
             main.work_in(ticket.dora_config())
             import_module("dora_like.search.sampler")  # Slow, so not under the lock.

@@ -1,6 +1,6 @@
 """Sending XPs again from their last tickets: the same program, arguments, snapshot and settings.
 
-No user code is imported. As after a requeue, the job gives each XP its recorded values.
+This process imports no user code. As after a requeue, the job gives each XP its recorded values.
 """
 
 import os
@@ -21,7 +21,8 @@ from dora_like.registry.jobs import SentBy, Ticket
 from dora_like.registry.packs import Pack
 from dora_like.registry.states import RETRYABLE, State
 from dora_like.registry.store import Registry
-from dora_like.runtime.xp import XP
+from dora_like.runtime.xp import COMMAND, XP
+from dora_like.shepherd import variables
 from dora_like.shepherd.plan import SENDS, EntryPoint, Goal, Wanted, parents_first
 from dora_like.shepherd.send import Codebase, Sender
 from dora_like.shepherd.submit import Shepherd
@@ -85,7 +86,7 @@ class Retry:
 
 
 def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
-    """Find what would be sent. This only reads files."""
+    """Find what would be sent. This writes nothing."""
     retry, read_ticket = Retry(registry), cache(partial(jobs.read_ticket, registry))
     positions: dict[str, dict[str, int]] = {}
     versions = cache(partial(_versions_in, registry))
@@ -115,7 +116,19 @@ def prepare(registry: Registry, xps: Mapping[str, XP]) -> Retry:
         )
         retry.wanted.append(wanted)
         retry.tickets[sig] = ticket
+    _leave_for_other_variables(retry)
     return retry
+
+
+def _leave_for_other_variables(retry: Retry) -> None:
+    xps = (one.xp for one in retry.wanted if COMMAND not in dict(one.xp.delta))
+    resumed = [xp for xp in xps if can_resume(retry.registry, xp.sig)]
+    changed = variables.changed([(retry.tickets[xp.sig], {xp.sig: xp.argv}) for xp in resumed])
+    for sig, keys in changed.items():
+        why = f"this environment gives it another {', '.join(keys)}"
+        retry.left[sig] = f"{why}. `xp grid --retry` asks about that"
+        del retry.tickets[sig]
+    retry.wanted = [one for one in retry.wanted if one.xp.sig not in changed]
 
 
 def _versions_in(registry: Registry, snapshot: str, root: str) -> Versions:

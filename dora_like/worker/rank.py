@@ -19,11 +19,11 @@ from dora_like.attempt.program import StoppedEarly, run_program, shut_down
 from dora_like.attempt.supervisor import Supervisor
 from dora_like.backends import signal_lead
 from dora_like.backends.protocol import RESTART
-from dora_like.process import arguments, children, devices, machine
-from dora_like.process.import_path import pose_as_program
+from dora_like.process import children, devices, machine
 from dora_like.process.ranks import get_distrib_spec
 from dora_like.process.tracebacks import show_error
 from dora_like.programs.command.folder import wish_of
+from dora_like.programs.first_import import pose_as_program, watched
 from dora_like.registry import files, logs, working
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
@@ -97,7 +97,7 @@ def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[
             supervisor.judge.before_the_import()
         module, _, name = job.ticket.main.partition(":")
         pose_as_program(job.argv)
-        with arguments.watched(module):
+        with watched(module):
             main = getattr(import_module(module), name)
         if supervisor.rank == 0:
             supervisor.judge.after_the_import()

@@ -71,6 +71,27 @@ def test_the_dashboards_retry_leaves_an_xp_whose_input_has_changed(project):
     assert "data.txt" in retry.prepare(registry, {EMPTY: read_xp(registry, EMPTY)}).left[EMPTY]
 
 
+def test_the_dashboards_retry_leaves_an_xp_whose_variable_has_changed(project, monkeypatch):
+    prepared(project).finish(env={"UNTIL": "1"})
+    registry = Registry(DoraConfig(dir=project.outputs))
+    xps = {EMPTY: read_xp(registry, EMPTY)}
+    assert list(retry.prepare(registry, xps).tickets) == [EMPTY]
+    monkeypatch.setenv("SPLIT", "b")
+    plan = retry.prepare(registry, xps)
+    assert "another split" in plan.left[EMPTY] and not (plan.wanted or plan.tickets)
+
+
+def test_a_run_asks_before_it_resumes_a_jobs_work_with_other_ranks(project):
+    prepared(project).grid("launcher.slurm(gpus=2)()")
+    project.finish(env={"UNTIL": "1"})
+    assert f"its job had 2 ranks, and this run has 1  ({EMPTY})" in refusal(project, "run")
+    assert "2 ranks" in project.run(sys.executable, "-m", "proj.train", code=1).stderr
+    assert "this run has 3" in refusal(project, "run", "--ddp_workers", "3")
+    project.xp("run", "--ddp_workers", "2", "--dry_run")
+    project.xp("run", "--on_drift", "accept")
+    assert states(project.submit()) == ["COMPLETED"]
+
+
 def test_a_new_key_asks_only_where_there_is_work_and_a_files_default_can_be_kept(project):
     prepared(project).finish(env={"UNTIL": "0"})
     more = 'parser.add_argument("--a", default=1)\n# MORE'

@@ -79,6 +79,15 @@ def test_every_way_to_start_trains_with_the_files_defaults_and_shows_them(projec
     assert by_seed(project)[1] == big
 
 
+def test_a_module_that_keeps_argv_finds_the_xps_arguments_there(project):
+    project.train(
+        "import argparse\nfrom sys import argv\nfrom dora_like import argparse_main\n"
+        "parser = argparse.ArgumentParser()\nparser.add_argument('--n')\n"
+        "@argparse_main(parser)\ndef main():\n    print(argv[1:])"
+    )
+    assert "['--n=1']" in project.xp("run", "--", "--n=1").stdout
+
+
 def test_an_import_that_cannot_be_repeated_works_and_one_that_fails_is_refused(project):
     once = "import sys\nassert not hasattr(sys, 'registered')\nsys.registered = True"
     prepared(project, once).grid("launcher(config='big.json')")

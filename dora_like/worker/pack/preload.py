@@ -13,8 +13,8 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from dora_like import hooks
-from dora_like.process import arguments
 from dora_like.process.import_path import editable_modules
+from dora_like.programs.first_import import watched
 from dora_like.registry.codes import names_in_the_registry, read_place
 from dora_like.registry.jobs import Ticket
 from dora_like.runtime import stop
@@ -45,7 +45,7 @@ class Preloaded:
         dora = ticket.dora_config()
         ours = [os.path.realpath(f"{dora.dir}/{one}") for one in names_in_the_registry(dora)]
         watch = ImportWatch(code, ours)
-        with suppress(WritesAtImport), arguments.watched(module, argv) as given:
+        with suppress(WritesAtImport), watched(module, argv) as given:
             main = getattr(import_module(module), name)
         watch.end()
         if watch.has_written:
