@@ -10,13 +10,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib.machinery import ModuleSpec
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from dora_like.identity.schema import Description, Schema
 from dora_like.process.import_path import is_editable
-
-if TYPE_CHECKING:
-    from dora_like.programs.reimport import Reimporter
 
 _handed_out: list[list[str]] = []  # A module keeps one of these after `from sys import argv`.
 
@@ -95,6 +92,17 @@ def pose_as_program(argv: Sequence[str]) -> None:
     sys.modules["__main__"].__spec__ = ModuleSpec("dora_like.programs.again", None)
 
 
+class LaterImports(Protocol):
+    """Imports the program again, in other processes."""
+
+    @property
+    def reads_arguments(self) -> bool: ...
+
+    def describe(self, argv: Sequence[str]) -> Description: ...
+
+    def forget(self) -> None: ...
+
+
 class FirstImport:
     """The import of `module` that is making `main` in this process.
 
@@ -102,8 +110,14 @@ class FirstImport:
     """
 
     def __init__(
-        self, main: object, module: str, schema: Schema, may_read: Callable[[], bool]
+        self,
+        main: object,
+        module: str,
+        schema: Schema,
+        may_read: Callable[[], bool],
+        later: Callable[[str, str, Schema, frozenset[str]], LaterImports],
     ) -> None:
+        self._later = later
         self._main, self._module, self._schema, self._may_read = main, module, schema, may_read
         self.argv = present_words()[1:]  # The arguments that this process's `main` is right for.
         self._watch = sys.argv if isinstance(sys.argv, WatchedArguments) else None
@@ -137,9 +151,7 @@ class FirstImport:
         return next((name for name, value in names.items() if value is self._main), "")
 
     @cached_property
-    def _reimporter(self) -> "Reimporter":
-        from dora_like.programs.reimport import Reimporter  # Few programs need it.
-
+    def _reimporter(self) -> LaterImports:
         unaffected = None if self._watch is None else self._watch.unaffected
         target = f"{self._module}:{self._name()}"
-        return Reimporter(target, self._folder, self._schema, unaffected or frozenset())
+        return self._later(target, self._folder, self._schema, unaffected or frozenset())

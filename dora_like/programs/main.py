@@ -23,7 +23,7 @@ from dora_like.identity.sources import Program, Sources
 from dora_like.identity.variants import Variant
 from dora_like.process.ranks import rank
 from dora_like.programs import wandb_run
-from dora_like.programs.first_import import FirstImport
+from dora_like.programs.first_import import FirstImport, LaterImports
 from dora_like.programs.location import configured_dir, root_of_loaded
 from dora_like.registry import disk, files, records
 from dora_like.registry.store import NoSuchXP, Registry
@@ -47,7 +47,9 @@ class DecoratedMain:
         self.name = self.package.rpartition(".")[2]
         self._sources = Sources(function.__module__, schema.declares_defaults)
         home = _home_of(function)
-        self.first_import = FirstImport(self, home, schema, self._sources.may_read_arguments)
+        self.first_import = FirstImport(
+            self, home, schema, self._sources.may_read_arguments, _reimporter
+        )
         schema.has_varying_defaults = self.first_import.reads_arguments
         self._recorded = Recorded(
             schema, function, self._sources, home, _same_source, self.first_import
@@ -349,6 +351,14 @@ def _same_source(
     from dora_like.versions.renames import is_same_source  # Few commands need it.
 
     return is_same_source(registry, sig, record, program)
+
+
+def _reimporter(
+    target: str, folder: str, schema: Schema, unaffected: frozenset[str]
+) -> LaterImports:
+    from dora_like.programs.reimport import Reimporter  # Few programs need it.
+
+    return Reimporter(target, folder, schema, unaffected)
 
 
 def _home_of(function: Callable[..., Any]) -> str:
