@@ -8,6 +8,7 @@ docs/format.md lists the lines of a journal, which versions/startup/ writes.
 """
 
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Used:
     places: dict[str, str] = field(default_factory=dict)  # Each package's `site-packages`.
     # The files that Hydra merged, in order, each with the package that it went under.
     hydra: list[tuple[str, str]] = field(default_factory=list)
+    # The journal's lines about the run's own files in shared folders, for its next attempts.
+    own: list[list[Any]] = field(default_factory=list)
 
     def fingerprints(self, path: str) -> list[str]:
         """Return every version of this file that the attempt used."""
@@ -54,8 +57,10 @@ MISSING = "missing"  # The fingerprint of a file that is not there.
 _DIGEST = re.compile(r"[0-9a-f]{16}")
 JOURNAL = re.compile(r"used-.*\.jsonl")
 _LENGTHS = {
-    "begin": 1, "code": 5, "input": 5, "folder": 4, "crowd": 6, "declared": 3, "wrote": 2,
-    "script": 5, "writable": 5, "package": 4, "hydra": 2, "checkout": 2, "absent": 2,
+    "begin": 1, "code": 5, "input": 5, "folder": 5, "crowd": 6, "declared": 3, "wrote": 2,
+    "script": 5, "writable": 5, "package": 4, "hydra": 2, "absent": 2,
+    "filled": 4, "appeared": 2, "awaited": 3, "entered": 2, "listed": 2, "native": 2, "parted": 3,
+    "snapshot": 2, "checkout": 2,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 
@@ -89,23 +94,45 @@ def lines_of(attempt: str) -> list[list[Any]]:
     return lines
 
 
+class FolderUse:
+    """What a journal says about how the attempt used the folders that its config names."""
+
+    def __init__(self, lines: list[list[Any]]) -> None:
+        self._entered = {line[1] for line in lines if line[0] == "entered"}
+        self.listed = {line[1] for line in lines if line[0] == "listed"}
+        self.native = {kind for line in lines if line[0] == "native" for kind in line[1].split()}
+
+    def is_narrowed(self, folder: str) -> bool:
+        """Return True if the entries that it used stand for the folder."""
+        return folder in self._entered and folder not in self.listed
+
+    def may_be_read_unseen(self, suffix: str) -> bool:
+        is_any = "*" in self.native or (suffix == "*" and bool(self.native))
+        return suffix.lower() in self.native or (is_any and suffix != ".md")
+
+
 def fold(lines: list[list[Any]]) -> Used:
     """Return what these lines amount to. What the attempt wrote is no input, unless declared."""
     by_kind: dict[str, list[list[Any]]] = {kind: [] for kind in _LENGTHS}
     for kind, *rest in lines:
         by_kind[kind].append(rest)
     written = {name for (name,) in by_kind["wrote"]}
-    crowds = [one for one in by_kind["crowd"] if not any(_covers(one, name) for name in written)]
+    samples = [*written, *(os.path.join(one, f"_{suffix}") for one, suffix, _ in by_kind["filled"])]
+    crowds = [one for one in by_kind["crowd"] if not any(_covers(one, name) for name in samples)]
+    use, own = FolderUse(lines), [*samples, *(name for (name,) in by_kind["appeared"])]
     whole = [
         one
         for one in by_kind["folder"]
-        if not any(f"{name}/".startswith(f"{one[0]}/") for name in written)
+        if one[:2] not in by_kind["parted"]
+        and not any(f"{name}/".startswith(f"{one[0]}/") for name in own)
+        and (not use.is_narrowed(one[0]) or any(map(use.may_be_read_unseen, one[3])))
     ]
+    folders = tuple(name for name in written if name.endswith("/"))
     absent = [[name, MISSING] for (name,) in by_kind["absent"]]
     by_kind["code"] = absent + by_kind["script"] + by_kind["code"]
     seen: dict[str, dict[str, None]] = {}
     for name, fingerprint, *_ in (*whole, *by_kind["code"], *by_kind["input"], *crowds):
-        if name not in written:
+        if name not in written and not f"{name}/".startswith(folders):
             seen.setdefault(name, {})[fingerprint] = None
     code = {name for name, *_ in by_kind["code"]}
     # Which files of a crowd were read first is a matter of chance.
@@ -124,6 +151,8 @@ def fold(lines: list[list[Any]]) -> Used:
             name = f"{name}@{place}"
         used.packages.setdefault(name, version)
         used.places.setdefault(name, place)
+    about_own = {tuple(line) for line in lines if line[0] in ("wrote", "filled", "appeared")}
+    used.own = sorted(map(list, about_own))
     used.hydra = [(name, package) for (some,) in by_kind["hydra"][:1] for name, package in some]
     return used
 

@@ -11,7 +11,7 @@ from dora_like.identity.secrets import SecretDefaults
 from dora_like.identity.variants import code_of
 from dora_like.registry import packages
 from dora_like.registry.store import Registry
-from dora_like.report import code_diff, formats, run_code
+from dora_like.report import code_diff, folder_diff, formats, run_code
 from dora_like.report.details import describe_code, details
 from dora_like.report.entries import Entry
 from dora_like.report.listing import Listing
@@ -89,6 +89,7 @@ def _files(a: RunCode, b: RunCode) -> dict[str, Any]:
         "code": found.patches or (None if found.doubts else {}),
         "code_doubts": found.doubts,
         "inputs": found.inputs if are_observed else None,
+        "folders": folder_diff.of_inputs(found.inputs, a, b),
         "other_files": found.unused,
     }
 
@@ -158,7 +159,9 @@ def _packages_and_inputs(found: dict[str, Any], *names: str) -> list[str]:
 
     versions = [[name, v.get("a"), v.get("b")] for name, v in (found["packages"] or {}).items()]
     inputs = [[n, short(v.get("a")), short(v.get("b"))] for n, v in (found["inputs"] or {}).items()]
-    return _section(["Packages", *names], versions) + _section(["Input files", *names], inputs)
+    folders = [printable(folder_diff.describe(*one)) for one in found["folders"].items()]
+    lines = _section(["Packages", *names], versions) + _section(["Input files", *names], inputs)
+    return lines + folders + [""] * bool(folders)
 
 
 def _about_the_code(found: dict[str, Any], if_the_same: str) -> list[str]:

@@ -146,7 +146,7 @@ def of_today(run: RunCode, local: Registry, is_whole: bool) -> RunCode:
     root, is_pulled = run.root, bool(run.registries[0].remote)
     today = RunCode("today", root, [local], is_observed=True, inputs=run.inputs)
     names = [name for name in run.files if not (is_pulled and name in run.inputs)]
-    found = files.overlapped(lambda name: contents.fingerprint(local, root, name), names)
+    found = files.overlapped(lambda name: contents.fingerprint(local, root, name, True), names)
     for name, fingerprint in zip(names, found, strict=True):
         is_elsewhere = os.path.isabs(name) and (is_pulled or fingerprint == MISSING)
         if fingerprint and not is_elsewhere:

@@ -13,7 +13,7 @@ from dora_like.registry.store import Registry
 from dora_like.versions import contents, folders
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
-from dora_like.versions.startup.places import Place
+from dora_like.versions.startup.own_files import OwnFiles, Writer
 
 _PAUSE = 0.5  # Seconds between two looks at a command's journal.
 
@@ -45,24 +45,34 @@ def close(registry: Registry, attempt: Attempt) -> str:
     """
     with suppress(files.DamagedFile):
         if lines := used.lines_of(attempt.folder):
-            lines += _in_place_of_grown_folders(registry, attempt, lines)
-            lines += [*_writable_files(lines), *_unobserved_modules(lines, attempt)]
+            lines = _with_what_became_of_files(registry, attempt, lines)
+            lines += _unobserved_modules(lines, attempt)
             _keep_texts(registry, lines)
             digest = used.store(registry.dir, used.fold(lines))
             return digest if used.is_stored(digest) else ""
     return attempt.outcome.used if attempt.outcome else ""
 
 
-def _in_place_of_grown_folders(
+def own_files_of(registry: Registry, attempt: Attempt) -> list[list[Any]]:
+    """Return the lines about the run's own files that an earlier attempt has left."""
+    if attempt.outcome and attempt.outcome.used:
+        record = used.read(registry, attempt.outcome.used)
+        return record.own if record else []
+    lines = used.lines_of(attempt.folder)
+    return used.fold(_with_what_became_of_files(registry, attempt, lines)).own
+
+
+def _with_what_became_of_files(
     registry: Registry, attempt: Attempt, lines: list[list[Any]]
 ) -> list[list[Any]]:
-    written, more = {line[1] for line in lines if line[0] == "wrote"}, []
-    cache = contents.cache_folder(registry)
-    for _, name, fingerprint, root in (line for line in lines if line[0] == "folder"):
-        began = disk.modified(f"{attempt.folder}/start.json")
-        with suppress(OSError):
-            more += folders.without_additions(Place(name, root), fingerprint, began, written, cache)
-    return more
+    lines = [*lines, *_writable_files(lines)]
+    snapshot = next((line[1] for line in lines if line[0] == "snapshot"), "")
+    began = disk.modified(f"{attempt.folder}/start.json") or attempt.start.started
+    own = OwnFiles(Writer(attempt.sig, began, snapshot))
+    for line in lines:
+        if line[0] in ("wrote", "filled", "appeared"):
+            own.learn(line)
+    return lines + folders.at_the_end(lines, own, contents.cache_folder(registry))
 
 
 def _writable_files(lines: list[list[Any]]) -> Iterator[list[Any]]:

@@ -27,12 +27,14 @@ _STRING_OR_COMMENT = re.compile(
 )
 
 
-def fingerprint(registry: Registry, root: files.PathLike, name: str) -> str:
+def fingerprint(
+    registry: Registry, root: files.PathLike, name: str, keeps_listing: bool = False
+) -> str:
     """Return today's fingerprint of an entry of `Used.files`: a file, a folder or a pattern.
 
     It is MISSING if nothing is there, and empty if it cannot be read.
     """
-    return fingerprints.of(os.fspath(root), name, cache_folder(registry))
+    return fingerprints.of(os.fspath(root), name, cache_folder(registry), keeps_listing)
 
 
 def cache_folder(registry: Registry) -> str:

@@ -19,6 +19,11 @@ _WRITTEN_IF_A_FOLDER = re.compile(
     r"(ckpt|checkpoints?|work|runs?|exp|experiments?|wandb|tb|tensorboard|default root)"
     r" (dir|folder|directory|root)"
 )
+# A shell's command that only writes to its arguments, or the last argument of one that copies.
+_WRITING_COMMAND = re.compile(
+    r"(?m)(?:^|(?<=[;|&(]))[ \t]*(?:(?:mkdir|tee|touch|rm)[ \t][^\n;|&)]*"
+    r"|((?:cp|mv|rsync)[ \t][^\n;|&)]*[ \t])[^\s;|&)]+)"
+)
 _NO_MEANING = re.compile(r"dir|folder|directory|path|file|root|name|to|base")
 _NEVER_INPUTS = ("/dev/", "/proc/", "/sys/")
 _SCRATCH = ("/tmp", "/var/tmp")
@@ -34,9 +39,11 @@ def is_an_output(key: str) -> bool:
     return is_a_folder or bool(meant and _WRITTEN.fullmatch(meant[-1]))
 
 
-def paths(values: Iterable[tuple[str, Any]], folders: Sequence[str]) -> list[str]:
+def paths(
+    values: Iterable[tuple[str, Any]], folders: Sequence[str], absent: list[str] | None = None
+) -> list[str]:
     """Return what exists of the paths in these values. A relative one is in the first of `folders`
-    that has it."""
+    that has it. `absent` gets those of which only the beginning exists."""
 
     @cache
     def entries(folder: str) -> set[str]:
@@ -53,6 +60,9 @@ def paths(values: Iterable[tuple[str, Any]], folders: Sequence[str]) -> list[str
         path = next(filter(os.path.exists, tried), "")
         if path and _may_be_an_input(os.path.abspath(path), folders):
             found.append(os.path.abspath(path))
+        elif tried and not path and absent is not None:
+            is_a_path = first or os.path.isdir("/".join(text.split("/")[:2]))
+            absent += [os.path.abspath(tried[0])] if is_a_path else []
     return list(dict.fromkeys(found))
 
 
@@ -92,7 +102,7 @@ def in_command(words: Sequence[str], folder: str, root: str) -> Iterator[tuple[s
     yield from _with_flags(words)
     scripts = shell.ShellScripts(words, folder, root)
     for text in scripts.texts:
-        pairs = _with_flags(shell.words_of(text))
+        pairs = _with_flags(shell.words_of(_WRITING_COMMAND.sub(r"\1", text)))
         # There, a bare word is most often a command, or a folder to make or to enter.
         yield from (pair for pair in pairs if pair[0] or os.path.splitext(pair[1])[1])
     yield from scripts.files

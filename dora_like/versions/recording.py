@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 from dora_like import env
@@ -23,16 +22,24 @@ from dora_like.registry import codes, disk, files, used
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import COMMAND, XP
-from dora_like.versions import contents, folders, named
-from dora_like.versions.startup import child, fingerprints, python_path, resuming
+from dora_like.versions import closing, contents, folders, named
+from dora_like.versions.startup import (
+    child,
+    fingerprints,
+    handovers,
+    named_folders,
+    python_path,
+    resuming,
+)
 from dora_like.versions.startup.imports import is_standard
 from dora_like.versions.startup.journal import Journal
-from dora_like.versions.startup.ledger import Ledger, RunTimes
+from dora_like.versions.startup.ledger import Ledger
 from dora_like.versions.startup.observer import Observer
+from dora_like.versions.startup.own_files import Writer
 from dora_like.versions.startup.places import IGNORED, OUTSIDE, Place, Places
 
 STARTUP_PATH = python_path.FOLDER
-_MOST_KNOWN_INPUTS = 200  # They go into a variable, whose size is limited.
+_MOST_NARROWED = 100  # They go into a variable, whose size is limited.
 _MOST_NAMED_OUTSIDE = 100
 _observer: list[Observer] = []
 _located: list[tuple[str, DoraConfig]] = []  # The project's root and settings, as `xp` gave them.
@@ -70,7 +77,8 @@ def _patterns(name: str, *settings: Any) -> list[str]:
 def _use_places(registry: Registry, root: str) -> Ledger:
     observer, dora = start(sys.modules), registry.dora
     owned = [registry.xps, codes.codes_folder(dora), f"{registry.dir}/{dora.shep.arrays}"]
-    owned += [f"{registry.dir}/xp_logs", registry.cache]
+    owned += [f"{registry.dir}/{name}" for name in ("xp_logs", "used")]
+    owned += [registry.cache, registry.tickets]
     owned = list(dict.fromkeys([*owned, *map(os.path.realpath, owned)]))
     places = Places(
         _tops(root, env.WORK.get().get("source", "")),
@@ -137,11 +145,19 @@ def observing(registry: Registry, xp: XP, module: str, root: str) -> Iterator[bo
     before = env.OBSERVED.get()
     ledger = _use_places(registry, root)
     ledger.places.owned.append(os.path.realpath(xp.folder))
-    outer = ledger.journal, ledger.times  # A program may call another XP's `main`.
+    outer = (
+        ledger.journal,
+        ledger.own.writer,
+        ledger.named.roots,
+    )  # A program may call another XP's `main`.
     start().imports.named([module])
     if COMMAND in dict(xp.delta):
         ledger.forget_imports()
-    ledger.attach(Journal(attempt), _times(registry, xp.sig, attempt))
+    ledger.attach(Journal(attempt), _writer(ledger, xp.sig, attempt, root))
+    ledger.named.name(None)
+    if snapshot := ledger.own.writer.snapshot:
+        ledger.write(["snapshot", snapshot])
+    ledger.write_all(_own_files_so_far(registry, xp.sig, attempt))
     _export(ledger, earlier_work=watch_for_a_resume(xp, attempt))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP_PATH, *inherited_path()]))
     python_path.keep_for_children()
@@ -149,9 +165,11 @@ def observing(registry: Registry, xp: XP, module: str, root: str) -> Iterator[bo
         yield True
     finally:
         resuming.watch(None)
+        handovers.end_all()
         ledger.detach()
-        if outer[0] and outer[1]:
+        if outer[0]:
             ledger.attach(outer[0], outer[1])
+            ledger.named.name(outer[2])
         if before:
             env.OBSERVED.set(json.dumps(before))
         else:
@@ -177,29 +195,29 @@ def with_our_path(words: Sequence[str]) -> list[str]:
 
 def _export(ledger: Ledger, **more: Any) -> None:
     """Tell each Python that this process starts what versions/startup/child.py needs."""
-    assert ledger.journal and ledger.times
-    places, times = ledger.places, ledger.times
+    assert ledger.journal
+    places = ledger.places
     settings = {
         **env.OBSERVED.get(), "attempt": ledger.journal.attempt, "cache": ledger.cache,
         "places": [places.tops, places.owned, places.ignored],
-        "times": [times.began, times.earlier, times.inputs], **more,
+        "writer": ledger.own.writer, "folders": ledger.named.roots or {}, **more,
     }  # fmt: skip
     env.OBSERVED.set(json.dumps(settings))
 
 
-def _times(registry: Registry, sig: str, attempt: str) -> RunTimes:
-    began = disk.modified(f"{attempt}/start.json")
-    spans, inputs = [], []
+def _writer(ledger: Ledger, sig: str, attempt: str, root: str) -> Writer:
+    view = os.path.realpath([top for name, top in ledger.places.tops.values() if not name][-1])
+    snapshot = "" if view == os.path.realpath(root) else view
+    return Writer(sig, disk.modified(f"{attempt}/start.json"), snapshot)
+
+
+def _own_files_so_far(registry: Registry, sig: str, attempt: str) -> list[list[Any]]:
+    """Each attempt takes these over, so the last one that recorded anything has them all."""
     with suppress(files.DamagedFile):
-        attempts = [] if attempt.endswith("/1") else read_attempts(registry, sig)
-        for one, following in pairwise(attempts):
-            # The end of an attempt that was killed is only a guess.
-            has_ended = one.outcome and len(one.reports()) == one.start.world_size
-            end = one.outcome.ended if one.outcome and has_ended else following.start.started
-            spans.append([one.start.started, end])
-            if record := used.read(registry, used.digest_of(registry, one)):
-                inputs += record.inputs
-    return RunTimes(began, spans[-100:], list(dict.fromkeys(inputs))[:_MOST_KNOWN_INPUTS])
+        for one in reversed([] if attempt.endswith("/1") else read_attempts(registry, sig)[:-1]):
+            if used.digest_of(registry, one):
+                return closing.own_files_of(registry, one)
+    return []
 
 
 def watch_for_a_resume(xp: XP, attempt: str) -> resuming.EarlierWork | None:
@@ -242,38 +260,61 @@ def note_named(
     view = project_view()
     bases = [] if ledger.places.is_owned(os.path.realpath(here)) else [here]
     bases += [os.path.normpath(f"{view}/{folder}"), env.ORIGINAL_DIR.get() or view]
-    paths = named.paths(values, list(dict.fromkeys(bases)))
+    absent: list[str] = []
+    paths = named.paths(values, list(dict.fromkeys(bases)), absent)
     outside = [path for path in paths if ledger.places.of(path) is OUTSIDE]
     outside = [path for path in outside if "-packages/" not in path][:_MOST_NAMED_OUTSIDE]
     tops = {spelt(path): [path, ""] for path in outside for spelt in (os.path.realpath, str)}
     ignored = [*ledger.places.ignored, *_patterns("caches", settings)]
     ignored = list(dict.fromkeys([*ignored, *_patterns("outputs", settings)]))
     ledger.places = Places(tops | ledger.places.tops, ledger.places.owned, ignored)
+    whole = [place for path in paths if (place := _whole_folder(ledger, path))]
+    ledger.name_folders({place.name: place.root for place in whole[:_MOST_NARROWED]})
     _export(ledger)
     if rank() != 0:
         return
     for path in paths:
         with suppress(OSError):
             _note_path(ledger, ledger.places.of(path), path)
+    for path in absent[:_MOST_NAMED_OUTSIDE]:
+        if (place := ledger.places.of(path)) is not IGNORED:
+            ledger.write(["awaited", *(Place(path) if place is OUTSIDE else place)])
     for name in _patterns("inputs", settings):
-        if fingerprint := fingerprints.of(view, name, ledger.cache):
+        if fingerprint := fingerprints.of(view, name, ledger.cache, keeps_listing=True):
             if ledger.keep_text:
                 ledger.keep_text(os.path.join(view, name), fingerprint)
             ledger.write(["declared", name, fingerprint])
 
 
-def _note_path(ledger: Ledger, place: Place, path: str) -> None:
+def _is_named_input(ledger: Ledger, place: Place, path: str) -> bool:
     if place is OUTSIDE or place is IGNORED or ledger.places.is_no_input(place.name):
-        return
+        return False
+    name = f"{place.name}/" if os.path.isdir(path) else place.name
+    if ledger.own.includes(name, path) or ledger.own.has_appeared(name):
+        return False
     real = os.path.realpath(path)
+    return not os.path.isdir(path) or not (
+        ledger.places.of(f"{path}/_") is IGNORED
+        or ledger.places.is_owned(real)
+        # A folder that holds the registry is a place of work. What is read there counts.
+        or any(owned.startswith(f"{real}/") for owned in ledger.places.owned)
+    )
+
+
+def _whole_folder(ledger: Ledger, path: str) -> Place | None:
+    """Return the place of a named folder of which all may be an input."""
+    place = ledger.places.of(path)
+    is_an_input = os.path.isdir(path) and _is_named_input(ledger, place, path)
+    return place if is_an_input and not ledger.places.holds_no_inputs(place) else None
+
+
+def _note_path(ledger: Ledger, place: Place, path: str) -> None:
+    if not _is_named_input(ledger, place, path):
+        return
     if path.endswith(".py"):
         ledger.script(place)
     elif not os.path.isdir(path):
-        ledger.input(place, path)
-    elif ledger.places.of(f"{path}/_") is IGNORED or ledger.places.is_owned(real):
-        return
-    elif any(owned.startswith(f"{real}/") for owned in ledger.places.owned):
-        return  # A folder that holds the registry is a place of work. What is read there counts.
+        ledger.input(place, path, is_only_named=True)
     elif ledger.places.holds_no_inputs(place):
 
         def is_left_out(name: str) -> bool:
@@ -282,8 +323,14 @@ def _note_path(ledger: Ledger, place: Place, path: str) -> None:
 
         for line in folders.parts(place, is_left_out, ledger.cache):
             ledger.write(line)
-    elif (found := fingerprints.of(place.root, place.name, ledger.cache)) != fingerprints.EMPTY:
-        ledger.write(["folder", place.name, found, place.root])
+    else:
+        ledger.write(named_folders.line_of(place, ledger.cache) or ["awaited", *place])
+
+
+def note_command(words: Sequence[str]) -> None:
+    """A program that is not Python, or one that a shell starts, may read any file unseen."""
+    if (ledger := _attached()) and not handovers.runs_python(words):
+        ledger.write(["native", named_folders.ANY_KIND])
 
 
 def note_configs(configs: Sequence[tuple[str, str]], overriding: Sequence[str]) -> None:

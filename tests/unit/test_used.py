@@ -15,7 +15,8 @@ from dora_like.versions import contents, named
 from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.installed import Site
 from dora_like.versions.startup.journal import Journal
-from dora_like.versions.startup.ledger import Ledger, RunTimes
+from dora_like.versions.startup.ledger import Ledger
+from dora_like.versions.startup.own_files import Writer
 from dora_like.versions.startup.places import Places
 from dora_like.versions.startup.turns import turn_at
 
@@ -75,7 +76,7 @@ def test_a_large_folder_has_a_bounded_listing_that_shows_new_data(tmp_path, monk
     names = [f"data/{n % 20}/{n}.jpg" for n in range(200)]
     write(tmp_path, dict.fromkeys(names, "old"))
     first = fingerprints.of(str(tmp_path), "data")
-    assert len(opened) == 10 and len(fingerprints.files_in(f"{tmp_path}/data")) < 60
+    assert len(opened) == 10 and len(fingerprints.names_in(f"{tmp_path}/data")[0]) < 60
     write(tmp_path, dict.fromkeys(names, "new"))
     assert fingerprints.of(str(tmp_path), "data") != first
 
@@ -96,7 +97,7 @@ def test_files_that_are_read_one_by_one_become_one_pattern(tmp_path, name, patte
     counts = []
     for _worker in range(2):
         ledger = Ledger(Places({str(root): ["", str(root)]}, [], []), "")
-        ledger.attach(Journal(str(attempt)), RunTimes(float("inf"), [], []))
+        ledger.attach(Journal(str(attempt)), Writer("", 0, ""))
         for one in names:
             ledger.input(ledger.places.of(f"{root}/{one}"), f"{root}/{one}")
         counts.append(len(lines := used.lines_of(str(attempt))))
@@ -108,7 +109,9 @@ NAMES = st.sampled_from(["a.py", "b.txt", "d/x.npy", "d/y.txt"])
 LINES = st.lists(
     st.tuples(st.sampled_from(["code", "input"]), NAMES, st.sampled_from("12"), *[st.just("")] * 2)
     | st.tuples(st.just("wrote"), NAMES)
-    | st.sampled_from([("folder", "d", "3", ""), ("crowd", "d/**/*.npy", "4", "d", ".npy", True)])
+    | st.sampled_from(
+        [("folder", "d", "3", "", []), ("crowd", "d/**/*.npy", "4", "d", ".npy", True)]
+    )
 )
 
 

@@ -42,6 +42,7 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
     words[: len(line.words)] = naming_the_working_files(words[: len(line.words)], cwd, xp)
     view = recording.project_view()
     values = named.in_command(words, f"{view}/{line.options.cwd}", view)
+    recording.note_command(words)
     recording.note_named(values, line.options, str(cwd), line.options.cwd)
     environment = _environment(xp)
     stop.note_unseen_handler()

@@ -8,8 +8,9 @@ from collections.abc import Collection
 
 from . import guards, python_path, resuming, working
 from .journal import Journal, is_open
-from .ledger import Ledger, RunTimes
+from .ledger import Ledger
 from .observer import Observer
+from .own_files import Writer
 from .places import Places
 
 SETTINGS = "XP_OBSERVED"  # versions/recording.py sets this variable.
@@ -25,7 +26,8 @@ def start(loaded: Collection[str] = ()) -> Observer | None:
     python_path.put_back(os.environ)
     python_path.keep_for_children()
     ledger = Ledger(Places(*settings["places"]), settings["cache"])
-    ledger.attach(Journal(settings["attempt"]), RunTimes(*settings["times"]))
+    ledger.attach(Journal(settings["attempt"]), Writer(*settings["writer"]))
+    ledger.name_folders(settings.get("folders", {}))
     observer = Observer()
     observer.use(ledger)
     observer.start(loaded)

@@ -6,15 +6,18 @@ snapshot all give the same one. Times only say when a remembered fingerprint sti
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import stat
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from hashlib import sha256
 from itertools import islice
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from .turns import turn_at
@@ -64,11 +67,11 @@ def of_bytes(content: bytes) -> str:
     return sha256(content).hexdigest()[:24]
 
 
-def of(root: str, name: str, cache: str = "", before: float = float("inf")) -> str:
+def of(root: str, name: str, cache: str = "", keeps_listing: bool = False) -> str:
     """Return the fingerprint of `name`, which is taken from `root` unless it is absolute.
 
     It is MISSING if nothing is there, and empty if it cannot be read. `cache` is a folder for the
-    answers that are slow to get. A listing leaves out the files that were written after `before`.
+    answers that are slow to get. With `keeps_listing`, `kept_listing` will find it there too.
     """
     path = os.path.join(root, name)
     try:
@@ -82,9 +85,9 @@ def of(root: str, name: str, cache: str = "", before: float = float("inf")) -> s
             folder = os.path.join(root, "/".join([*parts[:first], ""]))
             if not os.path.isdir(folder):
                 return MISSING
-            return _of_listing(folder, parts[first:], cache, before)
+            return _of_listing(folder, parts[first:], cache, keeps_listing)
         if stat.S_ISDIR(status.st_mode):
-            return _of_listing(path, [], cache, before)
+            return _of_listing(path, [], cache, keeps_listing)
         if not stat.S_ISREG(status.st_mode):
             return ""  # Reading a pipe would take the program's input.
         if status.st_size > _WORTH_REMEMBERING:
@@ -133,7 +136,7 @@ def _shuffled(name: str) -> tuple[int, str]:
     return crc32(os.fsencode(name)), name
 
 
-def _list(top: str, parts: list[str], before: float) -> tuple[list[str], list[str]]:
+def names_in(top: str, parts: Sequence[str] = ()) -> tuple[list[str], list[str]]:
     """Return the files in a folder that match, and a line for each part that was not listed."""
     found: list[str] = []
     unlisted, waiting, count = [], deque([""]), 0
@@ -161,23 +164,51 @@ def _list(top: str, parts: list[str], before: float) -> tuple[list[str], list[st
             with suppress(OSError):
                 if entry.is_dir():
                     inner.append(f"{folder}{name}/")
-                elif before == float("inf") or entry.stat().st_mtime < before:
+                else:
                     found.append(folder + name)
         waiting += sorted(inner, key=_shuffled)
     if parts:
-        found = [name for name in found if _matches(name.split("/"), parts)]
+        found = [name for name in found if _matches(name.split("/"), list(parts))]
     else:  # Code counts when it is imported, and then by its syntax.
         found = [name for name in found if not name.endswith(".py")]
     return found, [*unlisted, *waiting]
 
 
-def files_in(folder: str) -> list[str]:
-    """Return the files of a folder's listing, by their paths from it."""
-    return _list(folder, [], float("inf"))[0]
+class Listing(NamedTuple):
+    """What the fingerprint of a folder or a pattern was made from."""
+
+    files: dict[str, list[Any]]  # Each file that was read has its size and its digest.
+    share: int  # A file with more bytes was sampled.
+    unlisted: list[str]
+
+    def digest(self, path: str) -> str:
+        return _of_file(path, self.share, min(self.share, _PIECES * _PIECE))
 
 
-def _of_listing(top: str, parts: list[str], cache: str, before: float) -> str:
-    names, unlisted = _list(top, parts, before)
+def kept_listing(cache: str, fingerprint: str) -> Listing | None:
+    if cache and re.fullmatch(rf"{LISTING}\w+", fingerprint):
+        path = f"{cache}/{fingerprint}.json"
+        with suppress(OSError, ValueError, TypeError), turn_at(path), open(path) as file:
+            return Listing(*json.load(file))
+    return None
+
+
+def _keep_listing(cache: str, fingerprint: str, listing: Listing) -> None:
+    _make_cache(cache)
+    with suppress(OSError):
+        with open(temporary := f"{cache}/.{os.urandom(6).hex()}.tmp", "w") as file:
+            file.write(json.dumps(listing))
+        os.rename(temporary, f"{cache}/{fingerprint}.json")
+
+
+def _make_cache(cache: str) -> None:
+    for folder in (os.path.dirname(cache), cache):  # Never the registry: it may have moved.
+        with suppress(OSError):
+            os.mkdir(folder)
+
+
+def _of_listing(top: str, parts: list[str], cache: str, keeps_listing: bool) -> str:
+    names, unlisted = names_in(top, parts)
     statuses, left_out = {}, set()
     for name in sorted(names, key=_shuffled):
         try:
@@ -194,12 +225,20 @@ def _of_listing(top: str, parts: list[str], cache: str, before: float) -> str:
     share = _BYTES_OF_A_LISTING // max(len(statuses), 2)
     cost = sum(min(status.st_size, share) + _PIECE for status in statuses.values())
     memory = _Memory(cache, list(statuses.values()), digest.hexdigest(), cost)
-    if known := memory.recall():
+
+    def is_wanted(fingerprint: str) -> bool:
+        return keeps_listing and bool(cache) and not os.path.exists(f"{cache}/{fingerprint}.json")
+
+    if (known := memory.recall()) and not is_wanted(known):
         return known
-    for name in statuses:
+    listing = Listing({name: [] for name in names if name not in left_out}, share, unlisted)
+    for name, status in statuses.items():
         with suppress(PermissionError, FileNotFoundError):
-            digest.update(_of_file(f"{top}/{name}", share, min(share, _PIECES * _PIECE)).encode())
-    return memory.keep(LISTING + digest.hexdigest()[:24])
+            listing.files[name] = [status.st_size, found := listing.digest(f"{top}/{name}")]
+            digest.update(found.encode())
+    if is_wanted(fingerprint := LISTING + digest.hexdigest()[:24]):
+        _keep_listing(cache, fingerprint, listing)
+    return memory.keep(fingerprint)
 
 
 class _Memory:
@@ -222,10 +261,7 @@ class _Memory:
 
     def keep(self, fingerprint: str) -> str:
         if self._path:
-            cache = os.path.dirname(self._path)
-            for folder in (os.path.dirname(cache), cache):  # Never the registry: it may have moved.
-                with suppress(OSError):
-                    os.mkdir(folder)
+            _make_cache(os.path.dirname(self._path))
             with suppress(OSError), turn_at(self._path), open(self._path, "w") as file:
                 file.write(f"{fingerprint}\n")
         return fingerprint

@@ -7,48 +7,21 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from . import fingerprints
+from . import fingerprints, named_folders
 from .journal import Journal
+from .own_files import OwnFiles, Writer
 from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
 
 _CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
 _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
 _MOST_TEXTS = 20  # More config files than this in one folder are a dataset.
-_MOST_WRITES = 1000
 _MOST_VERSIONS = 5  # Of one file in one attempt.
-_WRITTEN_BY_PEOPLE = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".sh")
-# Libraries write these in native code, which raises no audit event.
-_NATIVELY_WRITTEN = (
-    ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".h5", ".hdf5", ".keras", ".onnx", ".db",
-    ".sqlite",
-)  # fmt: skip
+_NO_ATTEMPT = Writer("", 0, "")
+_SAID_ONCE = ("entered", "listed", "native", "snapshot")
 
 
 def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-class RunTimes:
-    """Tells which files the run has written without our seeing it, by when they were written.
-
-    `began` is when this attempt began, and `earlier` has the start and the end of the run's other
-    attempts. `inputs` are the files that those used, and did not write.
-    """
-
-    def __init__(self, began: float, earlier: list[list[float]], inputs: list[str]) -> None:
-        self.began, self.earlier, self.inputs = began, earlier, inputs
-
-    def has_written(self, name: str, path: str, status: os.stat_result) -> bool:
-        written = min(status.st_mtime, status.st_ctime)  # An archive may hold a future time.
-        if name in self.inputs:
-            return False
-        if any(start <= written <= end for start, end in self.earlier):
-            return True
-        if written < self.began or name.endswith(_WRITTEN_BY_PEOPLE):
-            return False
-        # A file whose folder has not changed was there before, and someone has rewritten it.
-        folder = os.path.dirname(os.path.realpath(path))
-        return name.endswith(_NATIVELY_WRITTEN) or os.stat(folder).st_mtime >= self.began
 
 
 class Ledger:
@@ -58,23 +31,23 @@ class Ledger:
         self.places, self.cache = places, cache
         self.keep_text: Callable[[str, str], None] | None = None
         self.journal: Journal | None = None
-        self.times: RunTimes | None = None
+        self.named = named_folders.NamedFolders()
         self._lasting: dict[tuple[str, ...], list[Any]] = {}  # It holds for every later attempt.
         self._forget()
 
-    def _forget(self) -> None:
+    def _forget(self, writer: Writer = _NO_ATTEMPT) -> None:
+        self.own = OwnFiles(writer)
         self._versions: dict[str, set[str]] = {}
         self._stamps: dict[str, str] = {}
-        self._written: set[str] = set()
         self._writable: set[str] = set()
         self._others: set[tuple[str, ...]] = set()
         self._crowds: set[tuple[str, str, bool]] = set()
         self._counts: dict[tuple[str, str], int] = {}
 
-    def attach(self, journal: Journal, times: RunTimes) -> None:
+    def attach(self, journal: Journal, writer: Writer) -> None:
         """Write what is known so far, and from now on each line at once."""
-        self.journal, self.times = journal, times
-        self._forget()
+        self.journal = journal
+        self._forget(writer)
         self._catch_up()
         is_no_input = self.places.is_no_input
         lines = [n for n in self._lasting.values() if n[0] == "package" or not is_no_input(n[1])]
@@ -87,7 +60,8 @@ class Ledger:
     def detach(self) -> None:
         if self.journal:
             self.journal.append([])
-        self.journal = self.times = None
+        self.journal = None
+        self.named.name(None)
         self._forget()
 
     def _catch_up(self) -> None:
@@ -105,8 +79,12 @@ class Ledger:
             elif kind != "folder":
                 self._stamps[name] = rest[3]
             return _add(self._versions.setdefault(name, set()), fingerprint)
-        if kind in ("wrote", "writable"):
-            return _add(self._written if kind == "wrote" else self._writable, rest[0])
+        if kind in ("wrote", "filled", "appeared"):
+            return self.own.learn(line)
+        if kind == "writable":
+            return _add(self._writable, rest[0])
+        if kind in _SAID_ONCE:
+            return _add(self._others, tuple(line))
         return kind not in ("package", "script", "checkout") or _add(self._others, tuple(line))
 
     def write(self, line: list[Any]) -> None:
@@ -116,6 +94,10 @@ class Ledger:
         if self.journal and is_new:
             self.journal.append([line])
 
+    def write_all(self, lines: list[list[Any]]) -> None:
+        assert self.journal
+        self.journal.append(list(filter(self._is_new, lines)))
+
     def package(self, name: str, version: str, site: str) -> None:
         site = os.path.realpath(site)
         for top, (start, _) in sorted(self.places.tops.items(), reverse=True):
@@ -123,11 +105,35 @@ class Ledger:
                 site = os.path.join(start, site[len(top) + 1 :])
                 break
         self.write(["package", name, version, site])
+        if kinds := named_folders.kinds_read_by(name):
+            self.reads_unseen(kinds)
+
+    def reads_unseen(self, kinds: list[str]) -> None:
+        """Note that native code is loaded that may read the files with these suffixes."""
+        line = ["native", " ".join(kinds)]
+        self._lasting["native", line[1], ""] = line
+        if self.journal:
+            self.write(line)
+
+    def name_folders(self, roots: dict[str, str]) -> None:
+        """Say which folders the config names, each with its root."""
+        for name, is_listed in self.named.name(roots):
+            self.enter(name, is_listed)
+
+    def enter(self, name: str, is_listed: bool = False) -> None:
+        """Note what reading this file, or listing this folder, says about the named folders."""
+        for kind, place in self.named.uses(name, is_listed):
+            if kind != "entry":
+                self.write([kind, place.name])
+                continue
+            self._catch_up()
+            is_new = place.name not in self._versions
+            if is_new and (line := named_folders.line_of(place, self.cache)):
+                self.write(line)
 
     def wrote(self, place: Place) -> None:
-        is_wanted = len(self._written) < _MOST_WRITES or place.name in self._versions
-        if is_wanted and place.name not in self._written and place is not IGNORED:
-            self.write(["wrote", place.name])
+        if line := self.own.line_for(place.name, place.name in self._versions):
+            self.write(line)
 
     def code(self, place: Place, path: str, stamp: str = "") -> None:
         if place is not IGNORED and not self.places.is_no_input(place.name):
@@ -135,29 +141,35 @@ class Ledger:
 
     def script(self, place: Place) -> None:
         """Note a Python file that a command names. A Python that runs it will note it as code."""
-        if place.name not in self._written and not self.places.is_no_input(place.name):
+        if place.name not in self.own.written and not self.places.is_no_input(place.name):
             path = os.path.join(place.root, place.name)
             self._file("script", place, path, os.stat(path), "")
             for root in [root for name, root in self.places.tops.values() if not name][:1]:
                 self.write(["checkout", root])
 
-    def input(self, place: Place, path: str, stamp: str = "", may_write: bool = False) -> None:
+    def input(
+        self, place: Place, path: str, stamp: str = "", may_write: bool = False,
+        is_only_named: bool = False,
+    ) -> None:  # fmt: skip
         """`may_write` says that the program can change the file unseen, as it can a database."""
         name = place.name
-        if place is OUTSIDE or name in self._written or self.is_in_a_crowd(name):
+        if place is OUTSIDE or self.own.includes(name, path) or self.is_in_a_crowd(name):
             return
         if self.places.is_no_input(name) or not stat.S_ISREG((status := os.stat(path)).st_mode):
             return
-        if name not in self._stamps and name not in self._writable:
-            if self.times and self.times.has_written(name, path, status):
-                return
+        is_new = name not in self._stamps and name not in self._writable
+        if is_new:
             self._catch_up()
-            if name in self._written or self.is_in_a_crowd(name):
+            if self.own.includes(name, path) or self.is_in_a_crowd(name):
                 return
-            if self.places.is_owned(os.path.realpath(self.places.original(path))):
+            real = os.path.realpath(self.places.original(path))
+            if self.places.is_owned(real) or self.own.includes(self.places.of(real).name, real):
                 return
-            if name not in self._stamps and self._joins_a_crowd(place):
-                return
+        if not is_only_named:
+            self.enter(name)
+        if is_new and name not in self._stamps and self._joins_a_crowd(place):
+            return
+        may_write = may_write and not self.own.writer.was_given(name)
         if not (may_write and name in self._writable):
             self._file("writable" if may_write else "input", place, path, status, stamp)
 
@@ -203,7 +215,7 @@ class Ledger:
             is_deep = is_inside and not self.places.holds_no_inputs(Place(folder, place.root))
             if is_deep or folder == folders[0]:
                 pattern = pattern_of(folder, suffix, is_deep)
-                if fingerprint := fingerprints.of(place.root, pattern, self.cache):
+                if fingerprint := fingerprints.of(place.root, pattern, self.cache, True):
                     self.write(["crowd", pattern, fingerprint, folder, suffix, is_deep])
                 for above in folders[folders.index(folder) + 1 :]:
                     self._counts[above, suffix] += _WEIGHT_OF_A_CROWD - count + 1

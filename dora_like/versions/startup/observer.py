@@ -5,6 +5,7 @@ Nothing that goes wrong here reaches the program.
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import sys
@@ -13,13 +14,16 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
-from . import hook
+from . import handovers, hook, named_folders
+from .fingerprints import is_pattern
 from .imports import Imports, callers, is_ours, is_standard, names_in
 from .ledger import Ledger, stamp_of
 from .places import IGNORED, OUTSIDE, Place
+from .writes import announce_torch_saves, before_call
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
 _MOST_WAITING = 20_000
+_MOST_FOLDERS_GIVEN = 50
 _WE_READ_THROUGH = ("hydra", "omegaconf", "git")
 # Python's start loads some of these, and we may have loaded the others.
 _NOT_THE_PROGRAMS = ("_distutils_hack", "_virtualenv", "__editable__", "sitecustomize", "msgspec")
@@ -33,17 +37,25 @@ class Observer:
         self.ledger: Ledger | None = None
         self.imports = Imports(self._package, self._file_of_no_package)
         self._waiting: dict[tuple[str, ...], None] = {}
+        self._folders_given = 0
 
     def start(self, loaded: Collection[str]) -> None:
         """`loaded` names the modules that the program has imported already. The rest are ours."""
         listeners = {
             "open": self._on_open, "exec": self._on_exec, "import": self._on_import,
-            "os.rename": self._on_rename, "os.link": self._on_rename,
-            "sqlite3.connect": self._on_native_open, "ctypes.dlopen": self._on_native_open,
+            "os.rename": self._on_rename, "os.link": self._on_link,
+            "os.remove": self._on_remove, "shutil.rmtree": self._on_remove,
+            "os.listdir": self._on_listing, "os.scandir": self._on_listing,
+            "sqlite3.connect": self._on_database, "ctypes.dlopen": self._on_library,
             "subprocess.Popen": self._on_command, "os.system": self._on_command,
         }  # fmt: skip
         for event, listener in listeners.items():
             hook.listen(event, _harmless(listener))
+        announce_torch_saves()
+        before_call("h5py._hl.files", "make_fid", self._before_h5py)
+        before_call("safetensors", "serialize_file", self._before_safetensors)
+        handovers.watch_system(self._hand_over)
+        atexit.register(handovers.end_all)
         for name, module in list(sys.modules.items()):
             with suppress(Exception):
                 known = object.__getattribute__(module, "__dict__")  # A lazy module stays lazy.
@@ -76,7 +88,7 @@ class Observer:
         if self.ledger:
             self._enter(kind, path)
         elif len(self._waiting) < _MOST_WAITING or kind == "imported":
-            stamp = "" if kind == "wrote" else stamp_of(os.stat(path))
+            stamp = "" if kind in ("wrote", "changed") else stamp_of(os.stat(path))
             self._waiting[kind, path, stamp] = None
 
     def _package(self, name: str, version: str, site: str) -> None:
@@ -94,6 +106,9 @@ class Observer:
         if kind == "package":
             self.ledger.package(path, *more)
             return
+        if path.endswith("/"):
+            self._enter_folder(kind, path)
+            return
         place = self.ledger.places.of(path)
         is_python = path.endswith(".py")
         if place is IGNORED:
@@ -105,8 +120,13 @@ class Observer:
             if is_code and self.imports.count_if_installed(path):
                 return
             place = Place(os.path.realpath(path))
+        if kind == "imported" and path.endswith(".so"):
+            self.ledger.reads_unseen([named_folders.ANY_KIND])
         if kind == "wrote":
             self.ledger.wrote(place)
+        elif kind == "changed":
+            if not self.ledger.own.writer.was_given(place.name):
+                self.ledger.wrote(place)
         elif kind == "unseen":
             self._guess_reads(path, place)
         elif kind == "given" and is_python:
@@ -114,8 +134,19 @@ class Observer:
         elif kind == "imported" or is_python:
             self.ledger.code(place, path, *more)
         else:
-            may_write = kind == "opened" or (kind == "given" and not path.endswith(".sh"))
-            self.ledger.input(place, path, "".join(more), may_write)
+            self.ledger.input(place, path, "".join(more), may_write=kind == "opened")
+            if kind == "given":  # It may go on to the files beside this one.
+                self.ledger.enter(place.name.rpartition("/")[0], is_listed=True)
+
+    def _enter_folder(self, kind: str, path: str) -> None:
+        assert self.ledger
+        place = self.ledger.places.of_folder(path)
+        if place is IGNORED or place is OUTSIDE or not place.name:
+            return
+        if kind == "listed":
+            self.ledger.enter(place.name, is_listed=True)
+        elif not self.ledger.own.writer.was_given(place.name):
+            self.ledger.wrote(Place(f"{place.name}/", place.root))
 
     def _guess_reads(self, module: str, place: Place) -> None:
         """It ran before we could watch, so take each file that it names for one that it read."""
@@ -128,7 +159,7 @@ class Observer:
     def _on_open(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
         if isinstance(arguments[0], int):
             return
-        path, writes = _absolute(arguments[0]), arguments[2] & _WRITING
+        path, writes = _absolute(arguments[0]).rstrip("/"), arguments[2] & _WRITING
         if "-packages/" in path or "/__pycache__/" in path:
             return
         if self.ledger:
@@ -182,22 +213,103 @@ class Observer:
         self.imports.named(names_in(code) if code else ())
         self.note("read" if is_executed else "imported", path)
 
-    def _on_rename(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+    def _on_link(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
         if "/__pycache__/" not in (path := _absolute(arguments[1])):
             self.note("wrote", path)
 
-    def _on_native_open(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
-        self.note("opened", _absolute(arguments[0]))
+    def _on_rename(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        source, target = (_absolute(path).rstrip("/") for path in arguments[:2])
+        if "/__pycache__/" in target or not os.path.exists(source) or os.path.islink(source):
+            return
+        self.note("wrote", f"{target}/" if os.path.isdir(source) else target)
+        self._on_remove((source, arguments[2]), frame)
+
+    def _on_remove(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        """What a run removes, such as an archive that it has unpacked, was its own to remove."""
+        path = _absolute(arguments[0]).rstrip("/")
+        is_by_path = arguments[1:] in ((), (None,), (-1,))
+        if not (is_by_path and self.ledger and os.path.exists(path)) or os.path.islink(path):
+            return
+        if not self.ledger.places.is_owned(os.path.realpath(path)):
+            self.note("changed", f"{path}/" if os.path.isdir(path) else path)
+
+    def _on_listing(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        path = f"{_absolute(arguments[0] or '.')}/"
+        if not ("-packages/" in path or is_standard(path) or self._is_no_use(frame, "")):
+            self.note("listed", path)
+
+    def _on_database(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        name, options = os.fsdecode(arguments[0]), ""
+        if name.startswith("file:"):
+            name, _, options = name[len("file:") :].partition("?")
+        if name in ("", ":memory:") or "mode=memory" in options:
+            return
+        if "mode=ro" in options or "immutable=1" in options:
+            self.note("read", _absolute(name))
+        else:
+            self._opened_to_update(_absolute(name))
+
+    def _opened_to_update(self, path: str) -> None:
+        self.note("opened" if os.path.exists(path) else "changed", path)
+
+    def _on_library(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        path = _absolute(arguments[0])
+        self.note("read", path)
+        place = self.ledger.places.of(path) if self.ledger and os.path.isfile(path) else OUTSIDE
+        if self.ledger and place not in (IGNORED, OUTSIDE):
+            self.ledger.reads_unseen([named_folders.ANY_KIND])
+
+    def _before_h5py(self, name: Any = None, mode: Any = None, *_rest: Any) -> None:
+        with suppress(Exception):
+            if mode in ("a", "r+"):
+                self._opened_to_update(_absolute(name))
+            else:
+                self.note("read" if mode == "r" else "wrote", _absolute(name))
+
+    def _before_safetensors(self, _tensors: Any = None, name: Any = None, *_rest: Any) -> None:
+        with suppress(Exception):
+            self.note("wrote", _absolute(name))
 
     def _on_command(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-        """We cannot see into a program that is not Python, so note the files that it is given."""
+        self._hand_over(arguments, frame, frame and frame.f_locals.get("self"))
+
+    def _hand_over(
+        self, arguments: tuple[Any, ...], frame: FrameType | None, process: Any = None
+    ) -> handovers.Handover | None:
+        """We cannot see into a program that is not Python, so note the paths that it is given."""
         if self._is_no_use(frame, ""):
-            return
+            return None
         words, folder = (arguments[1], arguments[2]) if len(arguments) > 1 else (arguments, None)
-        for word in map(os.fsdecode, words[:100]):
-            for part in {word, *re.split(r"""[\s='"<>;|]+""", word[:4000])} - {""}:
-                with suppress(OSError, ValueError):
-                    self.note("given", os.path.join(_absolute(folder or "."), part))
+        parts, folder = handovers.parts_of(words), _absolute(folder or ".")
+        is_observed, patterns = handovers.runs_python(parts), []
+        for part in parts:
+            with suppress(OSError, ValueError):
+                pattern = os.path.normpath(os.path.join(folder, handovers.as_a_pattern(part)))
+                if not is_observed and self._may_be_written(pattern):
+                    patterns.append(pattern)
+                if not os.path.isdir(path := os.path.join(folder, part)):
+                    self.note("given", path.rstrip("/"))
+                elif not is_observed:
+                    self.note("listed", f"{path}/")
+        if not patterns:
+            return None
+        handover = handovers.Handover(patterns, lambda path: self.note("changed", path))
+        handovers.follow(handover, process if len(arguments) > 1 else None)
+        return handover
+
+    def _may_be_written(self, path: str) -> bool:
+        """A folder is listed twice for a command, so only the first few commands get that."""
+        if not self.ledger or "\0" in path:
+            return False
+        if not os.path.isdir(path):
+            places = self.ledger.places
+            # A pattern in the working folder may match links to shared files.
+            is_local = is_pattern(path) and places.in_source(path) != path
+            return is_local or places.of(path) not in (IGNORED, OUTSIDE)
+        place = self.ledger.places.of(f"{path}/_")
+        is_shared = place not in (IGNORED, OUTSIDE) and "/" in place.name.lstrip("./")
+        self._folders_given += is_shared
+        return is_shared and self._folders_given <= _MOST_FOLDERS_GIVEN
 
 
 def _is_loading_code(frame: FrameType) -> bool:
@@ -211,7 +323,7 @@ def _absolute(path: Any) -> str:
 
 
 def _harmless(
-    listener: Callable[[tuple[Any, ...], FrameType | None], None],
+    listener: Callable[[tuple[Any, ...], FrameType | None], object],
 ) -> Callable[[tuple[Any, ...]], None]:
     def call(arguments: tuple[Any, ...]) -> None:
         try:  # noqa: SIM105 (`suppress` is gone while Python shuts down.)

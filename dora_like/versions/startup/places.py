@@ -57,6 +57,15 @@ class Places:
             path = f"{os.path.realpath(f'{head}/..')}/{tail}"
         return self._of(os.path.normpath(path), _MOST_LINKS)
 
+    def of_folder(self, path: str) -> Place:
+        """A folder of the working folder stands for the project's one, if there is such."""
+        inside = self.of(f"{path}/_")
+        if inside is IGNORED and os.path.isdir(twin := self.in_source(os.path.realpath(path))):
+            inside = self.of(f"{twin}/_")
+        if inside is IGNORED or inside is OUTSIDE:
+            return inside
+        return Place(inside.name.rpartition("/")[0], inside.root)
+
     def _of(self, path: str, links: int) -> Place:
         if path in self.tops:
             return Place(*self.tops[path])

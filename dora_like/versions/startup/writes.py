@@ -43,10 +43,15 @@ def listen(listener: Callable[[Write], None]) -> None:
         }  # fmt: skip
         for event, function in events.items():
             hook.listen(event, _only_refusing(function))
-        # torch.save opens its file in native code, which raises no event.
-        before_call("torch.serialization", "_open_zipfile_writer", _announce)
+        announce_torch_saves()
     if listener not in _listeners:
         _listeners.append(listener)
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033 (Python 3.8 has no `cache`.)
+def announce_torch_saves() -> None:
+    """torch.save opens its file in native code, which raises no event."""
+    before_call("torch.serialization", "_open_zipfile_writer", _announce)
 
 
 def _only_refusing(function: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -71,12 +76,13 @@ def before_call(module: str, name: str, function: Callable[..., None]) -> None:
     """Have a library's function call this one first, as soon as the library has defined it."""
     _wrappers[module, name] = function
     hook.listen("import", _wrap)
+    hook.listen("exec", _wrap)  # A submodule may begin by taking the function from its package.
     _wrap(())
 
 
 def _wrap(_arguments: tuple[Any, ...], waiting: Any = _wrappers, loaded: Any = sys.modules) -> None:
     for module, name in [key for key in waiting if key[0] in loaded]:
-        if original := vars(loaded[module]).get(name):
+        if original := getattr(loaded[module], "__dict__", {}).get(name):
             setattr(loaded[module], name, _preceded(original, waiting.pop((module, name))))
 
 
