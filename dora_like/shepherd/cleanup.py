@@ -37,6 +37,7 @@ from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
 from dora_like.versions.guarding import forget_void_claims
+from dora_like.versions.made_files import forget_those_gone
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -91,6 +92,7 @@ class Survey:
 
         _each(tidy, [sig for sig in self.sigs if sig not in self.busy])
         forget_void_claims(self.registry)
+        forget_those_gone(self.registry)
 
     def with_needs(self, reasons: dict[str, str]) -> dict[str, str]:
         """These XPs, those that they need, and so on, each with the reason that it stays."""

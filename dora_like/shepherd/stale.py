@@ -1,15 +1,13 @@
 """Why XPs are stale, in words, and what to do about it."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dora_like.console import cut, plural, printable
 from dora_like.graphs import all_parents
 from dora_like.registry.runs import number_of
 from dora_like.shepherd.sheep import Freshness, Sheep
-
-if TYPE_CHECKING:
-    from dora_like.versions.staleness import Edit
+from dora_like.versions.staleness import MADE, Edit
 
 _MOST_NAMES, _MOST_DETAILS, _LONGEST_NAME = 3, 2, 60
 
@@ -40,11 +38,14 @@ def why_stale(flock: Sequence[Sheep]) -> str:
 def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
     """Name the commonest edits, then the parents, except stale ones that are `listed` too."""
     edits = sorted(_by_name(marks).items(), key=lambda pair: -pair[1][0])
-    named = [_with_details(name, details) for name, (_, details) in edits]
+    made = _made_by_older_code(marks)
+    named = [_with_details(name, details) for name, (_, details) in edits if name not in made]
+    older = [_with_details(name, details) for name, (_, details) in edits if name in made]
     rerun = all_parents(one.rerun for one in marks)
     unlisted = [sig for sig in all_parents(one.stale_parents for one in marks) if sig not in listed]
     parts = [
         named and f"{_some(named, _MOST_NAMES)} changed",
+        older and f"older code made {_some(older, _MOST_NAMES)}",
         rerun and f"{_parents(rerun)} {'were' if rerun[1:] else 'was'} run again",
         unlisted and f"{_parents(unlisted)} {'are' if unlisted[1:] else 'is'} stale",
     ]
@@ -53,10 +54,10 @@ def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
 
 def each_cause(mark: Freshness) -> list[str]:
     """Return a line for every cause, with all its details."""
-    edits = [
-        f"{name} ({', '.join(details)}) changed" if details else f"{name} changed"
-        for name, (_, details) in _by_name([mark]).items()
-    ]
+    made, edits = _made_by_older_code([mark]), []
+    for name, (_, details) in _by_name([mark]).items():
+        named = f"{name} ({', '.join(details)})" if details else name
+        edits.append(f"older code made {named}" if name in made else f"{named} changed")
     rerun = [f"parent {sig} was run again" for sig in mark.rerun]
     return [*edits, *rerun, *(f"parent {sig} is stale" for sig in mark.stale_parents)]
 
@@ -76,7 +77,15 @@ def way_out(flock: Iterable[Sheep], grid: str = "") -> str:
     if parents:
         return f"{see}Start with the parent: `xp accept {parents[0]}` keeps it, --rerun redoes it."
     target = stale[0].xp.sig if len(stale) == 1 else grid or "SIG..."
-    return f"{see}`xp accept {target}` keeps {it}, and {rerun} redoes {it}."
+    advice = f"{see}`xp accept {target}` keeps {it}, and {rerun} redoes {it}."
+    if made := _made_by_older_code(one.freshness for one in stale):
+        advice += printable(f" Delete {_some(made, _MOST_NAMES)} first, or a new run reads it too.")
+    return advice
+
+
+def _made_by_older_code(marks: Iterable[Freshness]) -> list[str]:
+    edits = (edit for one in marks for edit in one.changed)
+    return list(dict.fromkeys(edit.name for edit in edits if edit.kind == MADE))
 
 
 def stale_notes(flock: Sequence[Sheep], grid: str = "") -> list[str]:

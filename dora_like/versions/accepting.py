@@ -48,6 +48,8 @@ def accept(
         new[sig_of(run.sig), run.began] = [*run.digests, today.digest_for(run)]
     if not all(used.is_stored(digests[-1]) for digests in new.values()):
         raise files.CannotWrite(f"cannot write in {registry.dir}. Nothing was accepted.")
+    for run in runs:
+        run.versions.made.accept(run.own)
     accepted.add(registry, new)
 
 

@@ -10,7 +10,7 @@ from dora_like.process.signals import start_without_signals
 from dora_like.registry import disk, files, used
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
-from dora_like.versions import contents, folders
+from dora_like.versions import contents, folders, made_files
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
 from dora_like.versions.startup.own_files import OwnFiles, Writer
@@ -48,7 +48,8 @@ def close(registry: Registry, attempt: Attempt) -> str:
             lines = _with_what_became_of_files(registry, attempt, lines)
             lines += _unobserved_modules(lines, attempt)
             _keep_texts(registry, lines)
-            digest = used.store(registry.dir, used.fold(lines))
+            made_files.record(registry, lines, record := used.fold(lines))
+            digest = used.store(registry.dir, record)
             return digest if used.is_stored(digest) else ""
     return attempt.outcome.used if attempt.outcome else ""
 

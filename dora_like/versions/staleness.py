@@ -23,6 +23,7 @@ from dora_like.runtime.xp import CODE, XP, read_xp
 from dora_like.versions import kept_work
 from dora_like.versions.contents import MISSING
 from dora_like.versions.kept_work import UNKNOWN
+from dora_like.versions.made_files import MadeFiles
 from dora_like.versions.names import Stage, VersionNames
 from dora_like.versions.today import Checkouts
 from dora_like.versions.usage import Item, Usage, contested
@@ -31,13 +32,14 @@ if TYPE_CHECKING:
     from dora_like.versions.reach import Reach
 
 DELETED = "deleted"
+MADE = "made"
 
 
 @dataclass(frozen=True)
 class Edit:
     """One difference. A file has one for each definition or key that differs."""
 
-    kind: str  # "code", "input" or "package".
+    kind: str  # "code", "input", "package", or "made" for an input that older code has made.
     name: str  # The path or the package.
     detail: str = ""  # Such as "Attention.forward" or "1.5 -> 2.0".
 
@@ -67,7 +69,16 @@ class RunVersion:
     def changed(self) -> tuple[Edit, ...]:
         """What differs between the run and today's project."""
         edits = tuple(dict.fromkeys(edit for some in self._edits.values() for edit in some))
+        edits += self._made_by_older_code()
         return () if edits and CODE in dict(self.xp.delta) else edits
+
+    def _made_by_older_code(self) -> tuple[Edit, ...]:
+        found = (one for usage in self.own for one in self.versions.made.outdated(usage))
+        return tuple(
+            Edit(MADE, name, f"{path}: {definition}")
+            for name, path, definition in dict.fromkeys(found)
+            if not (self._is_harmless(Item(name)) or self._is_harmless(Item(path)))
+        )
 
     @property
     def is_stale(self) -> bool:
@@ -291,6 +302,7 @@ class Versions:
         self.registry = registry
         self.checkouts = None if registry.remote else Checkouts(registry, root)
         self.usage, self.names = cache(self._usage), VersionNames(registry)
+        self.made = MadeFiles(registry)
 
     def _usage(self, digest: str) -> Usage | None:
         record = used.read(self.registry, digest)

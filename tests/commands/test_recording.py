@@ -232,3 +232,44 @@ def test_the_ranks_of_several_hosts_all_record_on_nfs(nfs_project):
     nfs_project.grid("launcher.slurm(gpus=4, time=5)()")
     [row] = rows = nfs_project.finish()
     assert states(rows) == ["COMPLETED"] and files_of(nfs_project, row["sig"]) == names
+
+
+@pytest.mark.slow
+def test_a_run_that_reads_what_older_code_made_is_stale(project):
+    start_project(
+        project,
+        """
+        import urllib.request
+        if not os.path.exists("store/features.txt"):
+            from proj.prep import prepare
+            urllib.request.urlretrieve(f"data:,{prepare()}", "store/download.txt")
+            Path("store/next.tmp").write_text(str(prepare()))
+            os.replace("store/next.tmp", "store/features.txt")
+        from proj.model import fit
+        Path("store/download.txt").read_text()
+        xp.link.push_metrics({"loss": fit(int(Path("store/features.txt").read_text()))})
+        """,
+    )
+    project.write("store/raw.txt", "")
+    project.write("proj/prep.py", "def prepare(): return 1\n")
+    project.write("proj/model.py", "def fit(value): return value\n")
+    project.grid("launcher(seed=1)"), project.finish()
+
+    def rerun():
+        project.xp("run", "--clear", "--yes", "--", "--seed=1")
+        [row] = project.json("ls")
+        return row["metrics"]["loss"], row["changed"]
+
+    project.write("proj/model.py", "def fit(value): return 10 * value\n")
+    assert rerun() == (10, [])
+    project.write("proj/prep.py", "def prepare(): return 2\n")
+    assert rerun() == (10, ["store/features.txt"])
+    table = project.xp("ls")
+    assert "older code made store/features.txt (proj/prep.py: prepare)" in table.stdout
+    assert "Delete store/features.txt first" in table.stdout
+    project.xp("accept", project.json("ls")[0]["sig"])
+    assert rerun() == (10, [])
+    project.write("proj/prep.py", "def prepare(): return 3\n")
+    assert project.json("ls")[0]["stale"]
+    (project.root / "store/features.txt").unlink()
+    assert rerun() == (30, [])

@@ -19,6 +19,7 @@ from .fingerprints import is_pattern
 from .imports import Imports, callers, is_ours, is_standard, names_in
 from .ledger import Ledger, stamp_of
 from .places import IGNORED, OUTSIDE, Place
+from .write_sites import WriteSites
 from .writes import announce_torch_saves, before_call
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
@@ -56,6 +57,9 @@ class Observer:
         before_call("safetensors", "serialize_file", self._before_safetensors)
         handovers.watch_system(self._hand_over)
         atexit.register(handovers.end_all)
+        sites = WriteSites(lambda: self.ledger)
+        hook.listen("open", _harmless(sites.on_open))
+        hook.listen("os.rename", _harmless(sites.on_rename))
         for name, module in list(sys.modules.items()):
             with suppress(Exception):
                 known = object.__getattribute__(module, "__dict__")  # A lazy module stays lazy.
