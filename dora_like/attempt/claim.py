@@ -236,7 +236,7 @@ def release(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
         outcome.reason = "its last run pushed no metrics, so they are those of an earlier one"
         advice = "`xp grid --rerun` or `xp launch --rerun` starts from nothing"
         console.say(f"XP {attempt.sig}: {outcome.reason}. {advice}.", "note: ")
-    outcome.used = closing.close(registry, attempt)
+    closing.close(registry, attempt, outcome)
     attempt.end(outcome)
 
 
@@ -288,7 +288,7 @@ def close_killed(registry: Registry, run: Attempt, why: str) -> None:
     run.outcome = Outcome("failed", why, ended=run.last_sign_of_life(registry))
     effects.settle(registry, run, run.outcome)
     kept_work.note_in_outcome(registry, run, run.outcome)
-    run.outcome.used = closing.close(registry, run)
+    closing.close(registry, run, run.outcome)
     with suppress(CannotWrite):
         run.end(run.outcome)
 

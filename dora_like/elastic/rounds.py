@@ -63,7 +63,7 @@ class Rounds:
         following = create_attempt(self._registry, self._run.sig, number, start)
         if following is None:
             raise XPError(f"another run of XP {self._run.sig} started during a restart.")
-        self._outcome.used = closing.close(self._registry, self.attempt)
+        closing.close(self._registry, self.attempt, self._outcome)
         self.attempt.end(self._outcome)
         self.attempt, self._outcome = following, None
         self.number += 1

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from dora_like.history.rows import Row
 from dora_like.registry import disk, files
 
-_RECORD = "checkpoint.json"
+RECORD = "checkpoint.json"
 _TORCH, _PICKLE, SHARDS = "state.pt", "state.pkl", "shards"
 _CHUNK = 1 << 20
 
@@ -84,7 +84,7 @@ def write(folder: Path, state: Any, record: Record) -> None:
 
 def seal(temporary: Path, folder: Path, record: Record) -> None:
     """Once all the state is written. Raises OSError."""
-    with open(temporary / _RECORD, "wb") as file:
+    with open(temporary / RECORD, "wb") as file:
         file.write(files.encode_record(asdict(record)))
         _sync(file)
     os.rename(temporary, folder)
@@ -106,9 +106,9 @@ def _sync(file: BinaryIO) -> None:
 
 
 def read_record(folder: Path) -> Record:
-    record = files.read_as(Record, folder / _RECORD)
+    record = files.read_as(Record, folder / RECORD)
     if record is None:
-        raise files.DamagedFile(f"{folder / _RECORD} is missing.")
+        raise files.DamagedFile(f"{folder / RECORD} is missing.")
     return record
 
 

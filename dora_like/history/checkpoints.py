@@ -4,6 +4,7 @@ Resuming gives the newest checkpoint that is intact, the same on every rank, and
 ends with that checkpoint's step. It never starts from nothing while a damaged checkpoint exists.
 """
 
+import sys
 import threading
 import time
 from collections import Counter
@@ -243,6 +244,7 @@ def _load(folder: Path | None, into: Any) -> tuple[Record, Any] | None:
     if folder is None:
         return None
     record = checkpoint_files.read_record(folder)
+    sys.audit("dora_like.load", folder / checkpoint_files.RECORD)  # An XP follows what it loads.
     if record.shards:
         return record, shards.load(folder, into)
     state = checkpoint_files.load(folder, record)

@@ -4,6 +4,7 @@ A push appends one line. The rows are held in memory only once the program asks 
 """
 
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,6 +110,7 @@ class Link:
 
     def load(self) -> None:
         """Fill `history` with the rows of earlier attempts, so that pushes continue them."""
+        sys.audit("dora_like.load", self.history_file)  # An XP follows another whose rows it loads.
         with turns.taken(""):
             self._recorder.load()
             self._show_all()

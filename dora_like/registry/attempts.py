@@ -103,6 +103,16 @@ class Finding:
 
 
 @dataclass
+class Source:
+    """What an attempt has read of another run's work."""
+
+    time: float  # Of its first read. If none was seen, this is when its config named the folder.
+    had_completed: bool = False  # Whether that run was seen to have ended well by then.
+    # If not: each path that was read, the part of it that the config names, and its state.
+    files: list[tuple[str, str, str]] = field(default_factory=list)
+
+
+@dataclass
 class Outcome:
     """Written once every rank has ended. It releases the claim."""
 
@@ -119,6 +129,7 @@ class Outcome:
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
     closed_late: float = 0.0  # When this was written, if its job had left without doing so.
     used: str = ""  # The digest of what it used. See used.py.
+    sources: dict[str, Source] = field(default_factory=dict)  # By SIG or SIG@N.
     left_files: bool = True  # False if it is known to have written no file that counts as work.
     read_earlier_work: bool = False  # It was seen to read a file of an earlier attempt.
     started_afresh: bool = False  # It read no file of earlier work, and replaced them all.
@@ -350,6 +361,7 @@ class Attempt:
         self.start = stored or self.start
         absorbed = _Absorbed(self.start, list(map(vars, self.reports())), self.values())
         record = {**vars(outcome), **vars(absorbed), "start": vars(self.start)}
+        record["sources"] = msgspec.to_builtins(outcome.sources)
         files.write_record(f"{self.folder}/outcome.json", record)
         self.outcome, self.absorbed = outcome, absorbed
         self.remove_absorbed()

@@ -39,6 +39,7 @@ class PulledMarks:
     changed: tuple[Edit, ...] = ()
     rerun: tuple[str, ...] = ()
     stale_parents: tuple[str, ...] = ()
+    trained_on: tuple[str, ...] = ()
 
 
 @dataclass
@@ -61,7 +62,9 @@ class Seen:
     def of(cls, sheep: Sheep) -> "Seen":
         own = {one.name: getattr(sheep, one.name) for one in fields(cls) if one.name != "marks"}
         found = sheep.freshness
-        marks = PulledMarks(sheep.version or "", found.changed, found.rerun, found.stale_parents)
+        marks = PulledMarks(
+            sheep.version or "", found.changed, found.rerun, found.stale_parents, found.trained_on
+        )
         return cls(**own, marks=marks)
 
     def sheep(self, xp: XP) -> Sheep:

@@ -29,6 +29,8 @@ def is_settled(registry: Registry, sheep: Sheep) -> bool:
         return False
     if any(key == EXTENDS for key, _ in sheep.xp.delta):
         return False
+    if sheep.freshness.own and sheep.freshness.own.has_sources:
+        return False
     if job is None:
         return True
     if job.sent_by is SentBy.DORA or job.parents or sheep.orphans:

@@ -133,6 +133,14 @@ class Entry:
     def grids(self) -> list[str]:
         return self.catalog.grids.get(self.sheep.xp.sig, [])
 
+    def relative(self, sheep: Sheep) -> "Entry":
+        """Return an entry with no metrics for another XP of this one's registry."""
+        entry = _entry(
+            self.registry, sheep, Summary(), "", self.declared, self.read_config, self.catalog
+        )
+        entry.suffix = self.suffix
+        return entry
+
     def has_numbers(self, metric: str) -> bool:
         """The summary has no minimum for a metric that is always NaN."""
         return metric in self.summary.min or type(self.last.get(metric)) is float

@@ -23,6 +23,7 @@ from dora_like.identity.secrets import (
 from dora_like.registry.records import Config
 from dora_like.report.entries import Entry
 from dora_like.report.query import Found
+from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.withheld import Withheld, exclusion_of
 
 
@@ -75,6 +76,7 @@ class ShownEntry(Entry):
         for one in fields(Entry):
             setattr(self, one.name, getattr(entry, one.name))
         self._entry, self._masks, sheep = entry, masks, entry.sheep
+        self._given = defaults, is_excluded
         patterns = entry.declared.of(entry.program).excluded
         typed = dict(named_words(sheep.xp.argv))
         self._is_excluded = exclusion_of(
@@ -97,6 +99,13 @@ class ShownEntry(Entry):
             edits = (replace(one, name=self.withheld.text(one.name)) for one in freshness.changed)
             freshness = replace(freshness, changed=tuple(edits))
         self.sheep = replace(sheep, xp=xp, reason=reason, hint=hint, freshness=freshness)
+
+    def relative(self, sheep: Sheep) -> Entry:
+        """A mean shows the arguments of parents that the query did not select."""
+        entry, (defaults, is_excluded) = self._entry.relative(sheep), self._given
+        secrets = defaults.secrets.including(_known_secrets([entry]).known)
+        wider = defaults if secrets is defaults.secrets else SecretDefaults(secrets)
+        return ShownEntry(entry, wider, self._masks, is_excluded)
 
     def _find_followers(self, typed: Mapping[str, Any]) -> set[str]:
         """Return the keys that interpolate, if an argument may have given them an excluded text.

@@ -11,11 +11,13 @@ from dora_like.report.conflicts import VersionSplit
 from dora_like.report.differences import Differences
 from dora_like.report.entries import Entry, differences
 from dora_like.report.keys import Key, Keys, values_of, varying
+from dora_like.report.lineage import Descriptions, Lineage
 from dora_like.report.marks import has_diverged, is_not_finite, is_unfinished
 from dora_like.report.rows import is_number
 from dora_like.runtime.xp import EXTENDS
 
 _NAMED_IN_A_NOTE = 5
+AFTER = "after"  # The column that says how the rows' parents differ, if no argument does.
 
 
 class Mean(NamedTuple):
@@ -58,41 +60,92 @@ class Grouping(NamedTuple):
 
 
 def grouped(entries: Sequence[Entry], keys: Keys, over: Sequence[str]) -> Grouping:
-    """Return the sets of XPs that differ only in the arguments `over`, and whose versions agree.
-
-    Only if versions split a set is the key `version` among the arguments.
+    """Return the sets of XPs that differ only in the arguments `over`, as do their parents, and
+    whose versions agree. The keys `after` and `version` are added only if they split a set.
     """
     arguments, shared, groups = grouped_by_config(entries, keys, over)
     splits = [VersionSplit(group.entries) for group in groups]
     if all(len(split.parts) == 1 for split in splits):
         return Grouping(arguments, shared, groups)
-    place = {id(entry): number for number, entry in enumerate(entries)}
     groups = [
         Group([*group.values, label or None], some)
         for group, split in zip(groups, splits, strict=True)
         for label, some in zip(split.labels(), split.parts, strict=True)
     ]
-    groups.sort(key=lambda group: place[id(group.entries[0])])
-    return Grouping([*arguments, keys.field("version")], shared, groups)
+    return Grouping([*arguments, keys.field("version")], shared, _in_order(groups, entries))
 
 
-def grouped_by_config(entries: Sequence[Entry], keys: Keys, over: Sequence[str]) -> Grouping:
+def grouped_by_config(
+    entries: Sequence[Entry], keys: Keys, over: Sequence[str], lineage: Lineage | None = None
+) -> Grouping:
     if not entries:
         return Grouping([], {}, [])
-    averaged = [keys.find(word) for word in over]
+    lineage = lineage or Lineage(entries)
+    averaged = [keys.config(word) if word in lineage.keys else keys.find(word) for word in over]
     if wrong := [key.label for key in averaged if key.kind != "config"]:
         raise UsageError(f"--mean_over takes arguments, such as seed, and {wrong[0]} is not one.")
     differing = differences(entries)
     names, shared = varying(entries, differing)
     names = [name for name in names if not _only_follows(name, averaged, differing)]
     arguments = [key for key in map(keys.config, names) if key not in averaged]
+    parents = describing(lineage, averaged)
+    columns = zip(*(values_of(entry, arguments) for entry in entries), strict=True)
+    meant = [
+        meant_values(key, entries, column, parents)
+        for key, column in zip(arguments, columns, strict=True)
+    ]
     groups: dict[str, Group] = {}
-    for entry in entries:
-        values = values_of(entry, arguments)
-        if EXTENDS in entry.delta and keys.config(EXTENDS) in arguments:
-            values[arguments.index(keys.config(EXTENDS))] = _lineage(entry, entry.sig)
+    for entry, *values in zip(entries, *meant, strict=True):
         groups.setdefault(repr(values), Group(values, [])).entries.append(entry)
-    return Grouping(arguments, shared, list(groups.values()))
+    splits = [_by_parents(group, parents) for group in groups.values() if lineage.parents]
+    if all(len(split) == 1 for split in splits):
+        return Grouping(arguments, shared, list(groups.values()))
+    parts = _in_order([group for split in splits for group in split], entries)
+    return Grouping([*arguments, keys.field(AFTER)], shared, parts)
+
+
+def describing(lineage: Lineage, averaged: Sequence[Key]) -> Descriptions:
+    """Describe parents by the keys that tell them apart, except those that are averaged over."""
+    over, differing = [key.name for key in averaged], lineage.differing
+    kept = [
+        name
+        for name in lineage.keys
+        if name not in over and not (differing and _only_follows(name, averaged, differing))
+    ]
+    return Descriptions(lineage, kept, over)
+
+
+def meant_values(
+    key: Key, entries: Sequence[Entry], values: Sequence[Any], parents: Descriptions
+) -> Sequence[Any]:
+    """Put each parent's config in place of a pointer to it, unless that would change no row."""
+    if key.name == EXTENDS:
+        return [_lineage(entry, entry.sig) if EXTENDS in entry.delta else None for entry in entries]
+    if not parents.exist:
+        return values
+    meant = list(map(parents.in_place_of, values, entries))
+    pairs = set(zip(map(repr, values), map(repr, meant), strict=True))
+    return values if len(pairs) == len(dict(pairs)) == len({one for _, one in pairs}) else meant
+
+
+def parents_of(entries: Sequence[Entry], parents: Descriptions) -> dict[Entry, str | None]:
+    """Describe each run's parents. One that has none so far, and no rows, may yet read some."""
+    found = {entry: parents.of_parents(entry) for entry in entries}
+    return {entry: text for entry, text in found.items() if text or entry.summary.rows}
+
+
+def _by_parents(group: Group, parents: Descriptions) -> list[Group]:
+    known = parents_of(group.entries, parents)
+    first = next(iter(known.values()), None)
+    parts: dict[str | None, list[Entry]] = {}
+    for entry in group.entries:
+        parts.setdefault(known.get(entry, first), []).append(entry)
+    return [Group([*group.values, text], some) for text, some in parts.items()]
+
+
+def _in_order(groups: list[Group], entries: Sequence[Entry]) -> list[Group]:
+    place = {entry: number for number, entry in enumerate(entries)}
+    return sorted(groups, key=lambda group: place[group.entries[0]])
 
 
 def _only_follows(name: str, averaged: Sequence[Key], found: Differences) -> bool:

@@ -238,7 +238,7 @@ def _give_up(registry: Registry, sheep: Sheep) -> bool:
         ended = attempt.last_sign_of_life(registry) or time.time()
         outcome = Outcome("cancelled", _GIVEN_UP, ended=ended)
         effects.settle(registry, attempt, outcome)
-        outcome.used = closing.close(registry, attempt)
+        closing.close(registry, attempt, outcome)
         attempt.end(outcome)
     return bool(lost)
 

@@ -108,14 +108,17 @@ class Survey:
         return reasons
 
     def _needs(self, followed: set[int], sig: str) -> set[str]:
-        """Each XP whose signature is in its arguments, excluded ones included, and its parents,
-        unless a sibling that shares them is in `followed`."""
+        """Each XP whose signature is in its arguments, excluded ones included, each whose work it
+        has read, and its parents, unless a sibling that shares them is in `followed`."""
         registry, job = self.registry, self.flock[sig].job
         sources: list[Callable[[], object]] = [
             lambda: job and job.excluded,
             lambda: records.read_dora_argv(registry, sig),
             lambda: (config := records.read_whole_config(registry, sig)) and vars(config),
-            lambda: [attempt.start.argv for attempt in read_attempts(registry, sig)],
+            lambda: [
+                [*attempt.start.argv, *(attempt.outcome.sources if attempt.outcome else ())]
+                for attempt in read_attempts(registry, sig)
+            ],
         ]
         needed: set[str] = set()
         if job and id(job.parents) not in followed:

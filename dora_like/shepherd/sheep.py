@@ -23,6 +23,7 @@ class Freshness:
     own: "RunVersion | None" = None  # A run that has not begun has none, and nor has a copy.
     key: list[str] = field(default_factory=list)  # What `own` was found from.
     pulled_version: str = ""  # The name that a copy's version had on its host.
+    trained_on: tuple[str, ...] = ()  # Those of `rerun` that had not ended when they were read.
 
     @property
     def is_stale(self) -> bool:

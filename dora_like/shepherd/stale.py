@@ -10,6 +10,7 @@ from dora_like.shepherd.sheep import Freshness, Sheep
 from dora_like.versions.staleness import MADE, Edit
 
 _MOST_NAMES, _MOST_DETAILS, _LONGEST_NAME = 3, 2, 60
+_TRAINED_ON = "trained on after being read"
 
 
 def stale_fields(sheep: Sheep) -> dict[str, Any]:
@@ -41,12 +42,14 @@ def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
     made = _made_by_older_code(marks)
     named = [_with_details(name, details) for name, (_, details) in edits if name not in made]
     older = [_with_details(name, details) for name, (_, details) in edits if name in made]
-    rerun = all_parents(one.rerun for one in marks)
+    trained_on = dict.fromkeys(all_parents(one.trained_on for one in marks))
+    rerun = [sig for sig in all_parents(one.rerun for one in marks) if sig not in trained_on]
     unlisted = [sig for sig in all_parents(one.stale_parents for one in marks) if sig not in listed]
     parts = [
         named and f"{_some(named, _MOST_NAMES)} changed",
         older and f"older code made {_some(older, _MOST_NAMES)}",
         rerun and f"{_parents(rerun)} {'were' if rerun[1:] else 'was'} run again",
+        trained_on and f"{_parents(list(trained_on))} {_TRAINED_ON}",
         unlisted and f"{_parents(unlisted)} {'are' if unlisted[1:] else 'is'} stale",
     ]
     return printable("; ".join(part for part in parts if part))
@@ -58,7 +61,10 @@ def each_cause(mark: Freshness) -> list[str]:
     for name, (_, details) in _by_name([mark]).items():
         named = f"{name} ({', '.join(details)})" if details else name
         edits.append(f"older code made {named}" if name in made else f"{named} changed")
-    rerun = [f"parent {sig} was run again" for sig in mark.rerun]
+    rerun = [
+        f"parent {sig} {_TRAINED_ON if sig in mark.trained_on else 'was run again'}"
+        for sig in mark.rerun
+    ]
     return [*edits, *rerun, *(f"parent {sig} is stale" for sig in mark.stale_parents)]
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from dora_like import env
 from dora_like.process.signals import start_without_signals
 from dora_like.registry import disk, files, used
-from dora_like.registry.attempts import Attempt
+from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.store import Registry
-from dora_like.versions import contents, folders, made_files
+from dora_like.versions import contents, folders, made_files, sources
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
 from dora_like.versions.startup.own_files import OwnFiles, Writer
@@ -38,11 +38,13 @@ def keeping_texts(registry: Registry) -> Iterator[None]:
         thread.join()
 
 
-def close(registry: Registry, attempt: Attempt) -> str:
-    """Store what an attempt has used, once its program has ended, and return the digest.
+def close(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
+    """Store what an attempt has used, once its program has ended, and note that in its outcome.
 
-    That is empty if nothing was stored. Any journals then stay, and readers go by them.
+    The digest is empty if nothing was stored. Any journals then stay, and readers go by them.
     """
+    if attempt.outcome:
+        outcome.used, outcome.sources = attempt.outcome.used, attempt.outcome.sources
     with suppress(files.DamagedFile):
         if lines := used.lines_of(attempt.folder):
             lines = _with_what_became_of_files(registry, attempt, lines)
@@ -50,8 +52,8 @@ def close(registry: Registry, attempt: Attempt) -> str:
             _keep_texts(registry, lines)
             made_files.record(registry, lines, record := used.fold(lines))
             digest = used.store(registry.dir, record)
-            return digest if used.is_stored(digest) else ""
-    return attempt.outcome.used if attempt.outcome else ""
+            outcome.used = digest if used.is_stored(digest) else ""
+            outcome.sources = sources.in_journal(lines, attempt.sig)
 
 
 def own_files_of(registry: Registry, attempt: Attempt) -> list[list[Any]]:

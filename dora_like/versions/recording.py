@@ -275,6 +275,7 @@ def note_named(
         return
     for path in paths:
         with suppress(OSError):
+            ledger.source(os.path.realpath(path), is_named=True)
             _note_path(ledger, ledger.places.of(path), path)
     for path in absent[:_MOST_NAMED_OUTSIDE]:
         if (place := ledger.places.of(path)) is not IGNORED:

@@ -104,6 +104,11 @@ class RunVersion:
         return any(not (self.acceptance and one in self.acceptance.used) for one in unread)
 
     @property
+    def has_sources(self) -> bool:
+        """Whether it may hold work that was made from other XPs' work."""
+        return any(usage.record.has_sources for usage in self.own)
+
+    @property
     def is_mixed(self) -> bool:
         """Whether it has run with two versions in turn."""
         return len(self._stages) > 1

@@ -164,7 +164,7 @@ def test_children_are_stale_with_their_parents_and_keep_their_parents_versions_a
     # The filters leave only a parent, and its child follows.
     redone = project.finish("--where", "stale=true", "--where", "seed=1", "--rerun", "--check")
     assert [(row["sig"], row["metrics"]["acc"]) for row in redone] == [(first, 0.9), (child, 0.9)]
-    children = (child, other, "--mean_over", "of")
+    children = (child, other, "--mean_over", "seed")
     assert means(project, *children) == [(0.5, 1, True), (0.9, 1, False)]
 
     # Its parent is current again, but the child still holds the old model's score.

@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import combinations, islice
 from typing import Any
 
 from dora_like import console
@@ -15,7 +16,8 @@ from dora_like.report.command import command_of
 from dora_like.report.conflicts import VersionSplit
 from dora_like.report.entries import Entry, differences, earlier_cost
 from dora_like.report.formats import cell
-from dora_like.report.keys import varying
+from dora_like.report.keys import Key, values_of, varying
+from dora_like.report.lineage import Lineage
 from dora_like.report.marks import is_unfinished, legend_of
 from dora_like.report.page.columns import Columns, Row, row_of, written
 from dora_like.report.page.thinning import packed
@@ -30,6 +32,7 @@ _FEWEST_POINTS, _MOST_POINTS = 16, 1500
 _WORTH_PROCESSES = 500_000  # Rows.
 _ROWS_AN_XP = 200  # Its config and attempts take as long to read as this many rows.
 _LOG_BYTES, _LOG_LINES, _MOST_LOGS = 3000, 15, 50
+_MOST_CHOICES = 32  # Of keys to average over. Each costs a text for every XP that has parents.
 _COLOR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
@@ -141,28 +144,57 @@ def _details(
 
 def _grouping(found: Found, arguments: list[str]) -> dict[str, Any]:
     """What the page needs to group XPs as `--mean_over` does: the arguments that split groups,
-    those that do once a config group is averaged over, what stands for an XP's parent, and the
+    those that do once a config group is averaged over, what stands for an XP's parents, and the
     versions that must stay apart."""
-    shown, differing = found.shown, differences(found.shown)
+    shown, differing, lineage = found.shown, differences(found.shown), Lineage(found.shown)
 
-    def splitting(over: str) -> list[str]:
-        return [key.name for key in means.grouped_by_config(shown, found.keys, [over]).arguments]
+    def splitting(*over: str) -> list[str]:
+        apart = means.grouped_by_config(shown, found.keys, over, lineage)
+        return [key.name for key in apart.arguments if key.kind == "config"]
 
-    apart = means.grouped_by_config(shown, found.keys, [])
-    names = [key.name for key in apart.arguments]
-    lineages = {
-        entry.sig: written(group.values[names.index(EXTENDS)])
-        for group in (apart.groups if EXTENDS in names else ())
-        for entry in group.entries
-    }
+    names = splitting()
     groups = [[name, splitting(name)] for name in arguments if differing.is_group(name)]
     split = VersionSplit(shown)
-    labelled = zip(split.labels(), split.parts, strict=True) if split.parts[1:] else ()
-    versions = {entry.sig: written(label) for label, part in labelled for entry in part}
+    labels = split.label_of_each() if split.parts[1:] else {}
+    versions = {
+        entry.sig: [number, written(labels[entry]) if entry in labels else None]
+        for number, part in enumerate(split.parts if labels else ())
+        for entry in part
+    }
     return {
-        "splitting": names, "groups": groups, "extends": EXTENDS, "lineages": lineages,
-        "versions": versions,
+        "splitting": names, "groups": groups, "after": found.keys.field(means.AFTER).label,
+        "lineages": _lineages(found, arguments, names, lineage), "versions": versions,
     }  # fmt: skip
+
+
+def _lineages(
+    found: Found, arguments: list[str], names: list[str], lineage: Lineage
+) -> list[dict[str, Any]]:
+    """For each choice of keys to average over, return what stands for the values that point to
+    parents, and for the parents themselves. A choice that is not here goes by a part of it."""
+    shown, keys = found.shown, [found.keys.config(name) for name in names]
+    if not (lineage.parents or EXTENDS in names):
+        return []
+    relevant = [found.keys.config(name) for name in arguments if name in lineage.keys]
+    choices = (some for size in range(len(relevant) + 1) for some in combinations(relevant, size))
+    columns = list(zip(*(values_of(entry, keys) for entry in shown), strict=True))
+
+    def by_sig(values: Iterable[Any]) -> dict[str, Any]:
+        return {entry.sig: written(value) for entry, value in zip(shown, values, strict=True)}
+
+    def for_choice(over: Sequence[Key]) -> dict[str, Any]:
+        parents = means.describing(lineage, over)
+        meant = {
+            key.name: by_sig(values)
+            for key, column in zip(keys, columns, strict=True)
+            if (values := means.meant_values(key, shown, column, parents)) is not column
+        }
+        after = {
+            entry.sig: written(text) for entry, text in means.parents_of(shown, parents).items()
+        }
+        return {"over": [key.name for key in over], "meant": meant, "after": after}
+
+    return list(map(for_choice, islice(choices, max(_MOST_CHOICES, len(relevant) + 1))))
 
 
 def _add_failures(xps: list[dict[str, Any]], entries: Sequence[Entry]) -> None:

@@ -11,6 +11,7 @@ from . import fingerprints, named_folders
 from .journal import Journal
 from .own_files import OwnFiles, Writer
 from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
+from .sources import Sources
 
 _CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
 _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
@@ -37,6 +38,8 @@ class Ledger:
 
     def _forget(self, writer: Writer = _NO_ATTEMPT) -> None:
         self.own = OwnFiles(writer)
+        sig = self.journal.attempt.split("/")[-4] if self.journal else ""
+        self.sources = Sources(next(iter(self.places.owned), ""), sig)
         self._versions: dict[str, set[str]] = {}
         self._stamps: dict[str, str] = {}
         self._writable: set[str] = set()
@@ -72,6 +75,8 @@ class Ledger:
     def _is_new(self, line: list[Any]) -> bool:
         """Remember the line, and return True if it says more than those before it."""
         kind, *rest = line
+        if kind == "source":
+            return self.sources.is_new(line)
         if kind in ("code", "input", "folder", "crowd"):
             name, fingerprint = rest[:2]
             if kind == "crowd":
@@ -131,6 +136,12 @@ class Ledger:
             if is_new and (line := named_folders.line_of(place, self.cache)):
                 self.write(line)
 
+    def source(self, path: str, is_named: bool = False) -> None:
+        """Note that the program reads this path, or is given it, if that is another XP's work."""
+        if (found := self.sources.locate(path)) and not self.sources.is_settled(found[0]):
+            self._catch_up()
+            self.write(self.sources.line(*found, is_named))
+
     def wrote(self, place: Place) -> None:
         if line := self.own.line_for(place.name, place.name in self._versions):
             self.write(line)
@@ -164,6 +175,7 @@ class Ledger:
                 return
             real = os.path.realpath(self.places.original(path))
             if self.places.is_owned(real) or self.own.includes(self.places.of(real).name, real):
+                self.source(real)
                 return
         if not is_only_named:
             self.enter(name)

@@ -49,6 +49,7 @@ class Observer:
             "os.listdir": self._on_listing, "os.scandir": self._on_listing,
             "sqlite3.connect": self._on_database, "ctypes.dlopen": self._on_library,
             "subprocess.Popen": self._on_command, "os.system": self._on_command,
+            "dora_like.load": self._on_load,
         }  # fmt: skip
         for event, listener in listeners.items():
             hook.listen(event, _harmless(listener))
@@ -113,8 +114,11 @@ class Observer:
         if path.endswith("/"):
             self._enter_folder(kind, path)
             return
-        place = self.ledger.places.of(path)
+        reached = [path]
+        place = self.ledger.places.of(path, reached)
         is_python = path.endswith(".py")
+        if (place is IGNORED or place is OUTSIDE) and kind != "wrote" and os.path.exists(path):
+            self.ledger.source(reached[-1], is_named=kind == "given")
         if place is IGNORED:
             return
         if place is OUTSIDE:
@@ -167,8 +171,11 @@ class Observer:
         if "-packages/" in path or "/__pycache__/" in path:
             return
         if self.ledger:
-            place = self.ledger.places.of(path)
+            reached = [path]
+            place = self.ledger.places.of(path, reached)
             if place is IGNORED or (place is OUTSIDE and not (writes and path.endswith(".py"))):
+                if not writes and self._is_a_read_of_work(reached[-1], frame):
+                    self.ledger.source(reached[-1])
                 return
             if not writes and self.ledger.is_in_a_crowd(place.name):
                 return
@@ -178,6 +185,19 @@ class Observer:
             self.note("wrote", path)
         elif not (is_ours(path) or self._is_no_use(frame, path)):
             self.note("opened" if arguments[2] & os.O_RDWR else "read", path)
+
+    def _is_a_read_of_work(self, path: str, frame: FrameType | None) -> bool:
+        """Return True if the program itself reads a file of another XP, and that may be news."""
+        assert self.ledger
+        found = self.ledger.sources.locate(path)
+        if not found or self.ledger.sources.is_settled(found[0]) or not os.path.isfile(path):
+            return False
+        return not (self._is_no_use(frame, path) or _is_in_a_grid(frame))
+
+    def _on_load(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        """The program has asked us for an XP's checkpoint or history, which may be another's."""
+        if self.ledger and not _is_in_a_grid(frame):
+            self.ledger.source(_absolute(arguments[0]))
 
     def _is_no_use(self, frame: FrameType | None, path: str) -> bool:
         """Return True if we are the reader, or if a source is read for a traceback or an import."""
@@ -314,6 +334,11 @@ class Observer:
         is_shared = place not in (IGNORED, OUTSIDE) and "/" in place.name.lstrip("./")
         self._folders_given += is_shared
         return is_shared and self._folders_given <= _MOST_FOLDERS_GIVEN
+
+
+def _is_in_a_grid(frame: FrameType | None) -> bool:
+    """A program may run `xp grid`, and what that looks at is not the program's."""
+    return any("/dora_like/grid/" in path and is_ours(path) for path in callers(frame))
 
 
 def _is_loading_code(frame: FrameType) -> bool:

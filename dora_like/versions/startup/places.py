@@ -28,8 +28,8 @@ IGNORED = Place("<ignored>")
 class Places:
     """`tops` gives the place of some folders and files. What lies in one has a name below its own.
 
-    A folder in `owned` is the registry's: only its links can lead to the project. `ignored` has the
-    patterns of caches and outputs.
+    A folder in `owned` is the registry's: only its links can lead to the project. The first holds
+    the XPs. `ignored` has the patterns of caches and outputs.
     """
 
     def __init__(self, tops: dict[str, list[str]], owned: list[str], ignored: list[str]) -> None:
@@ -50,12 +50,15 @@ class Places:
         is_inside = work and path.startswith(f"{work.top}/")
         return work.source + path[len(work.top) :] if work and is_inside else path
 
-    def of(self, path: str) -> Place:
-        """Return the place of an absolute path. In a folder that is known, it costs no call."""
+    def of(self, path: str, reached: list[str] | None = None) -> Place:
+        """Return the place of an absolute path. In a folder that is known, it costs no call.
+
+        If the path leads to a file in the registry, `reached` gets the real path of that.
+        """
         if "/../" in path:
             head, _, tail = path.rpartition("/../")
             path = f"{os.path.realpath(f'{head}/..')}/{tail}"
-        return self._of(os.path.normpath(path), _MOST_LINKS)
+        return self._of(os.path.normpath(path), _MOST_LINKS, reached)
 
     def of_folder(self, path: str) -> Place:
         """A folder of the working folder stands for the project's one, if there is such."""
@@ -66,7 +69,7 @@ class Places:
             return inside
         return Place(inside.name.rpartition("/")[0], inside.root)
 
-    def _of(self, path: str, links: int) -> Place:
+    def _of(self, path: str, links: int, reached: list[str] | None) -> Place:
         if path in self.tops:
             return Place(*self.tops[path])
         folder, name = os.path.split(path)
@@ -76,7 +79,9 @@ class Places:
             if not target and self._working:
                 found = self._working.original(own := f"{above}/{name}")
                 target = found if found != own else ""
-            return self._of(target, links - 1) if target else IGNORED
+            if reached is not None and not target:
+                reached.append(f"{above}/{name}")
+            return self._of(target, links - 1, reached) if target else IGNORED
         if above is OUTSIDE or above is IGNORED:
             return above
         return Place(_joined(above.name, name), above.root)

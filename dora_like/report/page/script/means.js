@@ -22,22 +22,40 @@ function meanCell({ mean, std, count, diverged, stale }, size) {
   return make("td", { className: diverged ? "bad" : "" }, (numbers + (stale && numbers ? "†" : "") + coverage).trim());
 }
 
+// Python has said what stands for an XP's parents. The last choice within `over` is the nearest.
+const lineageFor = (over) => data.grouping.lineages.findLast((one) => one.over.every((name) => over.includes(name)));
+const toldBy = (column, texts) => ({ ...column, place: (xp) => texts[xp.sig], of: (xp) => decode(texts[xp.sig] ?? null) });
+
 // The columns that tell groups apart.
 function splitting(over) {
-  const { splitting: names, groups, extends: parent, lineages } = data.grouping, narrower = new Map(groups);
+  const { splitting: names, groups } = data.grouping, narrower = new Map(groups), meant = new Map(Object.entries(lineageFor(over)?.meant ?? {}));
   const splits = (name) => !over.includes(name) && over.every((other) => narrower.get(other)?.includes(name) ?? true);
-  const lineage = { place: (xp) => lineages[xp.sig], of: (xp) => decode(lineages[xp.sig]) };
-  return names.filter(splits).map((name) => ({ ...columnOf("config", name), ...(name === parent ? lineage : {}) }));
+  return names.filter(splits).map((name) => (meant.has(name) ? toldBy(columnOf("config", name), meant.get(name)) : columnOf("config", name)));
 }
 
-// Python has said which versions conflict. They get a column only if they split a group.
+// Parents get a column only if they split a group. An XP whose parents are not known yet goes with the first.
+function withParents(keys, over, xps) {
+  const known = lineageFor(over)?.after, texts = {};
+  if (!known) return keys;
+  for (const some of groupedBy(keys, xps)) {
+    const first = some.find((xp) => xp.sig in known);
+    for (const xp of some) texts[xp.sig] = known[(xp.sig in known ? xp : first ?? xp).sig];
+  }
+  return ifItSplits(keys, toldBy({ shown: data.grouping.after }, texts), xps);
+}
+
+// Python has said which versions conflict. A group shows the version of one of its own XPs.
 function withVersion(keys, xps) {
-  const { versions } = data.grouping;
-  const all = [...keys, { ...columnOf("field", "version"), place: (xp) => versions[xp.sig], of: (xp) => decode(versions[xp.sig]) }];
-  return groupedBy(all, xps).length > groupedBy(keys, xps).length ? all : keys;
+  const { versions } = data.grouping, place = (xp) => versions[xp.sig]?.[0], labels = new Map();
+  for (const some of groupedBy([...keys, { place }], xps)) {
+    const label = some.map((xp) => versions[xp.sig]?.[1]).find(Boolean) ?? null;
+    for (const xp of some) labels.set(xp, label);
+  }
+  return ifItSplits(keys, { ...columnOf("field", "version"), place, of: (xp) => decode(labels.get(xp)) }, xps);
 }
 
 const groupedBy = (keys, xps) => grouped(xps, (xp) => JSON.stringify(keys.map((key) => key.place(xp))));
+const ifItSplits = (keys, key, xps) => (groupedBy([...keys, key], xps).length > groupedBy(keys, xps).length ? [...keys, key] : keys);
 
 // At places in ascending order. Null outside the curve, and NaN for ever after one that ends so.
 function valuesAt([written, numbers], places) {
@@ -117,7 +135,8 @@ function drawMeans(xps) {
   $("#means-note").textContent = data.grouping ? "choose what to average over" : "need every XP: make the page without --top";
   if (!isAsked || $("#averaging").hidden) return;
 
-  const keys = withVersion(splitting(view.over.map((label) => byLabel.get(label).name)), xps);
+  const over = view.over.map((label) => byLabel.get(label).name);
+  const keys = withVersion(withParents(splitting(over), over, xps), xps);
   const others = metricColumns(data.metrics).slice(1);
   const lines = themed("lines").split(" ");
   const groups = groupedBy(keys, xps).map((some) => ({

@@ -1,0 +1,53 @@
+"""The other runs whose work an attempt has read. versions/startup/sources.py sees the reads."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from dora_like.registry import files, used
+from dora_like.registry.attempts import Attempt, Source
+from dora_like.versions.startup.sources import COMPLETED, series_of, state_of
+
+
+def of_attempt(attempt: Attempt) -> dict[str, Source]:
+    """Return them by SIG or SIG@N, also while it runs."""
+    if attempt.outcome and attempt.outcome.used:
+        return attempt.outcome.sources
+    lines = []
+    with suppress(files.DamagedFile):
+        lines = used.lines_of(attempt.folder)
+        if (ended := Attempt.read(attempt.folder).outcome) and ended.used:  # Just now.
+            return ended.sources
+    return in_journal(lines, attempt.sig)
+
+
+def in_journal(lines: Iterable[list[Any]], own: str) -> dict[str, Source]:
+    """A program's import may read the folder of the XP that it then runs, which is `own`."""
+    by_name: dict[str, list[list[Any]]] = {}
+    for line in lines:
+        if line[0] == "source" and line[1] != own:
+            by_name.setdefault(line[1], []).append(line[2:])
+    return {name: _source(some) for name, some in sorted(by_name.items())}
+
+
+def _source(lines: list[list[Any]]) -> Source:
+    """Of a series of files, only the last that was read is kept."""
+    reads = sorted((line for line in lines if line[2] is not None), key=lambda line: line[3])
+    began = min(line[3] for line in reads or lines)
+    if all(state == COMPLETED for _, _, state, _ in reads) and reads:
+        return Source(began, had_completed=True)
+    last = {
+        (series_of(path), named): (path, named, state)
+        for path, named, state, _ in reads
+        if state != COMPLETED
+    }
+    return Source(began, files=list(last.values()))
+
+
+def is_as_read(source: Source, folder: str) -> bool:
+    """Return True if the program would read the same there today. A file that it was given by name
+    may have been pruned since, but then nothing has taken its place."""
+    return bool(source.files) and all(
+        state and state_of(folder, path, named) in (state, *[""] * (path == named))
+        for path, named, state in source.files
+    )
