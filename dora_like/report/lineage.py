@@ -16,7 +16,7 @@ from dora_like.errors import XPError
 from dora_like.registry import disk
 from dora_like.registry.runs import sig_of
 from dora_like.report.entries import Entry, differences
-from dora_like.runtime.xp import read_xp
+from dora_like.runtime.xp import EXTENDS, read_xp
 from dora_like.shepherd.sheep import Sheep
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def family_of(entry: Entry) -> "Family | None":
     """Return the XPs that it waited for, read or points to. Most XPs cost no read here."""
     sheep, own, named = entry.sheep, entry.sheep.freshness.own, _named_by(entry)
     is_a_child = (sheep.job and sheep.job.parents) or (own and own.has_sources)
-    if named or is_a_child or entry.registry.remote:
+    if named or is_a_child or EXTENDS in entry.delta or entry.registry.remote:
         return entry.catalog.ancestry.family(sheep.xp.sig, named)
     return None
 

@@ -165,8 +165,7 @@ class Ancestry:
         """Find the other runs that it has read. The first read that is still in its work counts."""
         found: dict[str, Source] = {}
         if (own := self._own_freshness(run).own) and own.has_sources:
-            for attempt in reversed(self._counted(run)):
-                found |= sources.of_attempt(attempt)
+            found = sources.of_attempts(self._counted(run))
         self._sources[run.name] = {name: found[name] for name in found if name not in declared}
         return self._sources[run.name]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from dora_like.registry import files, used
@@ -9,8 +10,17 @@ from dora_like.registry.attempts import Attempt, Source
 from dora_like.versions.startup.sources import COMPLETED, series_of, state_of
 
 
-def of_attempt(attempt: Attempt) -> dict[str, Source]:
-    """Return them by SIG or SIG@N, also while it runs."""
+def of_attempts(attempts: Iterable[Attempt]) -> dict[str, Source]:
+    """Return them by SIG or SIG@N, with the time of the first read. The oldest attempt is first."""
+    found: dict[str, Source] = {}
+    for attempt in attempts:
+        for name, later in _of_attempt(attempt).items():
+            first = found.get(name, later)
+            found[name] = replace(first, files=_last_of_each_series([*first.files, *later.files]))
+    return found
+
+
+def _of_attempt(attempt: Attempt) -> dict[str, Source]:
     if attempt.outcome and attempt.outcome.used:
         return attempt.outcome.sources
     lines = []
@@ -31,17 +41,17 @@ def in_journal(lines: Iterable[list[Any]], own: str) -> dict[str, Source]:
 
 
 def _source(lines: list[list[Any]]) -> Source:
-    """Of a series of files, only the last that was read is kept."""
     reads = sorted((line for line in lines if line[2] is not None), key=lambda line: line[3])
     began = min(line[3] for line in reads or lines)
-    if all(state == COMPLETED for _, _, state, _ in reads) and reads:
+    if reads and all(state == COMPLETED for _, _, state, _ in reads):
         return Source(began, had_completed=True)
-    last = {
-        (series_of(path), named): (path, named, state)
-        for path, named, state, _ in reads
-        if state != COMPLETED
-    }
-    return Source(began, files=list(last.values()))
+    read = [(path, named, state) for path, named, state, _ in reads if state != COMPLETED]
+    return Source(began, files=_last_of_each_series(read))
+
+
+def _last_of_each_series(read: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
+    """A program that evaluates each checkpoint as it appears is current if it read the last."""
+    return list({(series_of(one[0]), one[1]): one for one in read}.values())
 
 
 def is_as_read(source: Source, folder: str) -> bool:

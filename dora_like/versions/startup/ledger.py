@@ -136,9 +136,11 @@ class Ledger:
             if is_new and (line := named_folders.line_of(place, self.cache)):
                 self.write(line)
 
-    def source(self, path: str, is_named: bool = False) -> None:
+    def source(self, path: str, is_named: bool = False, must_exist: bool = False) -> None:
         """Note that the program reads this path, or is given it, if that is another XP's work."""
-        if (found := self.sources.locate(path)) and not self.sources.is_settled(found[0]):
+        found = self.sources.locate(path)
+        is_news = found and not self.sources.is_settled(found[0])
+        if found and is_news and (not must_exist or os.path.exists(path)):
             self._catch_up()
             self.write(self.sources.line(*found, is_named))
 

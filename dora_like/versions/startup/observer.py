@@ -117,8 +117,8 @@ class Observer:
         reached = [path]
         place = self.ledger.places.of(path, reached)
         is_python = path.endswith(".py")
-        if (place is IGNORED or place is OUTSIDE) and kind != "wrote" and os.path.exists(path):
-            self.ledger.source(reached[-1], is_named=kind == "given")
+        if (place is IGNORED or place is OUTSIDE) and kind != "wrote":
+            self.ledger.source(reached[-1], is_named=kind == "given", must_exist=True)
         if place is IGNORED:
             return
         if place is OUTSIDE:
