@@ -117,7 +117,7 @@ class Observer:
         reached = [path]
         place = self.ledger.places.of(path, reached)
         is_python = path.endswith(".py")
-        if (place is IGNORED or place is OUTSIDE) and kind != "wrote":
+        if (place is IGNORED or place is OUTSIDE) and kind not in ("wrote", "changed"):
             self.ledger.source(reached[-1], is_named=kind == "given", must_exist=True)
         if place is IGNORED:
             return
