@@ -9,7 +9,7 @@ from dora_like import console
 from dora_like.cli.options import count
 from dora_like.errors import UsageError
 from dora_like.registry.store import Registry
-from dora_like.report import entries, features
+from dora_like.report import entries, features, shared_files
 from dora_like.report.filters import parse_filter
 from dora_like.report.query import Found, Query
 from dora_like.shepherd.stale import stale_notes
@@ -86,6 +86,8 @@ def say_why_stale(args: argparse.Namespace, shown: Sequence[entries.Entry]) -> N
 
 def warn_of_problems(shown: Sequence[entries.Entry]) -> None:
     problems = entries.problems(shown)
+    if own := [entry for entry in shown if not entry.suffix]:
+        problems += shared_files.warnings(own[0].registry, [(e.sheep, e.summary) for e in own])
     for problem in problems[:_MOST_WARNINGS]:
         console.warn(problem)
     if len(problems) > _MOST_WARNINGS:

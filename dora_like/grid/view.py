@@ -24,7 +24,7 @@ from dora_like.registry.records import flatten
 from dora_like.registry.runs import Spent
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.report import table
+from dora_like.report import shared_files, table
 from dora_like.report.best import best_end
 from dora_like.report.differences import Differences
 from dora_like.report.features import Seen
@@ -275,4 +275,7 @@ class View:
             rule = self._stop_rules.get(sheep.xp.sig)
             if rule and (problem := hooks.load("early_stop", "lines").problem_with(rule, summary)):
                 problems.append(problem)
+        if flock:
+            runs = list(zip(flock, summaries, strict=True))
+            problems += shared_files.warnings(Registry(flock[0].xp.dora), runs)
         return list(dict.fromkeys(problems))

@@ -62,7 +62,12 @@ def find(registry: Registry, attempt: Attempt) -> list[Source]:
         is_checkpoint = os.path.basename(one.folder).startswith("checkpoint-")
         folder = os.path.dirname(one.folder) if is_checkpoint else one.folder
         newest[folder] = one._replace(key=os.path.join(folder, _TRAINER_STATE), folder=folder)
+    shared = {name: path for kind, name, _, path in working.shared_notes(top) if kind == EVENTS}
     return [
+        *(
+            Source(name, f"{registry.dir}/{path}", os.path.dirname(name), EVENTS, formats.events)
+            for name, path in shared.items()
+        ),
         *sources([n for n in names if "tfevents" in os.path.basename(n)], EVENTS, formats.events),
         *sources([n for n in names if os.path.basename(n) == "metrics.csv"], TABLE, formats.table),
         *newest.values(),

@@ -36,6 +36,8 @@ class Used:
     # The journal's lines about the run's own files in shared folders, for its next attempts.
     own: list[list[Any]] = field(default_factory=list)
     has_sources: bool = False  # It read other XPs' work. Its outcome says whose, and when.
+    # Some files that it read in `caches`. They make no run stale, but keep runs out of one mean.
+    cached: dict[str, str] = field(default_factory=dict)
 
     def fingerprints(self, path: str) -> list[str]:
         """Return every version of this file that the attempt used."""
@@ -62,7 +64,7 @@ _LENGTHS = {
     "script": 5, "writable": 5, "package": 4, "hydra": 2, "absent": 2,
     "filled": 4, "appeared": 2, "awaited": 3, "entered": 2, "listed": 2, "native": 2, "parted": 3,
     "snapshot": 2, "checkout": 2,
-    "made": 4, "source": 6,
+    "made": 4, "source": 6, "cached": 3,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 
@@ -155,6 +157,7 @@ def fold(lines: list[list[Any]]) -> Used:
         used.places.setdefault(name, place)
     about_own = {tuple(line) for line in lines if line[0] in ("wrote", "filled", "appeared")}
     used.own = sorted(map(list, about_own))
+    used.cached = {name: one for name, one in sorted(by_kind["cached"]) if name not in written}
     used.hydra = [(name, package) for (some,) in by_kind["hydra"][:1] for name, package in some]
     used.has_sources = bool(by_kind["source"])
     return used

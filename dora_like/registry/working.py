@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from dora_like.process.permissions import make_folder_like
-from dora_like.registry import disk, files
+from dora_like.registry import caches, disk, files
 
 FOLDER = "work"  # In the XP's folder. It stands for the folder above the checkout.
 PROJECT = "project"  # In that one. It stands for the checkout.
@@ -21,6 +21,7 @@ _RECORD = ".xp/borrowed.json"
 _LEAVING = ".xp/leaving"
 WRITERS = ".xp/writers"  # Which copy of a command has written each file.
 CLAIMS = "written"  # In the registry: which XP has written each file of a shared folder.
+SHARED_NOTES = f"{FOLDER}/.shared.jsonl"  # What the XP has written in shared folders.
 PASSING = (_RECORD, _LEAVING, WRITERS)  # These last no longer than the attempt.
 
 
@@ -37,6 +38,8 @@ class Borrowed:
     copies: dict[str, tuple[int, int]] = field(default_factory=dict)  # With size and time.
     scratch: list[str] = field(default_factory=list)  # Folders that go, whatever they hold.
     particular: list[str] = field(default_factory=list)  # Symlinks that only this XP asks for.
+    # The folders of caches that hold code, each with its place in the checkout.
+    mirrors: dict[str, str] = field(default_factory=dict)
 
     def holds(self, top: str, name: str) -> bool:
         """Return True if this file is still the one that was borrowed."""
@@ -106,6 +109,17 @@ def is_only_borrowed(xp_folder: str) -> bool:
     return bool(borrowed and not any(own for _, own in borrowed.entries(f"{xp_folder}/{FOLDER}")))
 
 
+def shared_notes(xp_folder: str) -> list[list[str]]:
+    """Return what versions/startup/guards.py has noted. docs/format.md explains the lines."""
+    notes = []
+    with suppress(files.DamagedFile):
+        for text in (files.read_bytes(f"{xp_folder}/{SHARED_NOTES}") or b"").splitlines():
+            with suppress(ValueError, TypeError):
+                kind, name, folder, detail = map(str, files.decode(text))
+                notes.append([kind, name, folder, detail])
+    return notes
+
+
 def cwd_in(xp_folder: str) -> str:
     """Return where the XP's program works, or has worked, relative to the XP's folder."""
     with suppress(OSError):
@@ -136,12 +150,38 @@ def clear(xp_folder: str, borrowed: Borrowed) -> None:
     if disk.exists(leaving := f"{xp_folder}/{_LEAVING}"):  # A kill has interrupted `hand_on`.
         _move(leaving, top, [name for name, is_own in borrowed.entries(leaving) if is_own])
         disk.remove_tree(leaving)
+    _share_with_caches(top, borrowed)
     ours = [f"{top}/{name}" for name, is_own in borrowed.entries(top) if not is_own]
     files.overlapped(_remove, ours)
     for name in reversed(borrowed.folders):
         with suppress(OSError):
             os.rmdir(f"{top}/{name}")
     _forget(xp_folder)
+
+
+def _share_with_caches(top: str, borrowed: Borrowed) -> None:
+    """Changed code stays the XP's own. Links go first, since one may stand for a rename."""
+    if not (borrowed.mirrors and borrowed.is_ready):
+        return
+    code = {*borrowed.hard_links, *borrowed.copies}
+    shared = {
+        name: f"{borrowed.mirrors[folder]}/{os.path.basename(name)}"
+        for name, is_own in borrowed.entries(top)
+        if is_own and (folder := os.path.dirname(name)) in borrowed.mirrors and name not in code
+    }
+    linked = {to: name for name, to in borrowed.symlinks.items() if name != to}
+    for name in sorted(shared, key=lambda one: not os.path.islink(f"{top}/{one}")):
+        own = f"{top}/{name}"
+        target = os.readlink(own) if os.path.islink(own) else ""
+        was = linked.get(target, "")
+        if os.path.dirname(was) in borrowed.mirrors and not borrowed.holds(top, was):
+            if os.path.lexists(target):
+                caches.share(target, shared[name], replaces=name in borrowed.symlinks)
+            os.unlink(own)
+        elif target == shared[name]:
+            os.unlink(own)
+        else:
+            caches.share(own, shared[name], replaces=name in borrowed.symlinks)
 
 
 def _remove(path: str) -> None:
@@ -175,7 +215,7 @@ def hand_on(xp_folder: str, spare: str) -> None:
     top, leaving = f"{xp_folder}/{FOLDER}", f"{xp_folder}/{_LEAVING}"
     with suppress(OSError, files.DamagedFile, files.CannotWrite):
         borrowed = read(xp_folder)
-        if not (borrowed and borrowed.is_ready and len(borrowed.attempts) == 1):
+        if not (borrowed and borrowed.is_ready and len(borrowed.attempts) == 1) or borrowed.mirrors:
             return
         found = dict(borrowed.entries(top))
         names = (*borrowed.symlinks, *borrowed.hard_links, *borrowed.copies, *borrowed.scratch)

@@ -17,7 +17,7 @@ from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.runs import EarlierRuns, number_of, sig_of
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.report import entries
+from dora_like.report import entries, shared_files
 from dora_like.report.command import NoCommand, reproducing_line
 from dora_like.report.entries import Catalog
 from dora_like.report.rows import row_json
@@ -47,6 +47,7 @@ def details(sheep: Sheep) -> dict[str, Any]:
     earlier = EarlierRuns(registry).of(xp.sig) if number_of(xp.sig) is None else []
     catalog = Catalog(registry)
     problems.append(catalog.problem)
+    problems += shared_files.warnings(registry, [(sheep, summary)])
     try:
         command, why_not = reproducing_line(registry, xp.sig), ""
     except NoCommand as error:

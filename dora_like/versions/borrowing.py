@@ -1,6 +1,7 @@
 """Filling an XP's working folder with the project's files, as working_plan.py says."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +12,11 @@ from dora_like.registry import codes, disk, files, records, working
 from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.registry.working import CWD, FOLDER, PROJECT, Borrowed
+from dora_like.versions.startup.authored import CONFIGS, SCRIPTS
 from dora_like.versions.working_plan import Origin, WorkingPlan, named_by, plan_of
 
 _GIT = f"{PROJECT}/.git"
+_JSON_CONFIG = re.compile(r"(?i).*(?:conf|cfg|param|setting).*\.json")
 _LARGEST_COPY = 64 << 20  # Bytes, of a file that a job has left in an old snapshot.
 
 
@@ -36,8 +39,9 @@ def fill(folder: str, registry: Registry, attempt: Attempt, origin: Origin, wish
     is_new = not disk.exists(top)
     borrowed = _take_spare(folder, wish.spare, attempt, origin) if is_new and wish.spare else None
     if borrowed is None:
-        plan = plan_of(origin, registry.dora, is_guarded=not wish.is_a_command)
+        plan = plan_of(origin, registry.dora, not wish.is_a_command, wish.cwd)
         if not is_new:
+            _set_aside_outdated_code(top, plan, registry, attempt, origin)
             _give_way_to_own_files(top, plan, registry, origin)
         borrowed = _borrow(folder, plan, attempt, origin)
     config = files.read_bytes(registry.own_file(attempt.sig, records.CONFIG)) or b""
@@ -94,6 +98,43 @@ def _take_spare(folder: str, spare: str, attempt: Attempt, origin: Origin) -> Bo
     return borrowed
 
 
+def _set_aside_outdated_code(
+    top: str, plan: WorkingPlan, registry: Registry, attempt: Attempt, origin: Origin
+) -> None:
+    """A wrapper may edit a source, as with `sed -i`. That copy must not hide a later fix."""
+    earlier = [one for one in read_attempts(registry, attempt.sig) if one.number < attempt.number]
+    originals = {**plan.symlinks, **plan.hard_links, **plan.copies}
+    for parent, folders, names in os.walk(top):
+        prefix = f"{parent}/".removeprefix(f"{top}/")
+        folders[:] = [one for one in folders if prefix + one in plan.folders]
+        for name in filter(originals.__contains__, (prefix + one for one in names)):
+            own, inside = f"{top}/{name}", name.removeprefix(f"{PROJECT}/")
+            is_a_config = name.endswith(CONFIGS) or _JSON_CONFIG.fullmatch(inside)
+            if not (is_a_config or name.endswith(SCRIPTS)) or not os.path.isfile(originals[name]):
+                continue
+            # A run by hand may have left the config that each run writes for itself.
+            if is_a_config and origin.commit and origin.tracked(name) == set():
+                continue
+            if _has_changed_since_the_copy(own, inside, earlier, origin):
+                os.rename(own, aside := f"{own}.before-attempt-{attempt.number}")
+                console.say(
+                    f"xp: {inside} has changed since this XP made its own copy, so it gets the new "
+                    f"one. Its copy is now {aside}."
+                )
+
+
+def _has_changed_since_the_copy(own: str, inside: str, earlier: list[Attempt], at: Origin) -> bool:
+    """Compare the snapshot that the copy was made from, or else the checkout's time, with now."""
+    written = os.lstat(own).st_mtime
+    makers = [one for one in earlier if one.start.started <= written] or earlier
+    code = makers[-1].start.git.get("code") if makers else ""
+    if code and disk.exists(f"{code}/{codes.RECORD}") and not os.path.islink(f"{code}/{inside}"):
+        then = codes.hash_file(f"{code}/{inside}")
+        return then != codes.hash_file(f"{at.source}/{inside}")
+    is_newer = disk.modified(f"{at.checkout}/{inside}") > written
+    return is_newer and codes.hash_file(own) != codes.hash_file(f"{at.source}/{inside}")
+
+
 def _give_way_to_own_files(top: str, plan: WorkingPlan, registry: Registry, origin: Origin) -> None:
     """Drop from the plan whatever the XP has made for itself in an earlier attempt."""
     caches, left = {origin.name_of(path): path for path in registry.dora.caches}, [""]
@@ -118,7 +159,7 @@ def _borrow(folder: str, plan: WorkingPlan, attempt: Attempt, origin: Origin) ->
     borrowed = Borrowed(
         [attempt.number], origin.source, False, list(plan.folders), plan.symlinks,
         dict.fromkeys(plan.hard_links, 0), dict.fromkeys(plan.copies, (0, 0)),
-        [_GIT] if has_git and not os.path.lexists(f"{top}/{_GIT}") else [],
+        [_GIT] if has_git and not os.path.lexists(f"{top}/{_GIT}") else [], mirrors=plan.mirrors,
     )  # fmt: skip
     working.write(folder, borrowed)
     os.makedirs(top, exist_ok=True)

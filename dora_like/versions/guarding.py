@@ -9,8 +9,8 @@ from dora_like import env
 from dora_like.errors import XPError
 from dora_like.hooks import lasting_path
 from dora_like.process.ranks import get_distrib_spec
-from dora_like.registry import codes, files, working
-from dora_like.registry.attempts import own_attempt
+from dora_like.registry import codes, disk, files, working
+from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.versions import git, working_folder
 from dora_like.versions.startup import guards
@@ -50,7 +50,19 @@ def _guarded(registry: Registry, sig: str, root: str, is_a_command: bool) -> gua
         root, work["checkout"] if work else git.checkout_of(root) or root,
         [os.path.realpath(f"{root}/{path}") for path in dora.caches], f"{top}/{working.CLAIMS}",
         f"{folder}/{working.WRITERS}" if has_copies else "", spec.rank,
+        _first_start(registry, sig) if work else 0,
+        f"{folder}/{working.SHARED_NOTES}" if work else "",
+        tuple(os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2)),
     )  # fmt: skip
+
+
+def _first_start(registry: Registry, sig: str) -> float:
+    """The disk's clock dates the files that this is compared with, so it is preferred."""
+    if began := disk.modified(registry.own_file(sig, "attempts/1/start.json")):
+        return began
+    with suppress(files.DamagedFile, IndexError):
+        return read_attempts(registry, sig)[0].start.started
+    return 0
 
 
 def refuse_lone_copies() -> None:

@@ -22,7 +22,7 @@ _FOUND = "found"  # Such work from before the first attempt, with which the run 
 
 # Programs write these at every start, and never resume from them.
 _NO_WORK = re.compile(
-    r"(?i)(.*/)?(wandb/.*|[^/]*tfevents[^/]*|[^/]*\.(out|err|lock|pyc)"
+    r"(?i)(.*/)?(wandb/.*|[^/]*tfevents[^/]*|[^/]*\.(out|err|lock|pyc?|sh|before-attempt-\d+)"
     r"|[^/]*(args|config|cfg|hparams|settings|metadata)[^/]*\.(json|ya?ml|toml|ini|cfg|txt))"
 )
 # Python itself opens these, so we would have seen a program read one.

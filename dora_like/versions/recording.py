@@ -320,7 +320,8 @@ def _note_path(ledger: Ledger, place: Place, path: str) -> None:
 
         def is_left_out(name: str) -> bool:
             inside = ledger.places.of(os.path.join(place.root, name))
-            return inside is IGNORED or ledger.places.is_no_input(name)
+            places = ledger.places
+            return inside is IGNORED or places.is_declared(name) or places.is_no_input(name)
 
         for line in folders.parts(place, is_left_out, ledger.cache):
             ledger.write(line)

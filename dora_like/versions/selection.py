@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import translate
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,16 @@ from dora_like.hooks import SENT_FOLDER, sent_code
 from dora_like.registry import files
 from dora_like.versions import git
 from dora_like.versions.private import is_private_file
+from dora_like.versions.startup.authored import ANY_NAME, is_code_in
 
 MOST_FILES = 5000  # In an untracked folder that is copied.
 _MOST_UNTRACKED_MB = 200  # In all. The smallest files are copied first.
 # Once so many entries have been listed, the project is known to hold data, and only small folders
 # are still counted through.
 _PATIENCE, _FEW_FILES = 30_000, 100
+# A working folder links each entry of a folder that has only ignored files. Beyond so many in one
+# tree, further folders are linked whole.
+_MOST_LINKS = 300
 _CODE = (".py", ".yaml", ".yml", ".sh")
 _NOT_PROJECT = (SENT_FOLDER, ".git", "__pycache__")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -43,7 +48,7 @@ class Selection:
     top: str
     files: dict[str, os.stat_result] = field(default_factory=dict)
     symlinks: list[str] = field(default_factory=list)
-    empty_folders: list[str] = field(default_factory=list)
+    empty_folders: list[str] = field(default_factory=list)  # All that they hold may be ignored.
     large: dict[str, os.stat_result] = field(default_factory=dict)  # Only tracked files.
     bulky: list[str] = field(default_factory=list)  # Untracked files, and folders, too big to copy.
     environments: list[str] = field(default_factory=list)
@@ -74,9 +79,28 @@ def select(top: str, dora: DoraConfig, place: str = "", ask: git.Ask = git.run) 
             f"the code in {top} cannot be told from results, so it cannot be copied. "
             "Set `dir` to a subfolder, or set `git_save` to false."
         )
-    declared = {os.path.normpath(os.path.join(place, one)) for one in dora.outputs + dora.caches}
-    finder = _Finder(Selection(top), place, skipped | declared - {place, "."}, ask)
-    return _sorted_out(finder.found, finder.in_repository(""), dora.max_untracked_mb)
+    finder = _Finder(Selection(top), place, skipped, ask)
+    is_tracked = finder.in_repository("")
+    _keep_only_code_in_declared_folders(finder.found, is_tracked, dora, place)
+    return _sorted_out(finder.found, is_tracked, dora.max_untracked_mb)
+
+
+def _keep_only_code_in_declared_folders(
+    found: Selection, is_tracked: dict[str, bool], dora: DoraConfig, place: str
+) -> None:
+    """The rest of a cache or an output is linked, however large it is."""
+    known = {name for name in is_tracked if is_tracked[name]}
+    is_in_a_crowd = crowd_test(found.top)
+    for path in (*dora.outputs, *dora.caches):
+        if (folder := os.path.normpath(os.path.join(place, path))) in (place, "."):
+            continue
+        inside = f"{folder}/"
+        for name in [name for name in is_tracked if f"{name}/".startswith(inside)]:
+            is_code = is_code_in(folder, path in dora.caches, name, known)
+            if not is_code or is_in_a_crowd(name, folder):
+                del is_tracked[name]
+        for names in (found.bulky, found.empty_folders):
+            names[:] = [name for name in names if not f"{name}/".startswith(inside)]
 
 
 def _sorted_out(found: Selection, is_tracked: dict[str, bool], largest_mb: float) -> Selection:
@@ -172,6 +196,12 @@ def is_crowded(folder: str, copied: int = 0) -> bool:
     return len(_entries(folder, copied + MOST_FILES + 1)) > copied + MOST_FILES
 
 
+def crowd_test(top: str) -> Callable[[str, str], bool]:
+    """Return a test of whether a file lies in a crowded folder, from a given folder downwards."""
+    crowded = cache(lambda folder: is_crowded(f"{top}/{folder}"))
+    return lambda name, start: any(crowded(n) for n in folders_of([name]) if len(n) >= len(start))
+
+
 class _Finder:
     """It lists the files that may be copied, and notes in `found` the folders that must not be."""
 
@@ -179,6 +209,7 @@ class _Finder:
         self.found, self._top, self._place = found, found.top, place
         self._skipped, self._listed, self._ask = skipped, 0, ask
         self._to_the_root = folders_of([f"{place}/"])
+        self._walked: set[str] = set()  # Outside git, the folders that no rule ignores.
         self._is_home = git.holds_home(found.top)
 
     def in_repository(self, prefix: str) -> dict[str, bool]:
@@ -197,6 +228,7 @@ class _Finder:
         if folders := [name[:-1] for name in untracked if name.endswith("/")]:
             self._survey(folders)
             untracked = self._untracked(prefix)
+            self._keep_unignored(folders, untracked, partial(self._ignored_by_git, prefix))
         below = tuple(f"{name}/" for name in self._skipped)
         names = {name.rstrip("/"): False for name in untracked} | dict.fromkeys(tracked, True)
         names = {name: known for name, known in names.items() if not f"{name}/".startswith(below)}
@@ -214,6 +246,39 @@ class _Finder:
         if names is None:
             raise XPError(f"git cannot list the files of {self._top}/{prefix}. See `git status`.")
         return [prefix + name for name in names]
+
+    def _keep_unignored(
+        self, tops: list[str], copied: list[str], ignored_among: Callable[[list[str]], set[str]]
+    ) -> None:
+        """Note the folders that hold nothing to copy, and that no rule ignores. A link to one would
+        let jobs write among the user's files."""
+        full = folders_of([*(name.rstrip("/") for name in copied), *self.found.bulky])
+        nested = {name[:-1] for name in copied if name.endswith("/")}
+        level = [(top, top) for top in sorted(tops)]
+        room = dict.fromkeys(tops, _MOST_LINKS)
+        while level := [one for one in level if one[1] not in self._skipped | nested]:
+            ignored, below = ignored_among([one for _, one in level if one not in full]), []
+            for top, folder in (one for one in level if one[1] not in ignored):
+                names, inside = self._list(folder, None if folder in full else room[top] + 3)
+                if folder not in full:
+                    if len(names) + len(inside) > room[top]:
+                        continue
+                    room[top] -= len(names) + len(inside)
+                    self.found.empty_folders.append(folder)
+                below += [(top, one) for one in sorted(inside)]
+            level = below
+
+    def _ignored_by_git(self, prefix: str, folders: list[str]) -> set[str]:
+        """A folder counts as ignored if any new file in it would be, as under the rule `data/*`."""
+        ignored = set()
+        for start in range(0, len(folders), _MOST_LINKS):
+            some = folders[start : start + _MOST_LINKS]
+            paths = [f"./{name.removeprefix(prefix)}/{ANY_NAME}" for name in some]
+            said = self._ask(f"{self._top}/{prefix}", "check-ignore", "-nv", "--", *paths) or b""
+            for name, line in zip(some, said.splitlines(), strict=False):
+                if re.match(rb"[^\t]*?:\d+:[^!]", line):
+                    ignored.add(name)
+        return ignored
 
     def _skip_tracked_data(self, tracked: list[str]) -> None:
         """A folder of data often has one tracked file, such as a README."""
@@ -277,8 +342,6 @@ class _Finder:
             folders += inside
         for folder in environments:
             self._skip(folder, self.found.environments)
-        if not _entries(f"{self._top}/{top}", 1):
-            self.found.empty_folders.append(top)
         return True
 
     def _holds_code(self, top: str) -> bool:
@@ -299,6 +362,7 @@ class _Finder:
         self._survey(folders)
         # A `.gitignore` that leaves nothing hides the project from a repository above it.
         kept = list(self._walk(top, [])) or list(self._walk(top, None))
+        self._keep_unignored(folders, kept, lambda some: set(some) - self._walked)
         return dict.fromkeys(kept, False)
 
     def _walk(self, folder: str, rules: list[tuple[str, Any]] | None) -> Iterator[str]:
@@ -315,12 +379,12 @@ class _Finder:
             return False
 
         names, folders = self._list(folder)
+        if not is_ignored(f"{folder}/{ANY_NAME}"):
+            self._walked.add(folder)
         yield from (name for name in names if not is_ignored(name))
         for name in folders:
             if not is_ignored(f"{name}/"):
                 yield from self._walk(name, rules)
-            elif name in self.found.empty_folders:
-                self.found.empty_folders.remove(name)
 
 
 def _ignore_rules(path: Path) -> Any:

@@ -218,6 +218,16 @@ class RunVersion:
         """Whether it has work of an unknown version, and whether it has work of a known one."""
         return self.is_unknown, bool(self.usages)
 
+    @cached_property
+    def cached(self) -> dict[str, str]:
+        """The fingerprints of what it has read in caches."""
+        return {name: one for usage in self.own for name, one in usage.record.cached.items()}
+
+    def other_caches(self, theirs: dict[str, str]) -> list[Edit]:
+        """Return the files of caches that it has read, and that differ from these."""
+        names = (name for name, one in self.cached.items() if theirs.get(name, one) != one)
+        return [Edit("input", name) for name in names if not self._is_harmless(Item(name))]
+
     def used_names(self) -> set[str]:
         """Return the name of every file and package that it used."""
         return {name.partition("@")[0] for one in self.usages for name in one.record.packages} | {
@@ -273,14 +283,17 @@ class _Group:
 
     def __init__(self, shape: tuple[bool, bool]) -> None:
         self._shape = shape
+        self._cached: dict[str, str] = {}
         self._members: dict[Item, dict[tuple[str, ...], list[RunVersion]]] = {}
 
     def add(self, run: RunVersion, items: Sequence[Item]) -> None:
+        self._cached |= run.cached
         for item in items:
             self._members.setdefault(item, {}).setdefault(run.values(item), []).append(run)
 
     def admits(self, run: RunVersion, items: Sequence[Item]) -> bool:
-        return run.shape == self._shape and not any(
+        is_alike = run.shape == self._shape and not run.other_caches(self._cached)
+        return is_alike and not any(
             run.disagreements(member, item)
             for item in items
             for theirs, members in self._members.get(item, {}).items()
@@ -348,7 +361,8 @@ class Versions:
         if one.shape != other.shape:
             return [Edit("code", "the version", UNKNOWN)]
         items = sorted(contested([*one.usages, *other.usages]).values())
-        return [edit for item in items for edit in one.disagreements(other, item)]
+        edits = [edit for item in items for edit in one.disagreements(other, item)]
+        return edits + one.other_caches(other.cached)
 
     def groups(self, versions: Sequence[RunVersion]) -> list[int]:
         """Return a number for each run. Runs with the same number never conflict.
@@ -360,7 +374,8 @@ class Versions:
         numbers = [0] * len(versions)
         worked = [index for index, run in enumerate(versions) if run.digests]
         every = contested(usage for run in versions for usage in run.usages)
-        if not every and len({versions[index].shape for index in worked}) < 2:
+        is_plain = not every and not any(run.cached for run in versions)
+        if is_plain and len({versions[index].shape for index in worked}) < 2:
             return numbers
         in_each = cache(lambda usage: [every[name] for name, _ in usage.pairs if name in every])
         for index in sorted(worked, key=lambda index: _precedence(versions[index])):

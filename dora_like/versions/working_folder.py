@@ -23,7 +23,7 @@ from dora_like.registry.working import FOLDER, PROJECT, Borrowed
 from dora_like.versions import git
 from dora_like.versions.borrowing import Wish, fill
 from dora_like.versions.startup.working import copy_on_write
-from dora_like.versions.working_plan import Origin
+from dora_like.versions.working_plan import Origin, metrics_patterns
 
 _LONGEST_PAUSE = 1  # Seconds between two looks of a rank that waits for the folder.
 
@@ -46,6 +46,7 @@ def _first(registry: Registry, attempt: Attempt) -> Attempt:
 def provide(registry: Registry, attempt: Attempt, wish: Wish) -> str:
     """Make the working folder or wait for it, and return the project's root in it."""
     folder, origin = os.path.realpath(registry.folder(attempt.sig)), _origin_of(wish)
+    origin = replace(origin, commit=attempt.start.git.get("commit") or "")
     if get_distrib_spec().rank:
         borrowed = _await(folder, attempt)
     else:
@@ -60,6 +61,8 @@ def provide(registry: Registry, attempt: Attempt, wish: Wish) -> str:
     root = f"{origin.checkout}/{origin.place}"
     caches = [os.path.realpath(f"{root}/{path}") for path in registry.dora.caches]
     more = {"place": origin.place, "attempt": attempt.folder, "caches": caches}
+    metrics = metrics_patterns(origin, registry.dora, wish.cwd)
+    more |= {"commit": origin.commit, "metrics": [n.removeprefix(f"{PROJECT}/") for n in metrics]}
     env.WORK.set(json.dumps({**found, **more}))
     return os.path.normpath(f"{top}/{origin.place}")
 

@@ -9,17 +9,19 @@ symlink, and so is shared.
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from dora_like.conf import DoraConfig
+from dora_like.conf import DoraConfig, check_metrics
 from dora_like.errors import XPError
 from dora_like.registry import codes, disk, files
 from dora_like.registry.store import Registry
 from dora_like.registry.working import PROJECT
 from dora_like.versions.git import paths_inside, run_lightly
 from dora_like.versions.private import is_private_file
+from dora_like.versions.startup import authored
+from dora_like.versions.startup.fingerprints import is_pattern, matches
 
 _CODE = (".py", ".pyi", ".pyx", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".rs")
 _TEXT = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin", ".R", ".jl")
@@ -41,6 +43,12 @@ class Origin:
     checkout: str  # Its top.
     place: str  # The project's root, from that top.
     code: str = ""  # The snapshot, if there is one.
+    commit: str = ""
+
+    def tracked(self, name: str) -> set[str] | None:
+        """Return what git tracks at or below a name in the working folder, if it can say."""
+        found = authored.tracked(self.checkout, self.commit, os.path.relpath(name, PROJECT))
+        return found and {f"{PROJECT}/{one}" for one in found}
 
     @property
     def source(self) -> str:
@@ -59,6 +67,7 @@ class WorkingPlan:
     symlinks: dict[str, str] = field(default_factory=dict)
     hard_links: dict[str, str] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)
+    mirrors: dict[str, str] = field(default_factory=dict)  # The folders of caches that hold code.
 
     def remove(self, name: str) -> None:
         for entries in vars(self).values():
@@ -76,7 +85,7 @@ class WorkingPlan:
             self.symlinks.update({f"{name}/{one}": f"{target}/{one}" for one in os.listdir(target)})
 
 
-def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool) -> WorkingPlan:
+def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool, cwd: str) -> WorkingPlan:
     """Return what all XPs of one program borrow. `is_guarded` if that program is Python's."""
     plan, saved = WorkingPlan(), _saved_in_the_checkout(origin, dora)
     found = _add_tree(plan, origin, saved)
@@ -88,8 +97,33 @@ def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool) -> WorkingPlan:
         _siblings(origin, dora, above | set(_ABOVE.findall(" ".join(dora.inputs))))
     )
     _choose_copies(plan, found, is_guarded)
-    _declare(plan, origin, dora)
+    _declare(plan, origin, dora, found)
+    _leave_out_old_metrics(plan, origin, dora, cwd)
     return plan
+
+
+def metrics_patterns(origin: Origin, dora: DoraConfig, cwd: str) -> list[str]:
+    """Return the names in the working folder that readers/sources.py takes metrics from."""
+    if not dora.metrics:
+        return [
+            f"{PROJECT}/**/{one}" for one in ("metrics.csv", "trainer_state.json", "*tfevents*")
+        ]
+    is_elsewhere = check_metrics(dora.metrics) or dora.metrics.startswith("{folder}/")
+    return [] if is_elsewhere else [origin.name_of(f"{cwd}/{dora.metrics}")]
+
+
+def _leave_out_old_metrics(plan: WorkingPlan, origin: Origin, dora: DoraConfig, cwd: str) -> None:
+    """A shell or native code would append to the rows of a run by hand. A file that only a wildcard
+    names may be data, and stays."""
+    usual = [origin.name_of(f"{cwd}/metrics.csv")]
+    for pattern in metrics_patterns(origin, dora, cwd) if dora.metrics else usual:
+        if is_pattern(base := os.path.basename(pattern)):
+            continue
+        every = (*plan.copies, *plan.hard_links, *plan.symlinks)
+        names = [name for name in every if name.endswith(f"/{base}") and matches(name, pattern)]
+        if names and (tracked := origin.tracked(os.path.commonpath(names))) is not None:
+            for name in set(names) - tracked:
+                plan.remove(name)
 
 
 def _saved_in_the_checkout(origin: Origin, dora: DoraConfig) -> set[str] | None:
@@ -206,8 +240,9 @@ def _siblings(origin: Origin, dora: DoraConfig, names: Iterable[str]) -> dict[st
     return links
 
 
-def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig) -> None:
+def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig, saved: Collection[str]) -> None:
     """Apply `outputs` and `caches`. Where one is inside another, the inner one wins."""
+    whole = WorkingPlan(*map(dict, vars(plan).values()))
     declared = {origin.name_of(path): False for path in dora.outputs}
     declared |= {origin.name_of(path): True for path in dora.caches}
     above = os.path.dirname(origin.checkout)
@@ -216,11 +251,43 @@ def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig) -> None:
         real = origin.checkout + name.removeprefix(PROJECT) if is_inside else f"{above}/{name}"
         plan.open(os.path.dirname(name), origin.checkout)
         plan.remove(name)
+        # With no snapshot, a link to the cache leads to the code that is to run.
+        code = _code_in(name, is_shared, origin, saved) if origin.code or not is_shared else []
         if is_shared:
             _make_cache(real)
             plan.symlinks[name] = real
         elif os.path.isdir(real):  # The program may count on it being there.
             plan.folders[name] = real
+        for one in code:
+            _put_back(one, plan, whole, origin)
+        for folder in plan.folders if is_shared and code else ():
+            if f"{folder}/".startswith(f"{name}/"):
+                plan.mirrors[folder] = real + folder.removeprefix(name)
+
+
+def _code_in(folder: str, is_a_cache: bool, origin: Origin, saved: Collection[str]) -> list[str]:
+    kinds = (*authored.SCRIPTS, *authored.CONFIGS)
+    names = [name for name in saved if name.startswith(f"{folder}/") and name.endswith(kinds)]
+    if not names:
+        return []
+    from dora_like.versions.selection import crowd_test
+
+    if is_a_cache:  # Each entry beside the code would need a link.
+        is_in_a_crowd, start = crowd_test(origin.checkout), len(PROJECT) + 1
+        names = [name for name in names if not is_in_a_crowd(name[start:], folder[start:])]
+    tracked = origin.tracked(folder)
+    known = set(names) if tracked is None else tracked
+    return [name for name in names if authored.is_code_in(folder, is_a_cache, name, known)]
+
+
+def _put_back(name: str, plan: WorkingPlan, whole: WorkingPlan, origin: Origin) -> None:
+    """Borrow this file as `whole` does, in a folder that was emptied or linked."""
+    plan.open(folder := os.path.dirname(name), origin.checkout)
+    for one in (name, f"{folder}/__pycache__"):
+        plan.symlinks.pop(one, None)
+        for kind, entries in vars(whole).items():
+            if one in entries:
+                getattr(plan, kind)[one] = entries[one]
 
 
 def _make_cache(path: str) -> None:

@@ -10,6 +10,7 @@ import textwrap
 
 import pytest
 from harness import XP, Project, states, wait_until
+from working_folders import commit, own_files, work
 
 pytestmark = pytest.mark.slow
 
@@ -44,24 +45,6 @@ def script(project, body, name="train.py"):
 def main(project, body, head="", settings=""):
     body = textwrap.indent(textwrap.dedent(body), "    ")
     project.train(textwrap.dedent(MAIN).format(head=head, settings=settings) + body)
-
-
-def commit(project, ignored=""):
-    project.write(".gitignore", f"/outputs/\n{ignored}")
-    identity = "-c user.name=a -c user.email=a@example.org"
-    project.run("sh", "-c", f"git init -q && git add -A && git {identity} commit -qm change")
-    return project.run("git", "rev-parse", "HEAD").stdout.strip()
-
-
-def work(project, row):
-    return project.outputs / "xps" / row["sig"] / "work/project"
-
-
-def own_files(project, row):
-    top = work(project, row)
-    return {
-        str(path.relative_to(top)): path.read_text() for path in top.rglob("*") if not path.is_dir()
-    }
 
 
 def texts_in_snapshots(project):

@@ -14,7 +14,7 @@ from contextlib import suppress
 from hashlib import sha1
 from typing import Any, NamedTuple
 
-from . import working, writes
+from . import authored, leftovers, working, writes
 from .writes import Write
 
 VARIABLE = "XP_GUARDS"  # versions/guarding.py sets it.
@@ -44,6 +44,9 @@ class Guarded(NamedTuple):
     claims: str  # The folder with the claims of all XPs.
     writers: str = ""  # The one with the claims of this command's copies, if there are several.
     rank: int = 0
+    since: float = 0  # When the run's first attempt began.
+    notes: str = ""  # The file that says what the XP has written in shared folders.
+    streams: tuple[str, ...] = ()  # Where the attempt's own output goes.
 
 
 def _is_in(path: str, *folders: str) -> bool:
@@ -89,47 +92,143 @@ class _Claims:
             os.unlink(self.path(name))
 
 
+def writer_of(claims: str, key: str) -> str:
+    """Return the XP that has claimed a file, if any. `key` is its path from the registry."""
+    with suppress(OSError):
+        return os.readlink(_Claims(claims).path(key)).partition(" ")[0]
+    return ""
+
+
 class SharedFolders:
-    """It stops an XP that is about to overwrite another's file in a folder that they share."""
+    """It stops an XP that is about to overwrite or remove another's file in the checkout, or in a
+    folder that they share."""
 
     def __init__(self, guarded: Guarded) -> None:
         self._at, self._claims, self._work = guarded, _Claims(guarded.claims), working.current()
-        self._ignored: dict[str, bool] = {}
-        self._has_noted_metrics = False
+        self._ignored: dict[str, bool | None] = {}
+        self._noted: set[str] = set()
+        self.leftovers = self._work and leftovers.Leftovers(self._work)
 
     def check(self, write: Write) -> None:
-        at = self._at
         if write.how in ("update", "chmod") or writes.is_a_lock(write.path):
             return
-        real = _real(write)
-        if _is_in(real, at.folder, *at.ours, *at.caches) or any(one in real for one in _LIBRARIES):
+        at, real = self._at, _real(write)
+        if self._is_exempt(real):
             return
-        if real.startswith(f"{at.registry}/.") and os.path.dirname(real) == at.registry:
-            return
-        key = os.path.relpath(real, at.registry)
         if write.how == "remove":
-            return self._claims.release(key)
+            return self._check_removal(write.path, real)
         if not (found := self._shared(write.path, real)):
             return
         name, folder = found
-        if "tfevents" in name and self._work and not self._has_noted_metrics:
-            self._has_noted_metrics = True
-            print(f"xp: metrics in {folder}/ are not read. {self._why(folder)}", file=sys.stderr)
+        self._note_metrics(name, folder, real)
         if write.how == "append":
             return
+        is_claimed = writer_of(at.claims, self._key(real))
+        if (other := self._claim(real)) and write.how != "create":  # That call fails by itself.
+            raise self._clash("overwrite", name, folder, other)
+        if not other and (error := self._of_a_leftover(write, real, found, bool(is_claimed))):
+            self._claims.release(self._key(real))
+            raise error
+
+    def check_redirections(self) -> None:
+        """A shell has opened this process's output, so it is too late to prevent a clash."""
+        import fcntl
+
+        for descriptor in (1, 2):
+            with suppress(OSError):
+                real = os.readlink(f"/proc/self/fd/{descriptor}")
+                if real in self._at.streams or not os.path.isfile(real) or self._is_exempt(real):
+                    continue
+                is_an_append = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+                found = None if is_an_append else self._shared(real, real)
+                if found and (other := self._claim(real)):
+                    self._note("redirected", *found, other)
+
+    def _is_exempt(self, real: str) -> bool:
+        at = self._at
+        if _is_in(real, at.folder, *at.ours, *at.caches) or any(one in real for one in _LIBRARIES):
+            return True
+        return real.startswith(f"{at.registry}/.") and os.path.dirname(real) == at.registry
+
+    def _key(self, real: str) -> str:
+        return os.path.relpath(real, self._at.registry)
+
+    def _claim(self, real: str) -> str:
+        """Claim a file, or return the other XP that holds it."""
+        at, key = self._at, self._key(real)
         claim = f"{at.sig} {os.path.basename(at.attempt)} {key}"
         while (holder := self._claims.take(key, claim)).partition(" ")[0] != at.sig:
-            if not self._holds(holder, key, real):
-                os.unlink(self._claims.path(key))
-            elif write.how == "create":  # That call fails by itself.
+            if self._holds(holder, key, real):
+                return holder.partition(" ")[0]
+            os.unlink(self._claims.path(key))
+        return ""
+
+    def _check_removal(self, path: str, real: str) -> None:
+        """A folder is checked whole, before any of it goes."""
+        at, inside = self._at, [""]
+        if os.path.isdir(real) and not os.path.islink(real):
+            if not (os.path.isdir(at.claims) and self._shared(f"{path}/_", f"{real}/_")):
                 return
-            else:
-                raise SharedFileError(
-                    f"XP {at.sig} would overwrite {name}, which XP {holder.partition(' ')[0]} "
-                    f'wrote. {self._why(folder)} If it is a cache, set caches=["{folder}"].'
-                )
+            inside = [f"{top[len(real) :]}/{one}" for top, _, some in os.walk(real) for one in some]
+        for tail in inside:
+            other = writer_of(at.claims, self._key(real + tail))
+            is_held = other not in ("", at.sig) and os.path.isdir(f"{at.xps}/{other}")
+            found = is_held and self._shared(path + tail, real + tail)
+            if found and os.path.lexists(real + tail):
+                raise self._clash("remove", *found, other)
+        for tail in inside:
+            self._claims.release(self._key(real + tail))
+
+    def _of_a_leftover(
+        self, write: Write, real: str, found: tuple[str, str], is_claimed: bool
+    ) -> Exception | None:
+        """Return why a file that is older than the run must not be overwritten, if so."""
+        at, (name, folder) = self._at, found
+        if not (self.leftovers and write.how != "create" and os.path.isfile(real)):
+            return None
+        if os.path.getmtime(real) >= at.since or not os.path.getsize(real):
+            return None
+        if self.leftovers.has_read(write.path):
+            return self.leftovers.error(name) if self.leftovers.is_untracked(write.path) else None
+        # Such a folder is shared only for its size. Nobody has said that jobs may change it.
+        is_big = folder and not is_claimed and _is_in(write.path, at.folder)
+        if is_big and self._is_ignored(os.path.dirname(real)) is False:
+            return SharedFileError(
+                f"XP {at.sig} would overwrite the checkout's {name}. {self._why(folder)}"
+            )
+        return None
+
+    def _note_metrics(self, name: str, folder: str, real: str) -> None:
+        """An event file has one writer, so a new one is this XP's. Any XP may append to a table."""
+        work = self._work
+        if not work or real in self._noted:
+            return
+        if work.holds_metrics(f"{work.top}/{work.place}/{name}"):
+            self._noted.add(real)
+            if "tfevents" not in os.path.basename(name):
+                self._note("unread", name, folder, self._at.sig)
+            elif not os.path.exists(real):
+                self._note("events", name, folder, self._key(real))
+
+    def _note(self, *line: str) -> None:
+        """registry/working.py reads these. Tables look for them only if there are claims."""
+        if self._at.notes:
+            os.makedirs(self._at.claims, exist_ok=True)
+            with open(self._at.notes, "a") as notes:
+                notes.write(f"{json.dumps(line)}\n")
+
+    def _clash(self, verb: str, name: str, folder: str, other: str) -> SharedFileError:
+        return SharedFileError(
+            f"XP {self._at.sig} would {verb} {name}, which XP {other} wrote. {self._why(folder)} "
+            f'If it is a cache, set caches=["{folder or os.path.dirname(name) or name}"].'
+        )
 
     def _why(self, folder: str) -> str:
+        if not folder:
+            return (
+                "XPs share the checkout. To give each its own file, write it by a relative path, "
+                "from the folder where the job starts."
+            )
         if self._work:
             return f'XPs share {folder}/. To give each its own, set outputs=["{folder}"].'
         return f"XPs share {folder}/. Write under get_xp().folder instead."
@@ -146,7 +245,10 @@ class SharedFolders:
         return is_running and time.time() - os.lstat(self._claims.path(key)).st_mtime < _OPENING
 
     def _shared(self, path: str, real: str) -> tuple[str, str] | None:
-        """Return the file's name and that of its shared folder, from the project's root."""
+        """Return the file's name and that of its shared folder, from the project's root.
+
+        The folder is empty for any other file of the checkout, unless the XP works there.
+        """
         at, work = self._at, self._work
         home = os.path.realpath(os.path.expanduser("~"))
         if real.startswith(f"{home}/.") and not at.checkout.startswith(f"{home}/."):
@@ -164,21 +266,26 @@ class SharedFolders:
                 names = (f"{at.checkout}/{one}" for one in ("/".join(parts), folder))
                 name, shared = (os.path.relpath(one, at.root) for one in names)
                 return name, shared
-        return None
+        return (os.path.relpath(real, at.root), "") if work and _is_in(real, at.checkout) else None
 
     def _is_shared(self, folder: str) -> bool:
         """With no working folder, that is any folder that git ignores."""
         if self._work:
             path = os.path.normpath(f"{self._work.top}/{folder}")
             return os.path.islink(path) and not _is_in(os.path.realpath(path), self._at.folder)
+        return bool(self._is_ignored(f"{self._at.checkout}/{folder}"))
+
+    def _is_ignored(self, folder: str) -> bool | None:
+        """Return whether git ignores any new file in a folder, or None if it cannot say."""
         if folder not in self._ignored:
             import subprocess
 
-            self._ignored[folder] = False
+            self._ignored[folder] = None
             if os.path.exists(f"{self._at.checkout}/.git"):
-                command = ["git", "-C", self._at.checkout, "check-ignore", "--", folder]
+                path = f"{folder}/{authored.ANY_NAME}"
+                command = ["git", "-C", self._at.checkout, "check-ignore", "--", path]
                 done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-                self._ignored[folder] = done.returncode == 0
+                self._ignored[folder] = {0: True, 1: False}.get(done.returncode)
         return self._ignored[folder]
 
 
@@ -262,20 +369,31 @@ def clash_message(name: str) -> str:
 
 
 _active: list[SharedFolders | Copies] = []
+_first: list[leftovers.Leftovers] = []  # It must see a file before the XP gets its own copy.
 
 
 def start() -> None:
     """Guard this process as the variable says. If it is unset, stop doing so."""
     _active.clear()
+    leftovers.stop()
+    _first.clear()
     if settings := json.loads(os.environ.get(VARIABLE) or "{}"):
         guarded = Guarded(**settings)
-        _active.append(SharedFolders(guarded))
+        _active.append(shared := SharedFolders(guarded))
+        _first.extend(filter(None, [shared.leftovers]))
+        shared.check_redirections()
         if guarded.writers:
             import atexit
 
             _active.append(copies := Copies(guarded))
             atexit.register(copies.look_for_a_group)
+    writes.listen(_check_first, first=True)
     writes.listen(_check)
+
+
+def _check_first(write: Write) -> None:
+    for guard in _first:
+        guard.check(write)
 
 
 def _check(write: Write) -> None:

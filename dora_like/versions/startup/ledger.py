@@ -16,6 +16,7 @@ from .sources import Sources
 _CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
 _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
 _MOST_TEXTS = 20  # More config files than this in one folder are a dataset.
+_MOST_CACHED = 20
 _MOST_VERSIONS = 5  # Of one file in one attempt.
 _NO_ATTEMPT = Writer("", 0, "")
 _SAID_ONCE = ("entered", "listed", "native", "snapshot")
@@ -43,6 +44,7 @@ class Ledger:
         self._versions: dict[str, set[str]] = {}
         self._stamps: dict[str, str] = {}
         self._writable: set[str] = set()
+        self._from_caches: set[str] = set()
         self._others: set[tuple[str, ...]] = set()
         self._crowds: set[tuple[str, str, bool]] = set()
         self._counts: dict[tuple[str, str], int] = {}
@@ -86,6 +88,8 @@ class Ledger:
             return _add(self._versions.setdefault(name, set()), fingerprint)
         if kind in ("wrote", "filled", "appeared"):
             return self.own.learn(line)
+        if kind == "cached":
+            return _add(self._from_caches, rest[0])
         if kind == "writable":
             return _add(self._writable, rest[0])
         if kind in _SAID_ONCE:
@@ -145,7 +149,8 @@ class Ledger:
             self.write(self.sources.line(*found, is_named))
 
     def wrote(self, place: Place) -> None:
-        if line := self.own.line_for(place.name, place.name in self._versions):
+        was_read = place.name in self._versions or place.name in self._from_caches
+        if line := self.own.line_for(place.name, was_read):
             self.write(line)
 
     def code(self, place: Place, path: str, stamp: str = "") -> None:
@@ -168,7 +173,9 @@ class Ledger:
         name = place.name
         if place is OUTSIDE or self.own.includes(name, path) or self.is_in_a_crowd(name):
             return
-        if self.places.is_no_input(name) or not stat.S_ISREG((status := os.stat(path)).st_mode):
+        if self.places.is_no_input(name):
+            return None if may_write else self._cached(name, path)
+        if not stat.S_ISREG((status := os.stat(path)).st_mode):
             return
         is_new = name not in self._stamps and name not in self._writable
         if is_new:
@@ -186,6 +193,20 @@ class Ledger:
         may_write = may_write and not self.own.writer.was_given(name)
         if not (may_write and name in self._writable):
             self._file("writable" if may_write else "input", place, path, status, stamp)
+
+    def _cached(self, name: str, path: str) -> None:
+        """Note the first few files of a cache that are read. They show if it was made anew."""
+        base = os.path.basename(name)
+        if name in self._from_caches or len(self._from_caches) >= _MOST_CACHED or not self.journal:
+            return
+        if base.startswith(".") or base.endswith("lock") or fingerprints.is_secret_name(base):
+            return
+        self._catch_up()
+        status = os.stat(path)
+        is_settled = stat.S_ISREG(status.st_mode) and status.st_mtime < self.own.writer.began
+        if is_settled and (fingerprint := fingerprints.of("", os.path.realpath(path), self.cache)):
+            self.write(["cached", name, fingerprint])
+        self._from_caches.add(name)
 
     def _file(self, kind: str, place: Place, path: str, status: os.stat_result, then: str) -> None:
         """`then` is its stamp when it was used, if that was before we knew the project's places."""

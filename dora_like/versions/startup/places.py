@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 from . import working
+from .authored import CONFIGS, SCRIPTS
 from .fingerprints import is_pattern, is_secret_name, matches
 
 _NO_INPUTS = (".git", ".cache", "__pycache__")
@@ -131,9 +132,19 @@ class Places:
         return False
 
     def is_no_input(self, name: str) -> bool:
-        """Return True for a cache, an output or a file of secrets."""
-        is_ignored = any(matches(name, pattern) for pattern in self.ignored)
+        """Return True for a file of secrets, and for a cache or an output that is no code."""
+        is_ignored = self.is_declared(name) and not self._is_code(name)
         return is_ignored or is_secret_name(os.path.basename(name))
+
+    def is_declared(self, name: str) -> bool:
+        return any(matches(name, pattern) for pattern in self.ignored)
+
+    def _is_code(self, name: str) -> bool:
+        """A config file counts if the working folder has the project's, and no link to a cache."""
+        if not (self._working and name.endswith(CONFIGS)):
+            return name.endswith(SCRIPTS)
+        path = os.path.normpath(os.path.join(self._working.top, self._working.place, name))
+        return self.original(path) != path
 
     def holds_no_inputs(self, folder: Place) -> bool:
         """Return True if a cache, an output or a folder of the registry may lie in this folder."""

@@ -9,7 +9,8 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import hook, writes
+from . import authored, hook, writes
+from .fingerprints import matches
 
 VARIABLE = "XP_WORK"  # versions/working_folder.py sets it.
 
@@ -18,11 +19,21 @@ class Working(NamedTuple):
     top: str  # The real path of the folder that stands for the checkout's top.
     source: str  # The top of the snapshot, or of the checkout if there is none.
     checkout: str
+    place: str  # The project's root, from the top.
     caches: list[str]  # Real paths. A file among them is shared, and so is never copied.
+    commit: str
+    metrics: list[str]  # Patterns of the files from which metrics are read, from the top.
+
+    def holds_metrics(self, path: str) -> bool:
+        return any(matches(os.path.relpath(path, self.top), one) for one in self.metrics)
+
+    def is_cached(self, real: str) -> bool:
+        """Return True if this real path is in the checkout's folder of a cache."""
+        return real.startswith(tuple(f"{cache}/" for cache in self.caches))
 
     def original(self, path: str) -> str:
         """Return the project's file that this one still is a link to, or a copy of. Return any
-        other path as it is."""
+        other path as it is. A script that the XP has edited still stands for the project's."""
         if not path.startswith(f"{self.top}/"):
             return path
         twin = self.source + path[len(self.top) :]
@@ -31,6 +42,7 @@ class Working(NamedTuple):
         except (OSError, ValueError):
             return path
         is_same = (here.st_size, here.st_mtime_ns) == (there.st_size, there.st_mtime_ns)
+        is_same = is_same or path.endswith(authored.SCRIPTS)
         return twin if is_same and stat.S_ISREG(here.st_mode) else path
 
     def is_borrowed(self, path: str) -> bool:
@@ -54,6 +66,8 @@ def copy_on_write() -> None:
     if _known:
         writes.listen(_before_write)
         hook.listen("shutil.copyfile", _before_copy)
+        hook.listen("shutil.rmtree", _before_rmtree)
+        hook.listen("cpython.run_file", _before_a_script)
 
 
 def _before_write(write: writes.Write) -> None:
@@ -64,6 +78,8 @@ def _before_write(write: writes.Write) -> None:
     if (real := os.path.realpath(path)).startswith(f"{work.top}/"):
         path = real
     if not path.startswith(f"{work.top}/") or real in work.caches:
+        return
+    if work.is_cached(real):
         return
     twin = work.source + path[len(work.top) :]
     if not (os.path.isfile(path) and os.path.samefile(path, twin)):
@@ -96,6 +112,29 @@ def _before_copy(arguments: tuple[Any, ...]) -> None:
         is_code = os.path.realpath(arguments[0]).startswith((_known[0].top, _known[0].source))
         if is_code and is_its_copy and not (source.st_mode | target.st_mode) & 0o222:
             os.chmod(arguments[1], stat.S_IMODE(target.st_mode) | 0o200)
+
+
+def _before_rmtree(arguments: tuple[Any, ...]) -> None:
+    """`rmtree` refuses a link, as a folder beside a cache's code is. It gets a folder to remove,
+    and what the program then makes there will replace the shared one."""
+    with suppress(OSError, TypeError, ValueError, IndexError):
+        path, work = os.path.abspath(os.fsdecode(arguments[0])), _known[0]
+        is_ours = os.path.realpath(os.path.dirname(path)).startswith(f"{work.top}/")
+        if is_ours and os.path.isdir(path) and work.is_cached(os.readlink(path)):
+            os.unlink(path)
+            os.mkdir(path)
+
+
+def _before_a_script(arguments: tuple[Any, ...]) -> None:
+    """With no snapshot a script is a link, and Python would import from beside its target. That
+    would skip the modules that the XP has edited or made."""
+    with suppress(OSError, TypeError, ValueError, IndexError):
+        script = os.path.abspath(arguments[0])
+        folder, target = os.path.dirname(script), os.path.dirname(os.path.realpath(script))
+        if sys.path[0] == target == _known[0].source + folder.removeprefix(_known[0].top):
+            entries = list(os.scandir(folder))
+            if any(one.name.endswith(".py") and not one.is_symlink() for one in entries):
+                sys.path[0] = folder
 
 
 def import_the_snapshot() -> None:

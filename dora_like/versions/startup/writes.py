@@ -20,7 +20,7 @@ _LOCK = re.compile(r"(?i)(^|[._-])(lock|lck)(file)?$|\.lock\.[^/]*$")
 class Write(NamedTuple):
     path: str  # Absolute, and with its links unresolved.
     # "overwrite", "append", "update" (in place), "create" (it must be new), "replace" (by a
-    # rename), "remove" or "chmod".
+    # rename), "remove" (also a whole folder) or "chmod".
     how: str
 
 
@@ -33,19 +33,19 @@ _listeners: list[Callable[[Write], None]] = []
 _wrappers: dict[tuple[str, str], Callable[..., None]] = {}
 
 
-def listen(listener: Callable[[Write], None]) -> None:
+def listen(listener: Callable[[Write], None], first: bool = False) -> None:
     """Call `listener` before each write. To prevent that, it raises `Refusal`."""
     _appended.clear()
     if not _listeners:
         events = {
             "open": _on_open, "os.rename": _on_rename, "os.remove": _on_remove,
-            "os.truncate": _on_truncate, "os.chmod": _on_chmod,
+            "os.truncate": _on_truncate, "os.chmod": _on_chmod, "shutil.rmtree": _on_remove,
         }  # fmt: skip
         for event, function in events.items():
             hook.listen(event, _only_refusing(function))
         announce_torch_saves()
     if listener not in _listeners:
-        _listeners.append(listener)
+        _listeners.insert(0 if first else len(_listeners), listener)
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033 (Python 3.8 has no `cache`.)
@@ -116,7 +116,7 @@ def _on_rename(arguments: tuple[Any, ...]) -> None:
 
 
 def _on_remove(arguments: tuple[Any, ...]) -> None:
-    if arguments[1] in (None, -1):
+    if arguments[1:] in ((), (None,), (-1,)):
         _tell(arguments[0], "remove")
 
 
