@@ -10,7 +10,7 @@ LOSS = r'metrics=r"loss (?P<loss>\S+)"'
 WAIT = "launcher.program(\"sh -c 'until [ -e $SCRATCH/gate ]; do sleep 0.1; done'\")()"
 
 
-@pytest.mark.parametrize("as_settings", [False, True])
+@pytest.mark.parametrize("as_settings", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_code_in_a_cache_or_an_output_is_frozen_and_recorded(project, as_settings):
     declared = "caches=['data']\noutputs=['runs']"
     project.write("pyproject.toml", f"[tool.xp]\n{declared * as_settings}")
@@ -197,7 +197,7 @@ def test_own_events_in_a_shared_folder_are_read_and_other_writes_are_pointed_out
     assert unread in project.xp("ls").stderr
 
 
-@pytest.mark.parametrize("flags", [[], ["--no_git_save"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--no_git_save"], marks=pytest.mark.full)])
 def test_a_retry_gets_the_fix_to_a_source_that_the_xp_has_edited(project, flags):
     project.write("config.py", "LR = 1\nSCALE = 0\n")
     project.write("other.py", "RUNS = 1\n")

@@ -131,7 +131,7 @@ def _before_a_script(arguments: tuple[Any, ...]) -> None:
     with suppress(OSError, TypeError, ValueError, IndexError):
         script = os.path.abspath(arguments[0])
         folder, target = os.path.dirname(script), os.path.dirname(os.path.realpath(script))
-        if sys.path[0] == target == _known[0].source + folder.removeprefix(_known[0].top):
+        if sys.path[0] == target == _known[0].source + folder[len(_known[0].top) :]:
             entries = list(os.scandir(folder))
             if any(one.name.endswith(".py") and not one.is_symlink() for one in entries):
                 sys.path[0] = folder
