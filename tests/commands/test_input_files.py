@@ -4,6 +4,8 @@ import pytest
 from harness import wait_until
 from sites import install
 
+from dora_like.versions import named
+
 pytestmark = pytest.mark.slow
 
 
@@ -193,3 +195,41 @@ def test_a_named_folder_counts_as_far_as_the_run_used_it(project):
     ) in project.xp("diff", rows[3]["sig"]).stdout
     project.write("store/toy/x.txt", "new")
     assert changed(project)[-1] == ["store/toy/x.txt"]
+
+
+def test_data_beside_the_project_is_an_input_and_a_backup_of_a_source_is_not(project):
+    start(
+        project,
+        """
+        data = Path(os.environ["SCRATCH"], "data")
+        (data / "mine.txt").write_text(xp.sig)
+        for path in [*data.rglob("*.*"), Path("/etc/passwd")]:
+            path.read_bytes()
+        for name in ("plot.py", "tool.py"):
+            shutil.copy(name, xp.folder)
+        subprocess.run([os.sys.executable, xp.folder / "tool.py"], check=True)
+        """,
+        [],
+    )
+    data = project.scratch / "data"
+    for name in (
+        "labels.txt",
+        "hub_cache/x.txt",
+        *(f"images/{n % 30}/{n}.jpg" for n in range(150)),
+    ):
+        project.write(data / name, "old")
+    project.write("plot.py", ""), project.write("tool.py", "")
+    project.grid("launcher()")
+    [row] = project.finish()
+    ours = ("__init__.py", "train.py", "sitecustomize.py")
+    files = {name for name in project.info(row["sig"])["files"] if not name.endswith(ours)}
+    assert files == {f"{data}/labels.txt", f"{data}/images/**/*.jpg", "tool.py"}
+    project.write(data / "labels.txt", "new")
+    assert changed(project) == [[f"{data}/labels.txt"]]
+
+
+def test_a_script_that_makes_a_folder_for_its_logs_does_not_name_an_input(tmp_path):
+    script = "mkdir -p logs && ./fit --data data 2>&1 | tee -a fit.log\ncp a.cfg b.cfg; rm -f c.h5"
+    (tmp_path / "run.sh").write_text(script)
+    words = {word for _, word in named.in_command(["sh", "run.sh"], str(tmp_path), str(tmp_path))}
+    assert words >= {"data", "a.cfg"} and words.isdisjoint({"logs", "fit.log", "b.cfg", "c.h5"})

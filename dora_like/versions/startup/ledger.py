@@ -9,6 +9,7 @@ from typing import Any
 
 from . import fingerprints, named_folders
 from .journal import Journal
+from .outside import OutsideData
 from .own_files import OwnFiles, Writer
 from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
 from .sources import Sources
@@ -33,9 +34,16 @@ class Ledger:
         self.places, self.cache = places, cache
         self.keep_text: Callable[[str, str], None] | None = None
         self.journal: Journal | None = None
+        self._outside = OutsideData(places)
         self.named = named_folders.NamedFolders()
         self._lasting: dict[tuple[str, ...], list[Any]] = {}  # It holds for every later attempt.
         self._forget()
+
+    @property
+    def outside(self) -> OutsideData:
+        if self._outside.places is not self.places:
+            self._outside = OutsideData(self.places)
+        return self._outside
 
     def _forget(self, writer: Writer = _NO_ATTEMPT) -> None:
         self.own = OwnFiles(writer)
@@ -45,6 +53,7 @@ class Ledger:
         self._stamps: dict[str, str] = {}
         self._writable: set[str] = set()
         self._from_caches: set[str] = set()
+        self._copies: dict[str, str] = {}
         self._others: set[tuple[str, ...]] = set()
         self._crowds: set[tuple[str, str, bool]] = set()
         self._counts: dict[tuple[str, str], int] = {}
@@ -90,6 +99,8 @@ class Ledger:
             return self.own.learn(line)
         if kind == "cached":
             return _add(self._from_caches, rest[0])
+        if kind == "copy":
+            self._copies[rest[0]] = rest[1]
         if kind == "writable":
             return _add(self._writable, rest[0])
         if kind in _SAID_ONCE:
@@ -152,6 +163,11 @@ class Ledger:
         was_read = place.name in self._versions or place.name in self._from_caches
         if line := self.own.line_for(place.name, was_read):
             self.write(line)
+
+    def original_of(self, path: str) -> str:
+        """Return the source that this file is a copy of, if the attempt has made it so."""
+        is_possible = self._copies and path.endswith(".py")
+        return self._copies.get(os.path.realpath(path), path) if is_possible else path
 
     def code(self, place: Place, path: str, stamp: str = "") -> None:
         if place is not IGNORED and not self.places.is_no_input(place.name):
@@ -247,6 +263,7 @@ class Ledger:
             if count < _CROWD:
                 continue
             is_inside = self.places.of(os.path.join(place.root, folder, "_")) is not OUTSIDE
+            is_inside = is_inside or self.outside.may_be_a_dataset(folder)
             is_deep = is_inside and not self.places.holds_no_inputs(Place(folder, place.root))
             if is_deep or folder == folders[0]:
                 pattern = pattern_of(folder, suffix, is_deep)

@@ -18,6 +18,7 @@ from . import handovers, hook, named_folders
 from .fingerprints import is_pattern
 from .imports import Imports, callers, is_ours, is_standard, names_in
 from .ledger import Ledger, stamp_of
+from .outside import LOADERS
 from .places import IGNORED, OUTSIDE, Place
 from .write_sites import WriteSites
 from .writes import announce_torch_saves, before_call
@@ -38,7 +39,7 @@ class Observer:
         self.ledger: Ledger | None = None
         self.imports = Imports(self._package, self._file_of_no_package)
         self._waiting: dict[tuple[str, ...], None] = {}
-        self._folders_given = 0
+        self._folders_given, self._copying = 0, ""
 
     def start(self, loaded: Collection[str]) -> None:
         """`loaded` names the modules that the program has imported already. The rest are ours."""
@@ -46,6 +47,7 @@ class Observer:
             "open": self._on_open, "exec": self._on_exec, "import": self._on_import,
             "os.rename": self._on_rename, "os.link": self._on_link,
             "os.remove": self._on_remove, "shutil.rmtree": self._on_remove,
+            "shutil.copyfile": self._on_copy,
             "os.listdir": self._on_listing, "os.scandir": self._on_listing,
             "sqlite3.connect": self._on_database, "ctypes.dlopen": self._on_library,
             "subprocess.Popen": self._on_command, "os.system": self._on_command,
@@ -114,9 +116,15 @@ class Observer:
         if path.endswith("/"):
             self._enter_folder(kind, path)
             return
-        reached = [path]
+        is_a_write = kind in ("wrote", "changed")
+        reached = [path := path if is_a_write else self.ledger.original_of(path)]
         place = self.ledger.places.of(path, reached)
         is_python = path.endswith(".py")
+        if place is IGNORED or place is OUTSIDE:
+            may_be_data = is_a_write or kind in ("loaded", "opened")
+            place = (may_be_data and self.ledger.outside.of(path)) or place
+        elif kind == "loaded":
+            return  # It is noted as read too.
         if (place is IGNORED or place is OUTSIDE) and kind not in ("wrote", "changed"):
             self.ledger.source(reached[-1], is_named=kind == "given", must_exist=True)
         if place is IGNORED:
@@ -170,9 +178,14 @@ class Observer:
         path, writes = _absolute(arguments[0]).rstrip("/"), arguments[2] & _WRITING
         if "-packages/" in path or "/__pycache__/" in path:
             return
+        if path == self._copying and frame and frame.f_code.co_name == "copyfile":
+            self._copying = ""
+            return
         if self.ledger:
             reached = [path]
             place = self.ledger.places.of(path, reached)
+            if place is IGNORED or place is OUTSIDE:
+                place = self._elsewhere(path, bool(writes), frame) or place
             if place is IGNORED or (place is OUTSIDE and not (writes and path.endswith(".py"))):
                 if not writes and self._is_a_read_of_work(reached[-1], frame):
                     self.ledger.source(reached[-1])
@@ -184,7 +197,40 @@ class Observer:
         if writes:
             self.note("wrote", path)
         elif not (is_ours(path) or self._is_no_use(frame, path)):
-            self.note("opened" if arguments[2] & os.O_RDWR else "read", path)
+            self._note_read(path, frame, may_write=bool(arguments[2] & os.O_RDWR))
+
+    def _note_read(self, path: str, frame: FrameType | None, may_write: bool) -> None:
+        self.note("opened" if may_write else "read", path)
+        if not may_write and self._is_for_the_program(frame):
+            self.note("loaded", path)
+
+    def _elsewhere(self, path: str, writes: bool, frame: FrameType | None) -> Place | None:
+        """Return a place for a file that is not the project's, if opening it matters even so."""
+        assert self.ledger
+        if not writes and (original := self.ledger.original_of(path)) != path:
+            return self.ledger.places.of(original)
+        place = self.ledger.outside.of(path)
+        if place and not (writes or self.ledger.is_in_a_crowd(place.name)):
+            return place if self._is_for_the_program(frame) else None
+        return place
+
+    def _is_for_the_program(self, frame: FrameType | None) -> bool:
+        """Return True if the project's code opens the file, or a library that loads data does."""
+        caller = next(callers(frame), "")
+        module = self.imports.module_of(caller)
+        return not module or module.name in LOADERS or caller.endswith("/torch/serialization.py")
+
+    def _on_copy(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
+        """Programs keep a copy of their sources with their results. One counts if it is used."""
+        source, target = map(_absolute, arguments)
+        if (
+            self.ledger
+            and self.ledger.journal
+            and source.endswith(".py")
+            and target.endswith(".py")
+        ):
+            self._copying = source
+            self.ledger.write(["copy", os.path.realpath(target), self.ledger.original_of(source)])
 
     def _is_a_read_of_work(self, path: str, frame: FrameType | None) -> bool:
         """Return True if the program itself reads a file of another XP, and that may be news."""
@@ -288,7 +334,8 @@ class Observer:
             if mode in ("a", "r+"):
                 self._opened_to_update(_absolute(name))
             else:
-                self.note("read" if mode == "r" else "wrote", _absolute(name))
+                for kind in ("read", "loaded") if mode == "r" else ("wrote",):
+                    self.note(kind, _absolute(name))
 
     def _before_safetensors(self, _tensors: Any = None, name: Any = None, *_rest: Any) -> None:
         with suppress(Exception):
@@ -329,11 +376,12 @@ class Observer:
             places = self.ledger.places
             # A pattern in the working folder may match links to shared files.
             is_local = is_pattern(path) and places.in_source(path) != path
-            return is_local or places.of(path) not in (IGNORED, OUTSIDE)
+            is_shared = places.of(path) not in (IGNORED, OUTSIDE) or self.ledger.outside.of(path)
+            return is_local or bool(is_shared)
         place = self.ledger.places.of(f"{path}/_")
-        is_shared = place not in (IGNORED, OUTSIDE) and "/" in place.name.lstrip("./")
-        self._folders_given += is_shared
-        return is_shared and self._folders_given <= _MOST_FOLDERS_GIVEN
+        is_wanted = place not in (IGNORED, OUTSIDE) and "/" in place.name.lstrip("./")
+        self._folders_given += is_wanted
+        return is_wanted and self._folders_given <= _MOST_FOLDERS_GIVEN
 
 
 def _is_in_a_grid(frame: FrameType | None) -> bool:
