@@ -156,7 +156,8 @@ def fold(lines: list[list[Any]]) -> Used:
         used.packages.setdefault(name, version)
         used.places.setdefault(name, place)
     about_own = {tuple(line) for line in lines if line[0] in ("wrote", "filled", "appeared")}
-    used.own = sorted(map(list, about_own))
+    # A lock's name may be unique, and would keep runs from sharing one record.
+    used.own = sorted(list(line) for line in about_own if "/.lock" not in line[1])
     used.cached = {name: one for name, one in sorted(by_kind["cached"]) if name not in written}
     used.hydra = [(name, package) for (some,) in by_kind["hydra"][:1] for name, package in some]
     used.has_sources = bool(by_kind["source"])

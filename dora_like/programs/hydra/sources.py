@@ -69,7 +69,7 @@ class Sources(ConfigRepository):
         self, config_path: str, loaded: ConfigResult | None
     ) -> Iterator[tuple[str, str | None]]:
         name = ConfigSource._normalize_file_name(config_path)
-        for source in self.sources:
+        for source in () if name.startswith("hydra/") else self.sources:  # Those change no result.
             if loaded and source.full_path() == loaded.path:
                 return
             for folder in _folders(source) if source.provider != "hydra" else ():
