@@ -20,6 +20,18 @@ _OF_A_JOB = re.compile(
     | MASTER_(?: ADDR | PORT ) | \w+_VISIBLE_DEVICES | \w+_NUM_THREADS | JOB_?ID
     | TMPDIR | TMP | TEMP | JOBSCRATCH | LOCAL_?SCRATCH | XDG_RUNTIME_DIR | HOSTNAME | PWD"""
 )
+# A config that holds one of these has changed with it. Code that merely reads one has not.
+_OF_A_PLACE = re.compile(
+    r"""(?x) (?: \w+_ )? (?: HOME | USER (?:NAME)? | LOGNAME | HOST (?:NAME)? | PORT | SCRATCH \w*
+        | CACHE \w* | DEVICES? | GPUS? (?:_IDS?)? | RANK | JOB_?ID | LOG_?LEVEL | PROXY
+        | (?: N | NUM_? | MAX_ )? (?: THREADS | WORKERS | CPUS | CORES | PROCS? | GPUS | JOBS ) )
+    | (?: LD_\w+ | C | LIBRARY_ | MODULE )? PATH | PYTHON \w* | VIRTUAL_ENV | WORK | OLDPWD
+    | SHELL | SHLVL | UID | LANG | TZ | DISPLAY | (?:COLOR)? TERM | COLUMNS | LINES | NO_COLOR | CI
+    | EDITOR | PAGER | TMUX \w* | STY | NNODES | NPROC_PER_NODE | _
+    | (?: LC | XDG | SSH | CONDA | NCCL | GLOO | WANDB | COMET | NEPTUNE | MLFLOW | TQDM | PET
+        | LSB | SGE | FLUX | MPI | MV2 | JPY | VSCODE | PYTEST )_\w+"""
+)
+_LONGEST_VALUE = 200
 _A_KEY = "k3J9x0Qm2Zb7Lp4W"  # It stands for the value of a variable that is not set.
 _DIGEST = "<digest "
 _UNREAD = re.compile(r"\$\{[^}]*")
@@ -57,6 +69,21 @@ def variable_counts(name: str) -> bool:
     # The rule takes a short text for no token, and this one would be written to a record.
     value = os.environ.get(name, _A_KEY).ljust(SHORTEST, "x")
     return not (is_of_a_job(name) or any(found_in(name, value)))
+
+
+def tells_runs_apart(name: str) -> bool:
+    """Return True if runs whose code reads other values of this variable are other versions."""
+    return not _OF_A_PLACE.fullmatch(name.upper()) and variable_counts(name)
+
+
+def variables_as_recorded(variables: dict[str, str]) -> dict[str, str]:
+    """Return those that tell runs apart, each with the text that may be stored for its value."""
+    plain = as_recorded(variables)
+    return {
+        name: text if len(text) <= _LONGEST_VALUE else f"{_DIGEST}{digest(text)[:8]}>"
+        for name, text in plain.items()
+        if tells_runs_apart(name)
+    }
 
 
 def is_of_a_job(name: str) -> bool:

@@ -31,6 +31,7 @@ from dora_like.runtime import evaluation, stop
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP
 from dora_like.versions import recording
 from dora_like.versions.guarding import guarding
+from dora_like.versions.submitted import as_submitted
 from dora_like.versions.working_folder import among_own_files
 
 
@@ -128,8 +129,9 @@ class DecoratedMain:
     def _inherited(self, argv: Sequence[str]) -> XP | None:
         """The running XP, if this is a copy of its program, such as Lightning starts for DDP."""
         started = _running_argv()
-        if started is None or list(argv[: len(started)]) != started:
+        if started is None or list(argv[: len(started)]) not in (started, as_submitted(started)):
             return None
+        argv = [*started, *argv[len(started) :]]
         # Lightning adds these for each rank.
         is_copy = all(word.startswith("hydra.") for word in argv[len(started) :])
         return self._in_attempt(argv) if is_copy else None
@@ -139,6 +141,7 @@ class DecoratedMain:
         argv = _running_argv()
         if xp := None if argv is None else self._in_attempt(argv):
             xp.is_inherited = True
+            self._with_submitted_files(xp)
         return xp
 
     def _in_attempt(self, argv: Sequence[str]) -> XP | None:
@@ -270,6 +273,7 @@ class DecoratedMain:
         folder, before = self.registry.folder(xp.sig), os.getcwd()
         files.make_folders(folder)
         env.PARENT.set(f"{os.getpid()} {self.target} {self.dora.dir}")
+        given = self._with_submitted_files(xp)
         with xp.enter():
             if (
                 moves := self.dora.work_in_folder and not self.schema.program
@@ -281,7 +285,7 @@ class DecoratedMain:
                 self.schema.prepare(xp)
                 with self._recorded.starting(xp) if xp.has_program_cfg else nullcontext():
                     self._inherit(xp)
-                    return self._call(xp, before)
+                    return self._call(xp, given, before)
             finally:
                 if "link" in vars(xp):
                     xp.link._settle()
@@ -289,7 +293,18 @@ class DecoratedMain:
                 if moves:
                     os.chdir(before)
 
-    def _call(self, xp: XP, started_in: str) -> Any:
+    def _with_submitted_files(self, xp: XP) -> XP:
+        """Return the XP with the arguments that its program gets. Its own `cfg` gets them too."""
+        if COMMAND in dict(xp.delta) or (argv := as_submitted(xp.argv)) == xp.argv:
+            return xp
+        if xp.has_program_cfg:
+            vars(xp).pop("cfg", None)
+            xp._make_cfg = functools.partial(self.schema.build, argv, xp.values)
+        given = XP(xp.dora, xp.sig, argv, xp.delta, xp.excluded)
+        given.values = xp.values
+        return given
+
+    def _call(self, xp: XP, given: XP, started_in: str) -> Any:
         module, registry, is_a_command = (
             self.main.__module__,
             self.registry,
@@ -300,10 +315,10 @@ class DecoratedMain:
             if not (is_a_command or self.dora.work_in_folder):
                 stack.enter_context(among_own_files(registry, xp.sig, root))
             if stack.enter_context(recording.observing(registry, xp, module, root)):
-                recording.note_named(self.schema.all_values(xp), self.dora, started_in)
+                recording.note_named(self.schema.all_values(given), self.dora, started_in)
                 stack.enter_context(guarding(registry, xp.sig, root, is_a_command))
             with wandb_run.joined(xp), evaluation.guarding(registry, xp.sig):
-                return self.schema.call(self.main, xp, xp.values)
+                return self.schema.call(self.main, given, xp.values)
 
     def _inherit(self, xp: XP) -> None:
         parent = dict(xp.delta).get(EXTENDS)

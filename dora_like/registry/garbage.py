@@ -20,6 +20,7 @@ from dora_like.registry.store import Registry
 _TEMPORARY = re.compile(r"\..*\.([0-9a-f]{12}|cleared)\.tmp", re.DOTALL)
 _ABANDONED_AFTER = 24 * 3600
 _CLOCK_SLACK = 1
+_USED = ("used", "used/texts")
 
 IsOurs = Callable[[str, os.stat_result], bool]  # It takes a name in a tree of code.
 
@@ -70,7 +71,7 @@ def caches(registry: Registry) -> list[str]:
 def abandoned(registry: Registry, idle_sigs: Iterable[str]) -> list[str]:
     """Half-written and half-deleted things in which nothing has changed for a day."""
     folders = [str(registry.dir), registry.xps, registry.tickets, registry.cache]
-    folders += [f"{registry.dir}/{name}" for name in ("grid_records", "stop_rules")]
+    folders += [f"{registry.dir}/{name}" for name in ("grid_records", "stop_rules", *_USED)]
     folders += [codes.codes_folder(registry.dora), f"{registry.dir}/{registry.dora.shep.arrays}"]
     places = ("", "/checkpoints", "/.xp", "/.xp/attempts")
     folders += [registry.folder(sig) + place for sig in idle_sigs for place in places]

@@ -1,4 +1,4 @@
-"""What an attempt used: the project's files, its input files and the packages that it imported.
+"""What an attempt used: the project's files, its input files, packages and variables.
 
 While it runs, its processes append to a journal, of which each host has its own. So the record can
 be read at any time, and outlives a kill. When the attempt ends, the journals become one `Used`. It
@@ -10,6 +10,7 @@ docs/format.md lists the lines of a journal, which versions/startup/ writes.
 import json
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -38,6 +39,8 @@ class Used:
     has_sources: bool = False  # It read other XPs' work. Its outcome says whose, and when.
     # Some files that it read in `caches`. They make no run stale, but keep runs out of one mean.
     cached: dict[str, str] = field(default_factory=dict)
+    # The environment variables that the project's code read. One that was not set is None.
+    variables: dict[str, str | None] = field(default_factory=dict)
 
     def fingerprints(self, path: str) -> list[str]:
         """Return every version of this file that the attempt used."""
@@ -58,13 +61,14 @@ class _Attempt(Protocol):
 
 MISSING = "missing"  # The fingerprint of a file that is not there.
 _DIGEST = re.compile(r"[0-9a-f]{16}")
+_RENEWED_AFTER = 60  # Seconds. The XPs of a grid store the same files, and need not all write.
 JOURNAL = re.compile(r"used-.*\.jsonl")
 _LENGTHS = {
     "begin": 1, "code": 5, "input": 5, "folder": 5, "crowd": 6, "declared": 3, "wrote": 2,
     "script": 5, "writable": 5, "package": 4, "hydra": 2, "absent": 2,
     "filled": 4, "appeared": 2, "awaited": 3, "entered": 2, "listed": 2, "native": 2, "parted": 3,
     "snapshot": 2, "checkout": 2,
-    "made": 4, "source": 6, "cached": 3, "copy": 3,
+    "made": 4, "source": 6, "cached": 3, "copy": 3, "variable": 3,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 
@@ -80,8 +84,8 @@ def digest_of(registry: Registry, attempt: _Attempt) -> str:
         lines = lines_of(attempt.folder)
         if not attempt.outcome:  # It may have ended, and taken some of its journals, meanwhile.
             ended = files.read_record(f"{attempt.folder}/outcome.json") or {}
-            if digest := ended.get("used"):
-                return str(digest)
+            if stored := ended.get("used"):
+                return str(stored)
         return store(registry.dir, fold(lines)) if lines else ""
     return ""
 
@@ -161,6 +165,11 @@ def fold(lines: list[list[Any]]) -> Used:
     used.cached = {name: one for name, one in sorted(by_kind["cached"]) if name not in written}
     used.hydra = [(name, package) for (some,) in by_kind["hydra"][:1] for name, package in some]
     used.has_sources = bool(by_kind["source"])
+    values: dict[str, set[str | None]] = {}
+    for name, value in by_kind["variable"]:
+        values.setdefault(name, set()).add(value)
+    # Each process has its own value of one that has several, so it says nothing of the run.
+    used.variables = {name: some.pop() for name, some in sorted(values.items()) if len(some) == 1}
     return used
 
 
@@ -183,15 +192,30 @@ def is_stored(digest: str) -> bool:
 
 def store(registry_dir: files.PathLike, used: Used) -> str:
     """Store it if it is new, and return its digest."""
-    record = {name: value for name, value in vars(used).items() if value}
-    digest = sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
-    _unstored.pop(digest, None)
-    if not disk.refresh(path := f"{registry_dir}/used/{digest}.json"):
+    _unstored.pop(name := digest(used), None)
+    if not renew(path := f"{registry_dir}/used/{name}.json"):
         try:
-            files.write_record(path, record)
+            files.write_record(path, _as_stored(used))
         except files.CannotWrite:
-            _unstored[digest] = used
-    return digest
+            _unstored.update({} if disk.refresh(path) else {name: used})
+    return name
+
+
+def digest(used: Used) -> str:
+    return sha256(json.dumps(_as_stored(used), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _as_stored(used: Used) -> dict[str, Any]:
+    return {name: value for name, value in vars(used).items() if value}
+
+
+def renew(path: str) -> bool:
+    """Keep `xp gc` from taking a stored file for a while. Return False if it must be written."""
+    with suppress(OSError):
+        if time.time() - disk.status(path).st_mtime > _RENEWED_AFTER:
+            os.utime(path)
+        return True
+    return False
 
 
 @dataclass

@@ -10,8 +10,8 @@ from dora_like.report.run_code import RunCode
 from dora_like.versions import contents
 from dora_like.versions.code_trees import LARGEST_TEXT, CodeTree
 from dora_like.versions.private import is_private_name
+from dora_like.versions.startup.code_files import is_code
 from dora_like.versions.startup.fingerprints import is_secret_name, of_bytes
-from dora_like.versions.variants import is_code
 
 _LARGEST_INPUT = 1 << 16  # A larger input file is data, and is only named.
 _GRID = re.compile(r"(?:.*/)?grids/.*\.py")

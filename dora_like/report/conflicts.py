@@ -18,7 +18,7 @@ class VersionSplit:
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._versions = entries[0].catalog.versions
-        self._own = {entry: own for entry in entries if (own := _version_of(entry)).digests}
+        self._own = {entry: own for entry in entries if (own := version_of(entry)).digests}
         self._behind = {entry: _ancestors_of(entry) for entry in self._own}
         kinds = self._kinds()
         # A run that has no work yet will use today's code.
@@ -70,7 +70,7 @@ class VersionSplit:
         return {entry: (kind, behind[self._behind[entry]]) for entry, kind in own}
 
 
-def _version_of(entry: Entry) -> "RunVersion":
+def version_of(entry: Entry) -> "RunVersion":
     """A pulled copy's marks say nothing of conflicts, so its own records are read."""
     return entry.sheep.freshness.own or entry.catalog.ancestry.version_of(entry.sheep.xp.sig)
 

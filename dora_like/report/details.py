@@ -91,11 +91,14 @@ def details(sheep: Sheep) -> dict[str, Any]:
 
 
 def _used(registry: Registry, attempts: Sequence[Attempt]) -> dict[str, Any]:
-    """Return each version of the files and packages that the attempts used, in turn."""
-    found: dict[str, dict[str, list[str]]] = {"files": {}, "imported": {}}
+    """Return each version of the files, packages and variables that the attempts used, in turn."""
+    found: dict[str, dict[str, list[Any]]] = {"files": {}, "imported": {}, "variables": {}}
     records = (used.read(registry, used.digest_of(registry, one)) for one in attempts)
     for record in filter(None, records):
-        pairs = [("files", name, one) for name in record.files for one in record.fingerprints(name)]
+        pairs: list[tuple[str, str, Any]] = [
+            ("files", name, one) for name in record.files for one in record.fingerprints(name)
+        ]
+        pairs += [("variables", name, value) for name, value in record.variables.items()]
         for kind, name, version in [*pairs, *(("imported", *p) for p in record.packages.items())]:
             if (seen := found[kind].setdefault(name, []))[-1:] != [version]:
                 seen.append(version)

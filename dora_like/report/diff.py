@@ -38,6 +38,11 @@ def diff(a: Entry, b: Entry, local: Registry, root: Path) -> dict[str, Any]:
         "config": {k: v for k, v in config.items() if _text(v, "a") != _text(v, "b")},
         "metrics": _sides(a.last, b.last),
         "packages": _packages([a, b], infos, runs),
+        "variables": {
+            name: sides
+            for name, sides in _differing(*(run.variables for run in runs)).items()
+            if len(sides) == 2
+        },
         **_files(*runs),
     }
 
@@ -231,6 +236,8 @@ def _of_a_pair(found: dict[str, Any]) -> list[str]:
     lines = _section(["Config", *names], config, "the same.")
     lines += _section(["Metrics", *names, "change"], metrics, "none.")
     lines += _packages_and_inputs(found, *names)
+    variables = [[name, v["a"], v["b"]] for name, v in found["variables"].items()]
+    lines += _section(["Variables", *names], variables)
     if found["packages"] is None:
         lines.append("Packages: not compared, since they are not on record for both.")
     for side in (a, b):

@@ -8,10 +8,20 @@ from typing import Any
 from dora_like import console
 from dora_like.registry import files, grids
 from dora_like.registry.store import Registry
+from dora_like.report import unlike
+from dora_like.report.conflicts import VersionSplit
 from dora_like.report.entries import Entry, earlier_cost
 from dora_like.report.keys import COSTLY, Key, column_of, marked_values_of, values_of, varying
 from dora_like.report.marks import is_not_finite, is_unfinished
-from dora_like.report.means import Group, Mean, grouped, left_out, mean_of_key, name_some
+from dora_like.report.means import (
+    Group,
+    Mean,
+    grouped,
+    grouped_by_config,
+    left_out,
+    mean_of_key,
+    name_some,
+)
 from dora_like.report.query import Found
 from dora_like.report.rows import ranking, row_json
 from dora_like.report.values import Names, Size
@@ -51,7 +61,8 @@ def list_xps(found: Found, chosen: Sequence[str] = (), for_scripts: bool = False
     rest = _columns(found, chosen, [*usual, *last])
     if chosen:
         first = [first[0], *(key for key in rest if key.kind == "config")]
-    columns = list(dict.fromkeys([*first, *rest]))
+    notes = unlike.among_variants(found.matching)
+    columns = list(dict.fromkeys([*first, *([keys.field("version")] if notes else []), *rest]))
     unfinished = (entry for entry in shown if is_unfinished(entry.sheep))
     has_no_place = not any(key.is_metric or key.name == "stale" for key in columns)
     if has_no_place and any(entry.sheep.is_stale for entry in shown):
@@ -84,7 +95,7 @@ def list_xps(found: Found, chosen: Sequence[str] = (), for_scripts: bool = False
 
     labels = [key.label for key in columns]
     return Listing(
-        labels, rows(), lambda: each(as_json), len(first), shared, [], _stale_label(found)
+        labels, rows(), lambda: each(as_json), len(first), shared, notes, _stale_label(found)
     )
 
 
@@ -113,6 +124,16 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
     """One row for each set of XPs that differ only in the arguments `over`."""
     keys, entries = found.keys, found.matching
     arguments, shared, groups = grouped(entries, keys, over)
+    notes, version = unlike.among_variants(entries), keys.field("version")
+    if version in arguments:
+        seeds = (group.entries for group in grouped_by_config(entries, keys, over).groups)
+        notes += unlike.variables_within(seeds)
+    elif notes:
+        names = [VersionSplit(group.entries).labels()[0] or None for group in groups]
+        groups = [
+            Group([*g.values, name], g.entries) for g, name in zip(groups, names, strict=True)
+        ]
+        arguments = [*arguments, version]
     columns = [k for k in _columns(found, chosen, keys.metrics(entries)) if k not in arguments]
     rows = ranked_means(found, groups, columns)
     texts = {key for key in columns if not key.is_metric and _has_no_mean(key, entries)}
@@ -143,7 +164,7 @@ def list_means(found: Found, over: Sequence[str], chosen: Sequence[str] = ()) ->
         lambda: [as_json(*row) for row in rows],
         len(arguments) + 1,
         shared,
-        _notes(rows, columns),
+        [*notes, *_notes(rows, columns)],
         _stale_label(found),
     )
 

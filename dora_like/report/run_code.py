@@ -15,6 +15,7 @@ from dora_like.versions.code_trees import LARGEST_TEXT, CodeTree
 from dora_like.versions.kept_work import UNKNOWN
 from dora_like.versions.staleness import Versions
 from dora_like.versions.startup.fingerprints import MISSING, of_bytes
+from dora_like.versions.usage import spelt
 
 
 @dataclass
@@ -29,6 +30,7 @@ class RunCode:
     inputs: set[str] = field(default_factory=set)
     packages: dict[str, list[str]] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, list[str]] = field(default_factory=dict)
     tree: CodeTree | None = None
     is_tree_whole: bool = True  # A commit lacks the changes that were not committed.
     doubts: list[str] = field(default_factory=list)  # What a diff of it cannot show.
@@ -64,6 +66,8 @@ class RunCode:
                 _note(self.files, name, fingerprint)
         for name, version in one.packages.items():
             _note(self.packages, name, version)
+        for name, value in one.variables.items():
+            _note(self.variables, name, spelt(value))
 
 
 def _note(versions: dict[str, list[str]], name: str, version: str) -> None:
@@ -123,6 +127,7 @@ def of_run(
 def _unused_by(run: RunCode, record: used.Used) -> used.Used:
     return replace(
         record,
+        variables={},
         files={name: one for name, one in record.files.items() if name not in run.files},
         packages={name: one for name, one in record.packages.items() if name not in run.packages},
         places={name: one for name, one in record.places.items() if name not in run.places},

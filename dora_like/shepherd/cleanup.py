@@ -25,6 +25,7 @@ from dora_like.registry import (
     labels,
     logs,
     records,
+    unused_versions,
     working,
 )
 from dora_like.registry.attempts import UNKNOWN_TOKEN, attempt_numbers, read_attempts
@@ -50,7 +51,7 @@ def _each(function: Callable[[T], R], items: Collection[T]) -> list[R]:
 
 
 class Item(NamedTuple):
-    kind: str  # xp, earlier, snapshot, ticket, logs, cache or temporary.
+    kind: str  # xp, earlier, snapshot, ticket, logs, used, cache or temporary.
     path: str
 
 
@@ -234,6 +235,7 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
     names = {os.path.basename(folder) for folder in used if folder}
     unused = [path for path in garbage.snapshots(registry) if os.path.basename(path) not in names]
     idle = [sig for sig in staying if sig not in survey.busy]
+    runs = [*map(registry.folder, staying), *kept_runs]
     plan.items += [
         *sorted({Item("earlier", path) for path in aside}.difference(plan.items)),
         *(Item("snapshot", path) for path in unused),
@@ -243,6 +245,7 @@ def plan_gc(survey: Survey, unlisted: bool) -> Plan:
             if t not in tokens
         ),
         *(Item("logs", path) for path in _unlinked_logs(survey)),
+        *(Item("used", path) for path in unused_versions.find(registry, runs, not survey.busy)),
         *(Item("cache", path) for path in garbage.caches(registry)),
         *(Item("temporary", path) for path in garbage.abandoned(registry, idle)),
     ]
@@ -297,6 +300,8 @@ def delete(registry: Registry, agreed: Plan, plan: Callable[[Survey], Plan]) -> 
                     is_code = item.kind == "snapshot"
                     if is_code and (left := garbage.keep_what_jobs_wrote(item.path)):
                         console.say(f"What jobs wrote in a snapshot is kept in {left}.")
+                    elif item.kind == "used":
+                        trash.append(unused_versions.set_aside(item.path))
                     else:
                         trash.append(garbage.set_aside(item.path))
                     trash += [garbage.set_aside(its_logs)] if its_logs else []

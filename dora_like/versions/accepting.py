@@ -5,9 +5,11 @@ own. So a later edit is still caught, and a revert to either version marks nothi
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from types import MappingProxyType
+from typing import NamedTuple
 
 from dora_like.errors import XPError
 from dora_like.registry import accepted, files, used
@@ -20,6 +22,7 @@ from dora_like.versions.references import Reference, References
 from dora_like.versions.staleness import RunVersion, Versions
 from dora_like.versions.startup.fingerprints import matches
 from dora_like.versions.today import Checkout
+from dora_like.versions.usage import Item
 
 
 @dataclass
@@ -32,20 +35,47 @@ class EntryPoints:
     hydra: list[tuple[str, str]] = field(default_factory=list)
 
 
+class Setting(NamedTuple):
+    name: str
+    value: str | None
+
+
+def other_settings(
+    runs: Sequence[RunVersion], peers: Sequence[RunVersion]
+) -> dict[RunVersion, list[Setting]]:
+    """Return, for each run, the values of variables by which some of its peers conflict with it."""
+    readers: dict[Setting, dict[tuple[str, ...], RunVersion]] = {}
+    for peer in peers:
+        for pair in (pair for one in peer.own for pair in one.record.variables.items()):
+            accepted_as = tuple(peer.acceptance.used if peer.acceptance else ())
+            readers.setdefault(Setting(*pair), {}).setdefault(accepted_as, peer)
+    found: dict[RunVersion, list[Setting]] = {}
+    for setting, some in readers.items():
+        item = Item(setting.name, is_variable=True)
+        for run in runs:
+            if any(run.disagreements(peer, item) for peer in some.values()):
+                found.setdefault(run, []).append(setting)
+    return found
+
+
 def accept(
-    runs: Sequence[RunVersion], root: files.PathLike, find: Callable[[XP], EntryPoints]
-) -> None:
+    runs: Sequence[RunVersion], root: files.PathLike, find: Callable[[XP], EntryPoints],
+    variables: Mapping[RunVersion, Sequence[Setting]] = MappingProxyType({}),
+) -> None:  # fmt: skip
     """Accept the project as these runs of one registry have been compared with it.
 
     A run with no record is of the project at `root`. `find` may import the program, so it is asked
-    only where the records do not say enough.
+    only where the records do not say enough. `variables` has the values that are as good as a
+    run's own.
     """
     registry, new = runs[0].versions.registry, {}
     here = Checkout(registry, os.fspath(root))
     today_in = cache(lambda versions, checkout: _Today(versions, checkout, runs, find))
+    store_setting = cache(lambda one: used.store(registry.dir, Used(variables=dict([one]))))
     for run in runs:
         today = today_in(run.versions, here if run.is_unknown else run.usages[-1].checkout)
-        new[sig_of(run.sig), run.began] = [*run.digests, today.digest_for(run)]
+        equals = [store_setting(one) for one in variables.get(run, ())]
+        new[sig_of(run.sig), run.began] = [*run.digests, *equals, today.digest_for(run)]
     if not all(used.is_stored(digests[-1]) for digests in new.values()):
         raise files.CannotWrite(f"cannot write in {registry.dir}. Nothing was accepted.")
     for run in runs:
@@ -102,6 +132,7 @@ class _Today:
                 today.packages[name] = then if now is None else now or MISSING
             today.inputs = list({*today.inputs, *record.inputs})
             today.places.update(record.places)
+            today.variables.update(record.variables)
             today.hydra = record.hydra or today.hydra
         return today
 

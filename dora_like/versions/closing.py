@@ -6,11 +6,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from dora_like import env
+from dora_like.identity.outside import tells_runs_apart
 from dora_like.process.signals import start_without_signals
 from dora_like.registry import disk, files, used
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.store import Registry
 from dora_like.versions import contents, folders, made_files, sources
+from dora_like.versions.named import is_an_output
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
 from dora_like.versions.startup.own_files import OwnFiles, Writer
@@ -49,11 +51,17 @@ def close(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
         if lines := used.lines_of(attempt.folder):
             lines = _with_what_became_of_files(registry, attempt, lines)
             lines += _unobserved_modules(lines, attempt)
+            # A process cannot judge a variable that is not set, and records each.
+            lines = [one for one in lines if one[0] != "variable" or _counts(*one[1:])]
             _keep_texts(registry, lines)
             made_files.record(registry, lines, record := used.fold(lines))
             digest = used.store(registry.dir, record)
             outcome.used = digest if used.is_stored(digest) else ""
             outcome.sources = sources.in_journal(lines, attempt.sig)
+
+
+def _counts(variable: str, value: str | None) -> bool:
+    return value is not None or (tells_runs_apart(variable) and not is_an_output(variable))
 
 
 def own_files_of(registry: Registry, attempt: Attempt) -> list[list[Any]]:

@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 
 from dora_like.identity.secrets import Secrets, found_in, is_secret
-from dora_like.registry import files
+from dora_like.registry import files, used
 from dora_like.registry.store import Registry
 from dora_like.versions.private import is_private_file
 from dora_like.versions.startup import fingerprints
@@ -61,7 +61,7 @@ def keep_text(registry: Registry, path: str, fingerprint: str) -> None:
     """Store a small source or config file, if it still has this fingerprint and has no secret."""
     if not (has_text(path) and _OF_A_TEXT.fullmatch(fingerprint)):
         return
-    if os.path.exists(stored := _text_path(registry, fingerprint)):
+    if used.renew(stored := _text_path(registry, fingerprint)):
         return
     is_python = path.endswith(".py")
     with suppress(OSError, files.Unreadable, files.CannotWrite):

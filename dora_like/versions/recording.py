@@ -16,12 +16,13 @@ from typing import Any
 from dora_like import env
 from dora_like.conf import DoraConfig
 from dora_like.history.resuming import marker_of
+from dora_like.identity.outside import variables_as_recorded
 from dora_like.process.import_path import inherited_path
 from dora_like.process.ranks import rank
 from dora_like.registry import codes, disk, files, used
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
-from dora_like.runtime.xp import COMMAND, XP
+from dora_like.runtime.xp import CODE, COMMAND, XP
 from dora_like.versions import closing, contents, folders, named
 from dora_like.versions.startup import (
     child,
@@ -30,6 +31,7 @@ from dora_like.versions.startup import (
     named_folders,
     python_path,
     resuming,
+    variables,
 )
 from dora_like.versions.startup.imports import is_standard
 from dora_like.versions.startup.journal import Journal
@@ -40,8 +42,10 @@ from dora_like.versions.startup.places import IGNORED, OUTSIDE, Place, Places
 
 STARTUP_PATH = python_path.FOLDER
 _MOST_NARROWED = 100  # They go into a variable, whose size is limited.
+_MOST_KEYS = 1000
 _MOST_NAMED_OUTSIDE = 100
 _observer: list[Observer] = []
+_given: dict[str, str] = {}  # The environment, before the program has changed it.
 _located: list[tuple[str, DoraConfig]] = []  # The project's root and settings, as `xp` gave them.
 
 
@@ -49,6 +53,7 @@ def start(loaded: Collection[str] = ()) -> Observer:
     """Begin to observe this process. `loaded` names the modules that the program has imported."""
     if not _observer:
         _observer.append(Observer())
+        _given.update(variables.at_the_start())
         _observer[0].start(loaded)
     return _observer[0]
 
@@ -108,7 +113,7 @@ def _tops(root: str, source: str) -> dict[str, list[str]]:
     checkout = next((folder for folder in above if os.path.exists(f"{folder}/.git")), real)
     views = [(checkout, real)]
     borrowed = source if source and os.path.exists(f"{source}/{codes.RECORD}") else ""
-    for snapshot in dict.fromkeys(filter(None, [borrowed, _snapshot_in_use()])):
+    for snapshot in dict.fromkeys(filter(None, [borrowed, snapshot_in_use()])):
         views.append((snapshot, os.path.normpath(f"{snapshot}/{codes.read_place(snapshot)}")))
     for top, view in views:
         for folder in _upwards(view):
@@ -117,8 +122,8 @@ def _tops(root: str, source: str) -> dict[str, list[str]]:
     return {os.path.abspath(root): ["", real], **tops}
 
 
-def _snapshot_in_use() -> str:
-    """It may be a copy on this node, so the import path is what shows it."""
+def snapshot_in_use() -> str:
+    """Return the snapshot on the import path, which may be a copy on this node, or nothing."""
     entries = [entry for entry in sys.path if not is_standard(f"{entry}/")]
     for folder in dict.fromkeys(one for entry in entries for one in _upwards(entry)):
         if os.path.exists(record := f"{folder}/{codes.RECORD}"):
@@ -145,6 +150,7 @@ def observing(registry: Registry, xp: XP, module: str, root: str) -> Iterator[bo
     before = env.OBSERVED.get()
     ledger = _use_places(registry, root)
     ledger.places.owned.append(os.path.realpath(xp.folder))
+    counted_before = start().counted
     outer = (
         ledger.journal,
         ledger.own.writer,
@@ -152,24 +158,28 @@ def observing(registry: Registry, xp: XP, module: str, root: str) -> Iterator[bo
     )  # A program may call another XP's `main`.
     start().imports.named([module])
     if COMMAND in dict(xp.delta):
-        ledger.forget_imports()
+        start().forget_imports()
     ledger.attach(Journal(attempt), _writer(ledger, xp.sig, attempt, root))
     ledger.named.name(None)
     if snapshot := ledger.own.writer.snapshot:
         ledger.write(["snapshot", snapshot])
     ledger.write_all(_own_files_so_far(registry, xp.sig, attempt))
-    _export(ledger, earlier_work=watch_for_a_resume(xp, attempt))
+    ledger.harmless = _patterns("harmless", xp.dora) if CODE in dict(xp.delta) else None
+    _export(ledger, earlier_work=watch_for_a_resume(xp, attempt), harmless=ledger.harmless)
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP_PATH, *inherited_path()]))
     python_path.keep_for_children()
     try:
+        ledger.refuse_other_code()
         yield True
     finally:
         resuming.watch(None)
         handovers.end_all()
+        start().count_variables(None)
         ledger.detach()
         if outer[0]:
             ledger.attach(outer[0], outer[1])
             ledger.named.name(outer[2])
+            start().count_variables(counted_before)
         if before:
             env.OBSERVED.set(json.dumps(before))
         else:
@@ -251,13 +261,16 @@ def note_named(
     values: Iterable[tuple[str, Any]], settings: Any, here: str, folder: str = ""
 ) -> None:
     """Record the paths among the values of a config or a command, and the declared `inputs`.
+    Variables are recorded from here on, since the keys decide which of them only give a default.
 
     `settings` has those, the `caches` and the `outputs`. `here` is where the program starts, and
     `folder` is where a command works, from the project's root.
     """
     if not (ledger := _attached()):
         return
-    view = project_view()
+    view, values = project_view(), list(values)
+    counted = _counted([*(key for key, _ in values), *settings.exclude])
+    start().count_variables(counted)
     bases = [] if ledger.places.is_owned(os.path.realpath(here)) else [here]
     bases += [os.path.normpath(f"{view}/{folder}"), env.ORIGINAL_DIR.get() or view]
     absent: list[str] = []
@@ -270,7 +283,7 @@ def note_named(
     ledger.places = Places(tops | ledger.places.tops, ledger.places.owned, ignored)
     whole = [place for path in paths if (place := _whole_folder(ledger, path))]
     ledger.name_folders({place.name: place.root for place in whole[:_MOST_NARROWED]})
-    _export(ledger)
+    _export(ledger, variables=counted)
     if rank() != 0:
         return
     for path in paths:
@@ -285,6 +298,15 @@ def note_named(
             if ledger.keep_text:
                 ledger.keep_text(os.path.join(view, name), fingerprint)
             ledger.write(["declared", name, fingerprint])
+
+
+def _counted(keys: Iterable[str]) -> variables.Counted:
+    given: dict[str, list[str]] = {name: [] for name in _given}
+    for name, text in variables_as_recorded(_given).items():
+        if not named.is_an_output(name):
+            given[name] = [variables.digest_of(_given[name]), *[text] * (text != _given[name])]
+    leaves = {key.lstrip("-").replace("-", "_").rpartition(".")[2] for key in keys} - {"", "*"}
+    return variables.Counted(given, sorted(leaves)[:_MOST_KEYS])
 
 
 def _is_named_input(ledger: Ledger, place: Place, path: str) -> bool:

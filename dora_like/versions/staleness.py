@@ -39,8 +39,9 @@ MADE = "made"
 class Edit:
     """One difference. A file has one for each definition or key that differs."""
 
-    kind: str  # "code", "input", "package", or "made" for an input that older code has made.
-    name: str  # The path or the package.
+    # "code", "input", "package", "variable", or "made" for an input that older code has made.
+    kind: str
+    name: str  # The path, the package or the variable.
     detail: str = ""  # Such as "Attention.forward" or "1.5 -> 2.0".
 
 
@@ -182,6 +183,8 @@ class RunVersion:
         """Return what would differ for this run if the item were `now`. Nothing may."""
         if then == now:
             return []
+        if item.is_variable:
+            return [f"{then} -> {now}"]
         if item.is_package:
             return [f"{then} -> {'removed' if now == MISSING else now}".replace(MISSING, "none")]
         if (key := (usage.digest, item, then, now)) not in self._details:

@@ -1,5 +1,6 @@
 """One record of what an attempt used, set beside today's project."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
@@ -8,14 +9,15 @@ from typing import NamedTuple
 from dora_like.registry.used import Used
 from dora_like.versions.today import Checkout, Checkouts
 
-_PACKAGE = "\0"  # No path starts with it.
+_PACKAGE, _VARIABLE = "\0", "\1"  # No path starts with them.
 
 
 class Item(NamedTuple):
-    """A file, a folder, a pattern or a package."""
+    """A file, a folder, a pattern, a package or an environment variable."""
 
     name: str
     is_package: bool = False
+    is_variable: bool = False
 
 
 class Usage:
@@ -30,15 +32,18 @@ class Usage:
 
     @cached_property
     def pairs(self) -> list[tuple[str, str]]:
-        """Each item's name with each value that it had. A package's name has a mark."""
+        """Each item's name with each value that it had. A name that is no path has a mark."""
         record = self.record
         packages = _marked(tuple(record.packages.items()))
         later = [(name, one) for name, some in record.later.items() for one in some]
-        return [*record.files.items(), *later, *packages]
+        variables = ((_VARIABLE + name, spelt(one)) for name, one in record.variables.items())
+        return [*record.files.items(), *later, *packages, *variables]
 
     def values(self, item: Item) -> list[str]:
         """Return its fingerprints or versions. It has several if it changed during the attempt."""
         record = self.record
+        if item.is_variable:
+            return [spelt(record.variables[item.name])] if item.name in record.variables else []
         if item.is_package:
             return self._packages.get(item.name, [])
         return (
@@ -68,17 +73,26 @@ class Usage:
         ]
 
     def can_see(self, item: Item) -> bool:
+        if item.is_variable:  # Today's shell says nothing of a run.
+            return False
         if not self.checkout or not item.is_package:
             return bool(self.checkout and self.checkout.fingerprint(item.name))
         place = self.record.places.get(item.name, "")
         return self.checkout.package_version(place, item.name) is not None
 
     def kind(self, item: Item) -> str:
+        if item.is_variable:
+            return "variable"
         return "package" if item.is_package else "input" if item.name in self._inputs else "code"
 
     @cached_property
     def _inputs(self) -> set[str]:
         return set(self.record.inputs)
+
+
+def spelt(value: str | None) -> str:
+    """Return a variable's value as a shell would take it."""
+    return "<not set>" if value is None else shlex.quote(value)
 
 
 @lru_cache(maxsize=16)  # Most records have the same packages.
@@ -91,7 +105,7 @@ def contested(usages: Iterable[Usage]) -> dict[str, Item]:
     pairs = set[tuple[str, str]]().union(*(usage.pairs for usage in set(usages)))
     counts = Counter(name for name, value in pairs if value)
     return {
-        name: Item(name.removeprefix(_PACKAGE), name.startswith(_PACKAGE))
+        name: Item(name.lstrip(_PACKAGE + _VARIABLE), name[0] == _PACKAGE, name[0] == _VARIABLE)
         for name, count in counts.items()
         if count > 1
     }

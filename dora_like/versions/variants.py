@@ -1,8 +1,4 @@
-"""The code of a variant: which files of a snapshot name it, and which snapshot it runs from.
-
-A missed edit would show old numbers for new code, and a needless one only costs a run. So every
-source and config file counts, unless it is plainly something else.
-"""
+"""The code of a variant: its name, and the snapshot that it runs from."""
 
 import json
 import os
@@ -26,24 +22,9 @@ from dora_like.versions import code_trees, git, syntax
 from dora_like.versions.create import edited_files, snapshot
 from dora_like.versions.selection import folders_of, grid_files, select
 from dora_like.versions.staleness import Versions
-from dora_like.versions.startup.fingerprints import is_secret_name, matches
+from dora_like.versions.startup.code_files import is_code, is_code_in
+from dora_like.versions.startup.fingerprints import matches
 
-_SOURCE = re.compile(
-    r"(?i).*\.(?:py|pyx|pxd|(?:ba|z|k|c)?sh|fish|sbatch|slurm|[ch](?:c|h|pp|xx)?|cuh?|hip|cl|metal"
-    r"|f(?:9[05])?|rs|go|jl|r|m|lua|pl|rb|java|scala|m?js|ts|stan|sql|jinja2?|j2|mk|smk|so)"
-    r"|(?:.*/)?(?:Makefile|Snakefile|CMakeLists\.txt)"
-)
-_CONFIG = re.compile(r"(?i).*\.(?:ya?ml|toml|json[5c]?|(?:jso|libso)nnet|ini|cfg|conf|gin|xml)")
-_OF_CONFIGS = re.compile(r"(?i)conf(?:ig\w*)?|cfgs?|settings")
-# Other tools keep their own records in these folders, with copies of the code among them.
-_OF_OTHER_TOOLS = re.compile(r"\.(?!config$|\.$).*|wandb|mlruns|lightning_logs|multirun")
-_RESULTS = r"results?|outputs?|out|logs?|runs|checkpoints|ckpts?|reports?|figures|plots"
-_RESULTS_FOLDER = re.compile(rf"(?i){_RESULTS}")
-_RESULTS_FILE = re.compile(
-    rf"(?i)(?:.*[._-])?(?:results?(?:[._\d-].*)?\.\w+"
-    rf"|(?:{_RESULTS}|metrics?|scores?|stats|summary|history|preds|predictions)(?:[._\d-].*)?\.json)"
-)
-_LARGEST_CONFIG = 1 << 20  # Bytes. A larger file is data.
 _DIGITS = 10
 
 
@@ -67,8 +48,7 @@ def save(
     counted = {
         name
         for name in names.difference(_of_grids(folder, sorted(names), inside(grid_folders)))
-        if is_code(name, _start_of(f"{folder}/{name}"))
-        and not any(matches(name, one) for one in declared)
+        if is_code_in(folder, name) and not any(matches(name, one) for one in declared)
     }
     counted |= names.intersection(inside(scripts))
     described = _described(folder, counted, saved.links)
@@ -95,42 +75,6 @@ def _name(described: object) -> str:
     """With a letter first, no filter or spreadsheet takes it for a number."""
     digits = sha256(json.dumps(described).encode()).hexdigest()
     return "abcdef"[int(digits[-8:], 16) % 6] + digits[: _DIGITS - 1]
-
-
-def _start_of(path: str) -> bytes:
-    """Read what `is_code` looks at. A checkout may hold thousands of images."""
-    if not (_CONFIG.fullmatch(path) or "." not in os.path.basename(path)):
-        return b""
-    with open(path, "rb") as file:
-        return file.read(_LARGEST_CONFIG + 1)
-
-
-def is_code(name: str, content: bytes) -> bool:
-    """Return True for a source or config file. `name` is its place in the checkout."""
-    *folders, leaf = name.split("/")
-    if any(map(_OF_OTHER_TOOLS.fullmatch, folders)):
-        return False
-    if _SOURCE.fullmatch(name):
-        return True
-    if not _CONFIG.fullmatch(name):
-        return "." not in leaf and content.startswith(b"#!")
-    if leaf.startswith(".") or is_secret_name(leaf) or len(content) > _LARGEST_CONFIG:
-        return False
-    for folder in folders:
-        if _OF_CONFIGS.fullmatch(folder) or _RESULTS_FOLDER.fullmatch(folder):
-            return bool(_OF_CONFIGS.fullmatch(folder))
-    if _RESULTS_FILE.fullmatch(leaf):
-        return False
-    return not leaf.endswith(".json") or _may_be_a_config(content)
-
-
-def _may_be_a_config(text: bytes) -> bool:
-    """A list of rows is none, and neither is what `xp info --json` prints."""
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        return bool(text.strip())
-    return isinstance(found, dict) and not {"sig", "state"} <= found.keys()
 
 
 def _of_grids(folder: str, names: list[str], given: list[str]) -> Collection[str]:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -273,3 +274,165 @@ def test_a_run_that_reads_what_older_code_made_is_stale(project):
     assert project.json("ls")[0]["stale"]
     (project.root / "store/features.txt").unlink()
     assert rerun() == (30, [])
+
+
+@pytest.mark.slow
+def test_each_xp_of_one_process_is_credited_with_the_modules_in_memory(project):
+    start_project(
+        project,
+        """
+        import runpy
+        from proj import model, user
+        Path("proj/model.py").read_text()
+        extra = runpy.run_path("proj/extra.py")["K"]
+        xp.link.push_metrics({"k": model.K + user.K + extra})
+        """,
+    )
+    for name in ("model", "held", "extra"):
+        project.write(f"proj/{name}.py", "K = 0")
+    project.write("proj/user.py", "from proj.held import K")
+    project.write(
+        "notebook.py",
+        """
+        import os, subprocess, sys
+        from importlib import reload
+        from pathlib import Path
+        from proj.train import main
+        from proj import held, model, user
+
+        def run(seed):
+            sys.argv[1:] = [f"--seed={seed}"]
+            main()
+
+        run(1)
+        subprocess.run(["sed", "-i", "s/0/100/", "proj/model.py"])
+        Path("proj/held.py").write_text("K = 10")
+        os.system("echo K = 1000 | tee proj/extra.p? > /dev/null")
+        run(2)
+        reload(model), reload(held)
+        run(3)
+        reload(user)
+        run(4)
+        """,
+    )
+    project.run(sys.executable, "notebook.py")
+    rows = {row["arguments"]["seed"]: row for row in project.json("ls")}
+    assert {seed: (row["metrics"]["k"], sorted(row["changed"])) for seed, row in rows.items()} == {
+        "1": (0, ["proj/extra.py", "proj/held.py", "proj/model.py"]),
+        "2": (1000, ["proj/held.py", "proj/model.py"]),
+        "3": (1100, ["proj/held.py"]),
+        "4": (1110, []),
+    }
+    assert "->" not in rows["4"]["version"]
+
+
+@pytest.mark.slow
+def test_runs_that_read_other_values_of_a_variable_do_not_share_a_mean(project):
+    project.write("pyproject.toml", '[tool.xp]\nmain = "proj.train"\n')
+    project.write("proj/model.py", 'import os\nDEPTH = int(os.environ.get("DEPTH", 0))\n')
+    project.train(
+        """
+        from proj import model
+        import argparse, os, subprocess, sys, tempfile
+        from dora_like import argparse_main, get_xp
+
+        def setting(name):
+            return os.getenv(name, "0")
+
+        LOADERS = setting("LOADERS")
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--seed", default=os.environ.get("SEED"))
+        parser.add_argument("--loaders", default=LOADERS)
+
+        @argparse_main(parser, exclude=["loaders"], harmless=["CHATTY"])
+        def main():
+            os.environ["OWN"] = get_xp().sig
+            for name in "OWN CHATTY HF_TOKEN MIRROR USER SAVE_DIR NUM_WORKERS JOB_ID".split():
+                setting(name)
+            dict(os.environ), {**os.environ}, [os.environ[name] for name in os.environ]
+            tempfile.gettempdir(), os.environ.get("WANDB_API_KEY")
+            subprocess.run([sys.executable, "child.py"], check=True)
+            get_xp().link.push_metrics({"depth": model.DEPTH})
+
+        if __name__ == "__main__":
+            main()
+        """
+    )
+    project.write("child.py", 'import os\n"WIDE" in os.environ, os.environ["OWN"]\n')
+    project.grid("for seed in range(3):\n    launcher(seed=seed)")
+    noise = ("SEED", "LOADERS", "CHATTY", "USER", "SAVE_DIR", "NUM_WORKERS", "JOB_ID", "OTHER")
+
+    def run(seed, *command, **variables):
+        secrets = {"HF_TOKEN": f"{SECRET}{seed}", "MIRROR": f"https://me:{SECRET}{seed}@host"}
+        before = dict(project.env)
+        project.env.update(dict.fromkeys(noise, f"n{seed}") | secrets | variables)
+        project.run(*command or (XP, "run", "--"), f"--seed={seed}")
+        project.env.clear(), project.env.update(before)
+
+    def means():
+        return sorted(row["count"] for row in project.json("ls", "--mean_over", "seed"))
+
+    run(0, sys.executable, "-m", "proj.train")
+    run(1, XP, "launch", "--attach", "--")
+    run(2, DEPTH="50")
+    rows = {row["arguments"]["seed"]: row for row in project.json("ls")}
+    first, odd = rows["0"]["sig"], rows["2"]["sig"]
+    assert project.info(first)["variables"] == {"CHATTY": ["n0"], "DEPTH": [None], "WIDE": [None]}
+    assert SECRET not in stored(project) and not any(row["stale"] for row in rows.values())
+    assert means() == [1, 2]
+    assert "values of DEPTH (50, <not set>)" in project.xp("ls", "--mean_over", "seed").stderr
+    assert project.json("diff", first, odd)["variables"]["DEPTH"] == {"a": "<not set>", "b": "50"}
+    assert "DEPTH (50, <not set>)" in project.xp("accept", odd).stderr
+    assert means() == [3]
+    run(3, WIDE="1")
+    run(4, DEPTH="60")
+    assert means() == [1, 1, 3]
+
+
+@pytest.mark.slow
+def test_gc_removes_the_records_and_texts_that_nothing_names(project):
+    start_project(
+        project,
+        """
+        from proj import model
+        xp.link.push_metrics({"k": model.K})
+        if xp.cfg.mode:
+            for name in ("first", "second", "last"):
+                Path(os.environ["SCRATCH"], f"before-{name}").touch()
+                while not os.path.exists(f"{os.environ['SCRATCH']}/{name}"):
+                    time.sleep(0.02)
+                __import__(f"proj.{name}")
+        """,
+    )
+    top = project.outputs / "used"
+
+    def collect(is_old=True):
+        for path in top.rglob("*") if is_old else ():
+            os.utime(path, (0, 0))
+        items = project.json("gc", "--yes")["items"]
+        return sorted(os.path.dirname(one["path"])[-4:] for one in items if one["kind"] == "used")
+
+    def run(value, *words):
+        project.write("proj/model.py", f"K = {value}")
+        return json.loads(project.xp("launch", "--json", "--no_tail", *words).stdout)["sig"]
+
+    for name in ("first", "second", "last"):
+        project.write(f"proj/{name}.py", "")
+    gone, kept = run(1, "--attach", "--", "--seed=1"), run(22, "--attach", "--", "--seed=2")
+    project.write("proj/model.py", "K = 333")
+    project.xp("accept", kept), project.xp("rm", gone, "--yes")
+    assert collect(is_old=False) == []
+    live = run(4444, "--", "--mode=wait")
+    for name, following in ("first", "second"), ("second", "last"):
+        wait_until((project.scratch / f"before-{name}").exists)
+        project.info(live), (project.scratch / name).touch()
+        wait_until((project.scratch / f"before-{following}").exists)
+    versions = [row["version"] for row in project.json("ls")]
+    assert collect() == ["used"] * 3
+    assert [row["version"] for row in project.json("ls")] == versions
+    (project.scratch / "last").touch()
+    project.wait_for(live, "COMPLETED")
+    assert collect() == ["exts", "used"]
+    assert "K = 1" not in stored(project) and "-K = 22\n" in project.xp("diff", kept).stdout
+    project.write("proj/model.py", "K = 333  # As it was accepted.")
+    assert {row["sig"]: row["stale"] for row in project.json("ls")} == {kept: False, live: True}

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from harness import in_full, wait_until
+from sites import install
 from trouble import preempt
 
 from dora_like.conf import DoraConfig
@@ -229,3 +231,81 @@ def test_what_counts_as_code(project, tmp_path):
         seen.add(new)
     project.write("grids/_helpers.py", "SEEDS = 4")
     assert digest() not in seen
+
+
+@pytest.mark.slow
+def test_a_list_says_what_else_than_their_code_differs_between_variants(project):
+    def variant(scale):
+        project.write(
+            "proj/model.py", f"import fastlib\nSCALE = {scale}\nopen('a.yaml'), open('a.csv')"
+        )
+        project.write("a.yaml", f"scale: {scale}")
+        finish(project, "--variant")
+
+    site = project.scratch / "site-packages"
+    project.env["PYTHONPATH"] = str(site)
+    install(site, "fastlib", "1.0", ["fastlib.py"])
+    write(project), project.write("a.csv", "1")
+    variant(1), variant(2)
+    listed = project.xp("ls", "--mean_over", "seed")
+    assert "version" not in listed.stdout + listed.stderr
+
+    install(site, "fastlib", "2.0", ["fastlib.py"]), project.write("a.csv", "2")
+    variant(3)
+    for flags in [], ["--mean_over=seed", "--sort=score", "--top=1", "--latex"]:
+        listed = project.xp("ls", *flags)
+        assert (
+            "These variants used different versions of a.csv, fastlib (1.0, 2.0)." in listed.stderr
+        )
+        assert "version" in listed.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["argparse", "command", in_full("hydra")])
+def test_a_variant_reads_the_submitted_file_at_an_absolute_path_or_refuses(project, kind):
+    work = """
+import argparse, os, sys
+from dora_like import *
+def work(cfg):
+    if cfg.seed == 3:
+        open(f"{cfg.root}/configs/big.yaml")
+    with open(cfg.log_file, "a") as log:
+        log.write("ran ")
+    texts = [open(path).read() for path in (cfg.config, f"{cfg.folder}/big.yaml")]
+    get_xp().link.push_metrics({"score": sum(int(text[3:]) for text in texts)})
+parser = argparse.ArgumentParser()
+parser.add_argument("--seed", type=int, default=0)
+for key in ("config", "folder", "root", "log_file"):
+    parser.add_argument(f"--{key}")
+"""
+    mains = {
+        "argparse": "@argparse_main(parser)\ndef main():\n"
+        "    assert parser.parse_args() == get_xp().cfg\n    work(get_xp().cfg)",
+        "hydra": MAINS["hydra"],
+        "command": "work(parser.parse_args())",
+    }
+    root, dashes = project.root, "" if kind == "hydra" else "--"
+    paths = {"config": "/configs/big.yaml", "folder": "/configs", "root": "", "log_file": "/a.txt"}
+    words = [f"{dashes}{key}={root}{path}" for key, path in paths.items()]
+    if kind == "command":
+        project.write("pyproject.toml", '[tool.xp]\ndir = "outputs"')
+        project.write("go.py", work + mains[kind])
+        words = [sys.executable, "go.py", *words]
+    else:
+        project.train(work + mains[kind])
+        project.write("proj/conf/config.yaml", "".join(f"{k}: 0\n" for k in (*paths, "seed")))
+    project.write("configs/big.yaml", "k: 1"), project.write("a.txt", "")
+    first = finish(project, "--variant", "--", *words)
+    project.write("configs/big.yaml", "k: 20")
+    second = finish(project, "-f", first["sig"], "--", f"{dashes}seed=2")
+    assert first["metrics"]["score"] == second["metrics"]["score"] == 2
+    assert f"{root}/configs/big.yaml" in Path(second["folder"], ".xp/config.json").read_text()
+    project.xp("run", "-f", first["sig"], "--", f"{dashes}seed=4")
+    assert [row["metrics"]["score"] for row in project.json("ls")] == [2, 2, 2]
+    assert (root / "a.txt").read_text() == "ran " * 3
+    third = launch(project, "-f", first["sig"], "--", f"{dashes}seed=3")
+    project.wait_for(third["sig"], "FAILED")
+    assert (
+        "uses configs/big.yaml from the checkout"
+        in Path(project.info(third["sig"])["log"]).read_text()
+    )

@@ -25,6 +25,7 @@ from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
 from dora_like.versions import closing, guarding, named, recording, working_folder
+from dora_like.versions.submitted import as_submitted
 
 RUNNING = "xp: running "
 _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
@@ -39,6 +40,7 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
     cwd = root / line.options.cwd
     if get_distrib_spec().rank == 0:
         console.say(announcement(xp))
+    words = as_submitted(words)
     words[: len(line.words)] = naming_the_working_files(words[: len(line.words)], cwd, xp)
     view = recording.project_view()
     values = named.in_command(words, f"{view}/{line.options.cwd}", view)

@@ -12,6 +12,7 @@ from .ledger import Ledger
 from .observer import Observer
 from .own_files import Writer
 from .places import Places
+from .variables import Counted
 
 SETTINGS = "XP_OBSERVED"  # versions/recording.py sets this variable.
 
@@ -28,9 +29,12 @@ def start(loaded: Collection[str] = ()) -> Observer | None:
     ledger = Ledger(Places(*settings["places"]), settings["cache"])
     ledger.attach(Journal(settings["attempt"]), Writer(*settings["writer"]))
     ledger.name_folders(settings.get("folders", {}))
+    ledger.harmless = settings.get("harmless")
     observer = Observer()
     observer.use(ledger)
     observer.start(loaded)
+    if settings.get("variables"):
+        observer.count_variables(Counted(*settings["variables"]))
     if settings["earlier_work"]:
         resuming.watch(resuming.EarlierWork(*settings["earlier_work"]))
     return observer

@@ -13,6 +13,7 @@ from .outside import OutsideData
 from .own_files import OwnFiles, Writer
 from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
 from .sources import Sources
+from .writes import Refusal
 
 _CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
 _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
@@ -27,6 +28,10 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+class OtherCode(Refusal):
+    """A variant has reached a file in the checkout that is not as it was submitted."""
+
+
 class Ledger:
     """Keeps its lines until it has a journal. Methods raise OSError if a file is not there."""
 
@@ -37,6 +42,10 @@ class Ledger:
         self._outside = OutsideData(places)
         self.named = named_folders.NamedFolders()
         self._lasting: dict[tuple[str, ...], list[Any]] = {}  # It holds for every later attempt.
+        self._loaded: dict[str, list[list[Any]]] = {}  # The versions of each module in memory.
+        self._guessed: set[str] = set()
+        self.harmless: list[str] | None = None  # A variant has these, and may use no other edit.
+        self._edited: dict[str, str] = {}  # Files from the checkout that differ in the snapshot.
         self._forget()
 
     @property
@@ -49,6 +58,7 @@ class Ledger:
         self.own = OwnFiles(writer)
         sig = self.journal.attempt.split("/")[-4] if self.journal else ""
         self.sources = Sources(next(iter(self.places.owned), ""), sig)
+        self._latest: dict[str, list[Any]] = {}
         self._versions: dict[str, set[str]] = {}
         self._stamps: dict[str, str] = {}
         self._writable: set[str] = set()
@@ -64,12 +74,16 @@ class Ledger:
         self._forget(writer)
         self._catch_up()
         is_no_input = self.places.is_no_input
-        lines = [n for n in self._lasting.values() if n[0] == "package" or not is_no_input(n[1])]
+        lines = [
+            *(line for some in self._loaded.values() for line in some),
+            *self._lasting.values(),
+        ]
+        lines = [line for line in lines if line[0] == "package" or not is_no_input(line[1])]
         journal.append([["begin"], *filter(self._is_new, lines)])
 
     def forget_imports(self) -> None:
-        """Drop what this process has used so far, since another will run the program."""
         self._lasting.clear()
+        self._loaded.clear()
 
     def detach(self) -> None:
         if self.journal:
@@ -93,7 +107,7 @@ class Ledger:
             if kind == "crowd":
                 self._crowds.add((rest[2], rest[3], rest[4]))
             elif kind != "folder":
-                self._stamps[name] = rest[3]
+                self._stamps[name], self._latest[name] = rest[3], line
             return _add(self._versions.setdefault(name, set()), fingerprint)
         if kind in ("wrote", "filled", "appeared"):
             return self.own.learn(line)
@@ -105,11 +119,18 @@ class Ledger:
             return _add(self._writable, rest[0])
         if kind in _SAID_ONCE:
             return _add(self._others, tuple(line))
-        return kind not in ("package", "script", "checkout") or _add(self._others, tuple(line))
+        return kind not in ("package", "script", "checkout", "variable") or _add(
+            self._others, tuple(line)
+        )
+
+    def has(self, line: list[Any]) -> bool:
+        """Return True if the attempt has this line of a package, a script or a variable."""
+        return tuple(line) in self._others
 
     def write(self, line: list[Any]) -> None:
         is_new = self._is_new(line)
-        if not self.journal or line[0] in ("code", "package"):  # A module stays loaded.
+        # Between two attempts, an edit or a look does not change the module that is in memory.
+        if line[0] == "package" or not (self.journal or line[1] in self._loaded):
             self._lasting[line[0], line[1], line[3] if line[0] == "package" else ""] = line
         if self.journal and is_new:
             self.journal.append([line])
@@ -173,6 +194,29 @@ class Ledger:
         if place is not IGNORED and not self.places.is_no_input(place.name):
             self._file("code", place, path, os.stat(path), stamp)
 
+    def module(self, place: Place, path: str, stamp: str = "") -> None:
+        """Note code that stays in memory, and so counts for each later attempt of this process."""
+        if place is IGNORED or self.places.is_no_input(place.name):
+            return
+        self.code(place, path, stamp)
+        if line := self._latest.get(place.name):
+            self._loaded.setdefault(place.name, []).append(["code", *line[1:]])
+            for kind in ("code", "script"):
+                self._lasting.pop((kind, place.name, ""), None)
+
+    def weigh_guess(self, name: str, is_a_guess: bool) -> None:
+        """A file that an attempt reads for itself was probably not read at the import too."""
+        if is_a_guess and name not in self._stamps:
+            self._guessed.add(name)
+        elif not is_a_guess and name in self._guessed:
+            self._guessed.remove(name)
+            for kind in ("code", "input") if self.journal else ():
+                self._lasting.pop((kind, name, ""), None)
+
+    def keep_last_load(self, name: str) -> None:
+        """Note that nothing is left of the module's earlier versions."""
+        del self._loaded.get(name, [])[:-1]
+
     def script(self, place: Place) -> None:
         """Note a Python file that a command names. A Python that runs it will note it as code."""
         if place.name not in self.own.written and not self.places.is_no_input(place.name):
@@ -229,6 +273,8 @@ class Ledger:
         name, now = place.name, stamp_of(status)
         is_settled = len(self._versions.get(name, ())) >= _MOST_VERSIONS and self.journal
         if kind != "writable" and (self._stamps.get(name) == now or is_settled):
+            if name in self._edited and self._saved_twin(place):  # It may have caught the error.
+                self.refuse_other_code(name)
             return
         if kind != "script":  # The working folder's files and links go with the attempt.
             path = self.places.original(os.path.realpath(path))
@@ -242,6 +288,35 @@ class Ledger:
                 self.keep_text(path, fingerprint)
                 path = path if kind == "script" else ""
             self.write([kind, name, fingerprint, path, now])
+            if saved := self._saved_twin(place):
+                if fingerprints.of("", saved, self.cache) != fingerprint:
+                    self._edited[name] = saved
+                self.refuse_other_code(name)
+
+    def _saved_twin(self, place: Place) -> str:
+        """Return the snapshot's file, if the program has gone past it to the checkout's."""
+        roots = [root for name, root in self.places.tops.values() if not name]
+        if not roots or place.root != roots[0] or roots[0] == roots[-1]:
+            return ""
+        saved = os.path.normpath(f"{roots[-1]}/{place.name}")
+        return saved if os.path.realpath(saved) == saved and os.path.isfile(saved) else ""
+
+    def refuse_other_code(self, only: str = "") -> None:
+        """Raise if this is a variant, and it has used a later edit of one of its files."""
+        if self.harmless is None or not self._edited:
+            return
+        from .code_files import is_code
+
+        for name, saved in self._edited.items():
+            is_harmless = any(fingerprints.matches(name, one) for one in self.harmless)
+            if only in ("", name) and not is_harmless and name not in self.own.written:
+                with open(saved, "rb") as file:
+                    if is_code(name.replace("../", ""), file.read(1 << 21)):
+                        raise OtherCode(
+                            f"this XP is a variant, and uses {name} from the checkout, where it "
+                            "has been edited since. It cannot run other code.\n"
+                            "Name the file by a relative path, or in an argument."
+                        )
 
     def is_in_a_crowd(self, name: str) -> bool:
         if not self._crowds:

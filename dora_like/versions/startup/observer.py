@@ -1,6 +1,6 @@
 """Seeing which files and packages this process uses, from Python's audit events.
 
-Nothing that goes wrong here reaches the program.
+Nothing that goes wrong here reaches the program. Only a variant's use of other code does.
 """
 
 from __future__ import annotations
@@ -11,21 +11,23 @@ import re
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from . import handovers, hook, named_folders
 from .fingerprints import is_pattern
 from .imports import Imports, callers, is_ours, is_standard, names_in
-from .ledger import Ledger, stamp_of
+from .ledger import Ledger, OtherCode, stamp_of
 from .outside import LOADERS
 from .places import IGNORED, OUTSIDE, Place
+from .variables import Counted, Read, Reads, Site
 from .write_sites import WriteSites
 from .writes import announce_torch_saves, before_call
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
 _MOST_WAITING = 20_000
 _MOST_FOLDERS_GIVEN = 50
+_OF_CODE = ("imported", "executed")  # What is only executed leaves no module behind.
 _WE_READ_THROUGH = ("hydra", "omegaconf", "git")
 # Python's start loads some of these, and we may have loaded the others.
 _NOT_THE_PROGRAMS = ("_distutils_hack", "_virtualenv", "__editable__", "sitecustomize", "msgspec")
@@ -40,6 +42,11 @@ class Observer:
         self.imports = Imports(self._package, self._file_of_no_package)
         self._waiting: dict[tuple[str, ...], None] = {}
         self._folders_given, self._copying = 0, ""
+        # Each of the program's modules, with those that hold code from before its last reload.
+        self._holders: dict[str, set[str]] = {}
+        self.counted: Counted | None = None
+        self._reads = Reads(self._on_variable)
+        self._early_reads: dict[Read, None] = {}  # Their values may outlast an attempt.
 
     def start(self, loaded: Collection[str]) -> None:
         """`loaded` names the modules that the program has imported already. The rest are ours."""
@@ -63,6 +70,7 @@ class Observer:
         sites = WriteSites(lambda: self.ledger)
         hook.listen("open", _harmless(sites.on_open))
         hook.listen("os.rename", _harmless(sites.on_rename))
+        self._reads.watch()
         for name, module in list(sys.modules.items()):
             with suppress(Exception):
                 known = object.__getattribute__(module, "__dict__")  # A lazy module stays lazy.
@@ -79,8 +87,50 @@ class Observer:
             if is_the_programs:
                 self.imports.count(module)
         elif is_the_programs:
+            self._holders[path] = set()
             self.note("imported", path)
             self.note("unseen", path)
+            self._guess_variables(path)
+
+    def _guess_variables(self, path: str) -> None:
+        with open(path, "rb") as file:
+            if not re.search(rb"environ|getenv", file.read()):
+                return
+        from .variable_uses import read_at_import
+
+        for name, line in read_at_import(path):
+            self._on_variable(Read(name, os.environ.get(name), (Site(path, line, True),)))
+
+    def forget_imports(self) -> None:
+        """Drop what this process has used so far, since another will run the program."""
+        self._early_reads.clear()
+        if self.ledger:
+            self.ledger.forget_imports()
+
+    def count_variables(self, counted: Counted | None) -> None:
+        """Record the variables that were read so far and that will be. None ends that."""
+        self.counted = counted
+        self._reads.seen.clear()
+        for read in list(self._early_reads) if counted else ():
+            with suppress(Exception):
+                self._enter_variable(read)
+
+    def _on_variable(self, read: Read) -> None:
+        if read.sites[-1].is_top_level or not self.counted:
+            self._early_reads[read] = None
+        self._enter_variable(read)
+
+    def _enter_variable(self, read: Read) -> None:
+        line = self.counted.recorded(read) if self.counted else None
+        if not (line and self.counted and self.ledger) or self.ledger.has(line):
+            return
+        if self.ledger.places.of(read.sites[0].path) in (IGNORED, OUTSIDE):
+            return
+        from .variable_uses import Defaults
+
+        defaults = Defaults(self.counted.keys, self._holders)
+        if not any(defaults.is_only_one(site.path, site.line, read.name) for site in read.sites):
+            self.ledger.write(line)
 
     def use(self, ledger: Ledger) -> None:
         self.ledger = ledger
@@ -90,11 +140,11 @@ class Observer:
                 self._enter(*event)
 
     def note(self, kind: str, path: str) -> None:
-        """`kind` is imported, read, opened (for writing too), given (to a command) or wrote. An
-        unseen module is one that ran before we could watch."""
+        """`kind` is one of `_OF_CODE`, read, opened (for writing too), given (to a command) or
+        wrote. An unseen module is one that ran before we could watch."""
         if self.ledger:
             self._enter(kind, path)
-        elif len(self._waiting) < _MOST_WAITING or kind == "imported":
+        elif len(self._waiting) < _MOST_WAITING or kind in _OF_CODE:
             stamp = "" if kind in ("wrote", "changed") else stamp_of(os.stat(path))
             self._waiting[kind, path, stamp] = None
 
@@ -130,7 +180,7 @@ class Observer:
         if place is IGNORED:
             return
         if place is OUTSIDE:
-            is_code = kind == "imported" and not os.path.dirname(path).endswith("/bin")
+            is_code = kind in _OF_CODE and not os.path.dirname(path).endswith("/bin")
             if not (is_code or (kind == "wrote" and is_python)):
                 return
             if is_code and self.imports.count_if_installed(path):
@@ -138,6 +188,8 @@ class Observer:
             place = Place(os.path.realpath(path))
         if kind == "imported" and path.endswith(".so"):
             self.ledger.reads_unseen([named_folders.ANY_KIND])
+        if kind in ("guessed", "read"):
+            self.ledger.weigh_guess(place.name, is_a_guess=kind == "guessed")
         if kind == "wrote":
             self.ledger.wrote(place)
         elif kind == "changed":
@@ -147,7 +199,9 @@ class Observer:
             self._guess_reads(path, place)
         elif kind == "given" and is_python:
             self.ledger.script(place)
-        elif kind == "imported" or is_python:
+        elif kind == "imported":
+            self.ledger.module(place, path, *more)
+        elif kind == "executed" or is_python:
             self.ledger.code(place, path, *more)
         else:
             self.ledger.input(place, path, "".join(more), may_write=kind == "opened")
@@ -170,7 +224,7 @@ class Observer:
             names = set(_QUOTED_PATH.findall(file.read()))
         for folder in {os.getcwd(), place.root, os.path.dirname(module)}:
             for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
-                self._enter("read", path)
+                self._enter("guessed", path)
 
     def _on_open(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
         if isinstance(arguments[0], int):
@@ -281,7 +335,28 @@ class Observer:
         # A library may execute what it has generated, as torch.compile does.
         is_executed = frame and frame.f_code.co_filename == importer
         self.imports.named(names_in(code) if code else ())
-        self.note("read" if is_executed else "imported", path)
+        loading = _module_being_loaded(frame)
+        if is_executed or (code and not loading and self.ledger and self.ledger.journal):
+            self.note("read" if is_executed else "executed", path)
+        else:
+            self._on_module(path, loading)
+
+    def _on_module(self, path: str, module: ModuleType | None) -> None:
+        self.note("imported", path)
+        if path in self._holders and module:
+            from .reloading import holders_of
+
+            self._holders[path] = holders_of(module, self._holders.keys() - {path})
+            for other in [one for one, holders in self._holders.items() if path in holders]:
+                self._holders[other].remove(path)
+                self._drop_old_code(other)
+            self._drop_old_code(path)
+        self._holders.setdefault(path, set())
+
+    def _drop_old_code(self, path: str) -> None:
+        if self.ledger and not self._holders[path]:
+            place = self.ledger.places.of(path)
+            self.ledger.keep_last_load(os.path.realpath(path) if place is OUTSIDE else place.name)
 
     def _on_link(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
         if "/__pycache__/" not in (path := _absolute(arguments[1])):
@@ -389,6 +464,15 @@ def _is_in_a_grid(frame: FrameType | None) -> bool:
     return any("/dora_like/grid/" in path and is_ours(path) for path in callers(frame))
 
 
+def _module_being_loaded(frame: FrameType | None) -> ModuleType | None:
+    """Return the module whose code this frame of the import system is about to run."""
+    loader = frame.f_back if frame else None
+    if not loader or loader.f_code.co_name != "exec_module":
+        return None
+    module = loader.f_locals.get("module")
+    return module if sys.modules.get(getattr(module, "__name__", "")) is module else None
+
+
 def _is_loading_code(frame: FrameType) -> bool:
     """The `exec` event that follows says who imports it."""
     return bool(frame.f_back and frame.f_back.f_code.co_name in ("get_code", "get_source"))
@@ -402,9 +486,11 @@ def _absolute(path: Any) -> str:
 def _harmless(
     listener: Callable[[tuple[Any, ...], FrameType | None], object],
 ) -> Callable[[tuple[Any, ...]], None]:
-    def call(arguments: tuple[Any, ...]) -> None:
-        try:  # noqa: SIM105 (`suppress` is gone while Python shuts down.)
+    def call(arguments: tuple[Any, ...], refusal: type[Exception] = OtherCode) -> None:
+        try:
             listener(arguments, sys._getframe(1).f_back)
+        except refusal:
+            raise
         except Exception:
             pass
 
