@@ -34,6 +34,12 @@ def among_variants(entries: Sequence[Entry]) -> list[str]:
                 (variables if item.is_variable else versions).append(_named(item, users))
                 involved.update((one, other))
                 break
+    cached: dict[str, str] = {}
+    for entry in sorted(entries, key=lambda one: CODE in one.delta):
+        if CODE in entry.delta:
+            versions += [edit.name for edit in version_of(entry).other_caches(cached)]
+        cached |= version_of(entry).cached
+    versions = list(dict.fromkeys(versions))
     parts = [f"versions of {some(versions)}"] * bool(versions)
     parts += [f"values of {some(variables)}"] * bool(variables)
     subject = "variants" if all(CODE in entry.delta for entry in involved) else "XPs"
