@@ -1,5 +1,6 @@
 """The part of recording that the program's own Pythons cannot do, since they may lack dora_like."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.store import Registry
 from dora_like.versions import contents, folders, made_files, sources
 from dora_like.versions.named import is_an_output
+from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
 from dora_like.versions.startup.own_files import OwnFiles, Writer
@@ -50,7 +52,7 @@ def close(registry: Registry, attempt: Attempt, outcome: Outcome) -> None:
     with suppress(files.DamagedFile):
         if lines := used.lines_of(attempt.folder):
             lines = _with_what_became_of_files(registry, attempt, lines)
-            lines += _unobserved_modules(lines, attempt)
+            lines += [*_unobserved_modules(lines, attempt), *_sourced_scripts(lines, attempt)]
             # A process cannot judge a variable that is not set, and records each.
             lines = [one for one in lines if one[0] != "variable" or _counts(*one[1:])]
             _keep_texts(registry, lines)
@@ -105,6 +107,21 @@ def _unobserved_modules(lines: list[list[Any]], attempt: Attempt) -> Iterator[li
             roots = list(dict.fromkeys([path.removesuffix(f"/{name}"), *checkouts]))
             found = code_lines(name, roots, disk.modified(f"{attempt.folder}/start.json"))
             yield from (line for line in found if line[1] not in known)
+
+
+def _sourced_scripts(lines: list[list[Any]], attempt: Attempt) -> Iterator[list[Any]]:
+    """Yield the project's shell scripts that are reached through one that a Python has started."""
+    known = {line[1] for line in lines if line[0] in ("input", "wrote")}
+    for _, script, root in [line for line in lines if line[0] == "shell"]:
+        from dora_like.versions.shell import ShellScripts
+
+        began = disk.modified(f"{attempt.folder}/start.json")
+        for path in sorted(ShellScripts([script], root, root).paths):
+            name = os.path.relpath(path, root)
+            is_secret = fingerprints.is_secret_name(os.path.basename(path))
+            if not (name in known or is_secret):
+                is_lost = disk.modified(path) > began  # It has been edited since it may have run.
+                yield ["input", name, "lost-" * is_lost + fingerprints.of("", path), path, ""]
 
 
 def _keep_texts(registry: Registry, lines: Iterable[list[Any]]) -> None:

@@ -175,11 +175,13 @@ def test_a_script_that_replaces_pythonpath_never_hides_an_edit(project):
     code = "open('rates.txt'); print('loss', {})\n"
     project.write("src/pkg/__init__.py", code.format(1)), project.write("rates.txt", "")
     project.write("lib/extra.py", "")
+    project.write("sh/after.sh", '. "$(dirname "$0")/vars.sh"\n'), project.write("sh/vars.sh", "")
     project.write(
         "start.py",
         """
         import os, subprocess
         subprocess.run("train", env={**os.environ, "PYTHONPATH": "/nowhere"}, check=True)
+        subprocess.run(["sh", "sh/after.sh"], check=True)
         """,
     )
     project.write(
@@ -204,6 +206,7 @@ def test_a_script_that_replaces_pythonpath_never_hides_an_edit(project):
     assert found == [(1, False), (1, False), (1, False), (2, True)]
     for row in rows[:3]:
         assert {"sh/wait.sh", "rates.txt", "src/pkg/__init__.py"} <= files_of(project, row["sig"])
+    assert "sh/vars.sh" in files_of(project, rows[2]["sig"])
     assert not list(project.outputs.rglob("sitecustomize.py"))
 
 

@@ -205,6 +205,8 @@ class Observer:
             self.ledger.code(place, path, *more)
         else:
             self.ledger.input(place, path, "".join(more), may_write=kind == "opened")
+            if kind == "given" and path.endswith((".sh", ".bash")) and place.root:
+                self.ledger.write(["shell", place.name, place.root])
             if kind == "given":  # It may go on to the files beside this one.
                 self.ledger.enter(place.name.rpartition("/")[0], is_listed=True)
 
