@@ -101,6 +101,8 @@ class Checkpoints:
             loaded = _load(self._agree(attempt), into)
         else:
             loaded = self._load_despite_pruning(lambda: self._newest_intact(tidy=False), into)
+        if not loaded:  # A reader that came too early follows this XP too.
+            sys.audit("dora_like.load", self.folder)
         if loaded or attempt:
             recorder = self._link._recorder
             self._link._resume(self._order.resume(recorder, loaded[0] if loaded else None))

@@ -38,7 +38,7 @@ def evaluate(cfg):
     if cfg.how == "history":
         return main.get_xp_history(other)[-1]["loss"]
     if cfg.how == "checkpoint":
-        return other.checkpoints.load_latest()
+        return other.checkpoints.load_latest() or 0.0
     return float(max(other.folder.glob(cfg.how)).read_text())
 
 @argparse_main(parser)
@@ -143,6 +143,16 @@ def test_a_source_that_trains_on_marks_only_once_it_has_ended_with_other_work(tr
     assert marks(project, "ev") == [False, False, True, False, False]
 
 
+def test_a_reader_that_found_no_checkpoint_is_stale_once_there_is_one(trained):
+    project = trained
+    project.grid("launcher()")
+    project.xp("grid", "g", "--dry_run")
+    [model] = sigs(project.json("ls"))
+    project.xp("run", "--", "--of", model)
+    project.xp("run", "-f", model)
+    assert [row["name"] for row in project.json("ls", "--where", "stale=true")] == [f"of={model}"]
+
+
 def test_xps_that_read_each_other_pass_marks_on_and_clear_them(project):
     project.train("""
         import argparse, time
@@ -230,6 +240,7 @@ def test_a_table_to_paste_hides_the_secrets_of_parents_and_still_keeps_them_apar
     assert "first-private" not in table and "hidden" in table and "how=second-private" in table
 
 
+@pytest.mark.full
 def test_a_row_of_means_has_a_version_of_its_own_xps(trained):
     project, pipeline = trained, "run = launcher(seed=seed); launcher.after(run)(of=run.sig)"
     project.grid(f"for seed in (1,): {pipeline}")
