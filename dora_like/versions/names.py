@@ -12,7 +12,7 @@ from dora_like import __version__
 from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.versions import contents
-from dora_like.versions.usage import Item, Usage
+from dora_like.versions.usage import NOT_SET, Item, Usage
 
 _DIGITS = 6
 
@@ -55,6 +55,8 @@ class VersionNames:
 
     def _share_of(self, name: str, value: str) -> int:
         """The shares are added up, so that their order does not matter."""
+        if value == NOT_SET:  # `xp accept` cannot know which variables the code looks for.
+            return 0
         line = os.fsencode(f"{name} {self._normal_digest(name, value)}")
         return int(sha256(line).hexdigest()[:_DIGITS], 16)
 

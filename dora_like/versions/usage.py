@@ -10,6 +10,7 @@ from dora_like.registry.used import Used
 from dora_like.versions.today import Checkout, Checkouts
 
 _PACKAGE, _VARIABLE = "\0", "\1"  # No path starts with them.
+NOT_SET = "<not set>"
 
 
 class Item(NamedTuple):
@@ -92,7 +93,7 @@ class Usage:
 
 def spelt(value: str | None) -> str:
     """Return a variable's value as a shell would take it."""
-    return "<not set>" if value is None else shlex.quote(value)
+    return NOT_SET if value is None else shlex.quote(value)
 
 
 @lru_cache(maxsize=16)  # Most records have the same packages.
