@@ -5,7 +5,6 @@ Nothing that goes wrong here reaches the program. Only a variant's use of other 
 
 from __future__ import annotations
 
-import atexit
 import os
 import re
 import sys
@@ -14,19 +13,17 @@ from contextlib import suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from . import handovers, hook, named_folders
-from .fingerprints import is_pattern
+from . import hook, named_folders
 from .imports import Imports, callers, is_ours, is_standard, names_in
 from .ledger import Ledger, OtherCode, stamp_of
+from .native import NativeUses
 from .outside import LOADERS
-from .places import IGNORED, OUTSIDE, Place
+from .places import IGNORED, OUTSIDE, Place, absolute
 from .variables import Counted, Read, Reads, Site
 from .write_sites import WriteSites
-from .writes import announce_torch_saves, before_call
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
 _MOST_WAITING = 20_000
-_MOST_FOLDERS_GIVEN = 50
 _OF_CODE = ("imported", "executed")  # What is only executed leaves no module behind.
 _WE_READ_THROUGH = ("hydra", "omegaconf", "git")
 # Python's start loads some of these, and we may have loaded the others.
@@ -41,7 +38,7 @@ class Observer:
         self.ledger: Ledger | None = None
         self.imports = Imports(self._package, self._file_of_no_package)
         self._waiting: dict[tuple[str, ...], None] = {}
-        self._folders_given, self._copying = 0, ""
+        self._copying = ""
         # Each of the program's modules, with those that hold code from before its last reload.
         self._holders: dict[str, set[str]] = {}
         self.counted: Counted | None = None
@@ -50,23 +47,20 @@ class Observer:
 
     def start(self, loaded: Collection[str]) -> None:
         """`loaded` names the modules that the program has imported already. The rest are ours."""
+        native = NativeUses(self.note, lambda: self.ledger, lambda one: self._is_no_use(one, ""))
         listeners = {
             "open": self._on_open, "exec": self._on_exec, "import": self._on_import,
             "os.rename": self._on_rename, "os.link": self._on_link,
             "os.remove": self._on_remove, "shutil.rmtree": self._on_remove,
             "shutil.copyfile": self._on_copy,
             "os.listdir": self._on_listing, "os.scandir": self._on_listing,
-            "sqlite3.connect": self._on_database, "ctypes.dlopen": self._on_library,
-            "subprocess.Popen": self._on_command, "os.system": self._on_command,
+            "sqlite3.connect": native.on_database, "ctypes.dlopen": native.on_library,
+            "subprocess.Popen": native.on_command, "os.system": native.on_command,
             "dora_like.load": self._on_load,
         }  # fmt: skip
         for event, listener in listeners.items():
             hook.listen(event, _harmless(listener))
-        announce_torch_saves()
-        before_call("h5py._hl.files", "make_fid", self._before_h5py)
-        before_call("safetensors", "serialize_file", self._before_safetensors)
-        handovers.watch_system(self._hand_over)
-        atexit.register(handovers.end_all)
+        native.watch_calls()
         sites = WriteSites(lambda: self.ledger)
         hook.listen("open", _harmless(sites.on_open))
         hook.listen("os.rename", _harmless(sites.on_rename))
@@ -207,7 +201,8 @@ class Observer:
             self.ledger.input(place, path, "".join(more), may_write=kind == "opened")
             if kind == "given" and path.endswith((".sh", ".bash")) and place.root:
                 self.ledger.write(["shell", place.name, place.root])
-            if kind == "given":  # It may go on to the files beside this one.
+            # The command may go on to the files beside this one.
+            if kind == "given" and not self.ledger.own.includes(place.name, path):
                 self.ledger.enter(place.name.rpartition("/")[0], is_listed=True)
 
     def _enter_folder(self, kind: str, path: str) -> None:
@@ -231,7 +226,7 @@ class Observer:
     def _on_open(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
         if isinstance(arguments[0], int):
             return
-        path, writes = _absolute(arguments[0]).rstrip("/"), arguments[2] & _WRITING
+        path, writes = absolute(arguments[0]).rstrip("/"), arguments[2] & _WRITING
         if "-packages/" in path or "/__pycache__/" in path:
             return
         if path == self._copying and frame and frame.f_code.co_name == "copyfile":
@@ -278,7 +273,7 @@ class Observer:
 
     def _on_copy(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
         """Programs keep a copy of their sources with their results. One counts if it is used."""
-        source, target = map(_absolute, arguments)
+        source, target = map(absolute, arguments)
         if (
             self.ledger
             and self.ledger.journal
@@ -299,7 +294,7 @@ class Observer:
     def _on_load(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
         """The program has asked us for an XP's checkpoint or history, which may be another's."""
         if self.ledger and not _is_in_a_grid(frame):
-            self.ledger.source(_absolute(arguments[0]))
+            self.ledger.source(absolute(arguments[0]))
 
     def _is_no_use(self, frame: FrameType | None, path: str) -> bool:
         """Return True if we are the reader, or if a source is read for a traceback or an import."""
@@ -325,7 +320,7 @@ class Observer:
     def _on_code(self, path: str, code: CodeType | None, frame: FrameType | None) -> None:
         if path.startswith("<") or is_standard(path):
             return
-        path = _absolute(path)
+        path = absolute(path)
         if is_ours(path):
             return
         if module := self.imports.module_of(path):
@@ -361,11 +356,11 @@ class Observer:
             self.ledger.keep_last_load(os.path.realpath(path) if place is OUTSIDE else place.name)
 
     def _on_link(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
-        if "/__pycache__/" not in (path := _absolute(arguments[1])):
+        if "/__pycache__/" not in (path := absolute(arguments[1])):
             self.note("wrote", path)
 
     def _on_rename(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-        source, target = (_absolute(path).rstrip("/") for path in arguments[:2])
+        source, target = (absolute(path).rstrip("/") for path in arguments[:2])
         if "/__pycache__/" in target or not os.path.exists(source) or os.path.islink(source):
             return
         self.note("wrote", f"{target}/" if os.path.isdir(source) else target)
@@ -373,7 +368,7 @@ class Observer:
 
     def _on_remove(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
         """What a run removes, such as an archive that it has unpacked, was its own to remove."""
-        path = _absolute(arguments[0]).rstrip("/")
+        path = absolute(arguments[0]).rstrip("/")
         is_by_path = arguments[1:] in ((), (None,), (-1,))
         if not (is_by_path and self.ledger and os.path.exists(path)) or os.path.islink(path):
             return
@@ -381,84 +376,9 @@ class Observer:
             self.note("changed", f"{path}/" if os.path.isdir(path) else path)
 
     def _on_listing(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-        path = f"{_absolute(arguments[0] or '.')}/"
+        path = f"{absolute(arguments[0] or '.')}/"
         if not ("-packages/" in path or is_standard(path) or self._is_no_use(frame, "")):
             self.note("listed", path)
-
-    def _on_database(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
-        name, options = os.fsdecode(arguments[0]), ""
-        if name.startswith("file:"):
-            name, _, options = name[len("file:") :].partition("?")
-        if name in ("", ":memory:") or "mode=memory" in options:
-            return
-        if "mode=ro" in options or "immutable=1" in options:
-            self.note("read", _absolute(name))
-        else:
-            self._opened_to_update(_absolute(name))
-
-    def _opened_to_update(self, path: str) -> None:
-        self.note("opened" if os.path.exists(path) else "changed", path)
-
-    def _on_library(self, arguments: tuple[Any, ...], _frame: FrameType | None) -> None:
-        path = _absolute(arguments[0])
-        self.note("read", path)
-        place = self.ledger.places.of(path) if self.ledger and os.path.isfile(path) else OUTSIDE
-        if self.ledger and place not in (IGNORED, OUTSIDE):
-            self.ledger.reads_unseen([named_folders.ANY_KIND])
-
-    def _before_h5py(self, name: Any = None, mode: Any = None, *_rest: Any) -> None:
-        with suppress(Exception):
-            if mode in ("a", "r+"):
-                self._opened_to_update(_absolute(name))
-            else:
-                for kind in ("read", "loaded") if mode == "r" else ("wrote",):
-                    self.note(kind, _absolute(name))
-
-    def _before_safetensors(self, _tensors: Any = None, name: Any = None, *_rest: Any) -> None:
-        with suppress(Exception):
-            self.note("wrote", _absolute(name))
-
-    def _on_command(self, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-        self._hand_over(arguments, frame, frame and frame.f_locals.get("self"))
-
-    def _hand_over(
-        self, arguments: tuple[Any, ...], frame: FrameType | None, process: Any = None
-    ) -> handovers.Handover | None:
-        """We cannot see into a program that is not Python, so note the paths that it is given."""
-        if self._is_no_use(frame, ""):
-            return None
-        words, folder = (arguments[1], arguments[2]) if len(arguments) > 1 else (arguments, None)
-        parts, folder = handovers.parts_of(words), _absolute(folder or ".")
-        is_observed, patterns = handovers.runs_python(parts), []
-        for part in parts:
-            with suppress(OSError, ValueError):
-                pattern = os.path.normpath(os.path.join(folder, handovers.as_a_pattern(part)))
-                if not is_observed and self._may_be_written(pattern):
-                    patterns.append(pattern)
-                if not os.path.isdir(path := os.path.join(folder, part)):
-                    self.note("given", path.rstrip("/"))
-                elif not is_observed:
-                    self.note("listed", f"{path}/")
-        if not patterns:
-            return None
-        handover = handovers.Handover(patterns, lambda path: self.note("changed", path))
-        handovers.follow(handover, process if len(arguments) > 1 else None)
-        return handover
-
-    def _may_be_written(self, path: str) -> bool:
-        """A folder is listed twice for a command, so only the first few commands get that."""
-        if not self.ledger or "\0" in path:
-            return False
-        if not os.path.isdir(path):
-            places = self.ledger.places
-            # A pattern in the working folder may match links to shared files.
-            is_local = is_pattern(path) and places.in_source(path) != path
-            is_shared = places.of(path) not in (IGNORED, OUTSIDE) or self.ledger.outside.of(path)
-            return is_local or bool(is_shared)
-        place = self.ledger.places.of(f"{path}/_")
-        is_wanted = place not in (IGNORED, OUTSIDE) and "/" in place.name.lstrip("./")
-        self._folders_given += is_wanted
-        return is_wanted and self._folders_given <= _MOST_FOLDERS_GIVEN
 
 
 def _is_in_a_grid(frame: FrameType | None) -> bool:
@@ -478,11 +398,6 @@ def _module_being_loaded(frame: FrameType | None) -> ModuleType | None:
 def _is_loading_code(frame: FrameType) -> bool:
     """The `exec` event that follows says who imports it."""
     return bool(frame.f_back and frame.f_back.f_code.co_name in ("get_code", "get_source"))
-
-
-def _absolute(path: Any) -> str:
-    text = os.fsdecode(path)
-    return text if text.startswith("/") else f"{os.getcwd()}/{text}"
 
 
 def _harmless(

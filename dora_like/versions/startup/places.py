@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import working
 from .authored import CONFIGS, SCRIPTS
@@ -156,6 +156,12 @@ class Places:
         depth = folder.name.count("/") + 1
         starts = ("/".join(pattern.split("/")[:depth]) for pattern in self.ignored)
         return any("**" in start or matches(folder.name, start) for start in starts)
+
+
+def absolute(path: Any) -> str:
+    """Its `..` stay, since what they lead to depends on links."""
+    text = os.fsdecode(path)
+    return text if text.startswith("/") else f"{os.getcwd()}/{text}"
 
 
 def is_an_environment(folder: str) -> bool:
