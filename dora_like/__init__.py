@@ -32,7 +32,7 @@ _HOMES = {
     "_import_main": "programs.main",  # The pickle of a `main` calls it.
 }
 _OF_A_PROGRAM = ("argparse_main", "hydra_main", "typed_main", "get_xp", "is_xp")
-_RECORDING = "dora_like.versions.recording"
+_RECORDING = "dora_like.versions.recording.recorder"
 __all__ = ["distrib"]
 __all__ += [name for name in _HOMES if not name.startswith("_")]
 

@@ -14,9 +14,9 @@ from dora_like.attempt import foreground
 from dora_like.report import entries
 from dora_like.report.listing import list_xps
 from dora_like.report.query import Query
-from dora_like.versions import recording
-from dora_like.versions.accepting import EntryPoints, accept
-from dora_like.versions.staleness import Versions
+from dora_like.versions.comparing.accepting import EntryPoints, accept
+from dora_like.versions.comparing.staleness import Versions
+from dora_like.versions.recording import recorder
 
 KINDS = ("hydra", "argparse", "typed")
 OPTIONS = {"flip": {"flip": 1}, "mix": {"mix": 2}, "flip2": {"flip": 3}}  # Of Hydra's group `aug`.
@@ -152,8 +152,8 @@ class Editable:
         answer = self.folder / "answer.pkl"
         if not (child := os.fork()):
             try:
-                recording._observer.clear()
-                recording._located.clear()
+                recorder._observer.clear()
+                recorder._located.clear()
                 try:
                     result = function()
                 except Exception as error:

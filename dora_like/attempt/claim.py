@@ -37,7 +37,8 @@ from dora_like.registry.history_files import writer_of
 from dora_like.registry.jobs import Job, read_ticket
 from dora_like.registry.states import LIVE
 from dora_like.registry.store import Registry
-from dora_like.versions import closing, kept_work
+from dora_like.versions.comparing import kept_work
+from dora_like.versions.recording import closing
 
 KILLED = "its process was killed"
 _FIRST_PAUSE = 0.2

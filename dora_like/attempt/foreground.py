@@ -29,7 +29,7 @@ from dora_like.registry.attempts import Attempt, Report, Start, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.versions import git
+from dora_like.versions.snapshots import git
 
 _CULPRIT_WAIT = 3  # Seconds for the rank that really failed to report.
 _OUTCOME_WAIT = 20  # Seconds for rank 0 to write the outcome.

@@ -54,7 +54,7 @@ def inherit(registry: Registry, sig: str, parent: str) -> None:
 
 def _note_versions(registry: Registry, sig: str, parent: str, attempts: list[Attempt]) -> None:
     """The parent's work is now this XP's too, and stays so when the parent is run again."""
-    from dora_like.versions.staleness import Versions
+    from dora_like.versions.comparing.staleness import Versions
 
     if folder := own_attempt(registry, sig):
         versions, own = Versions(registry), Attempt.read(folder)

@@ -19,8 +19,8 @@ from dora_like.identity.lookup import Drift, Lookup
 from dora_like.registry import files
 from dora_like.registry.attempts import Attempt, own_attempt, read_attempts
 from dora_like.runtime.xp import XP
-from dora_like.versions.kept_work import counted
-from dora_like.versions.staleness import Versions
+from dora_like.versions.comparing.kept_work import counted
+from dora_like.versions.comparing.staleness import Versions
 
 _MOST_SHOWN = 15
 

@@ -18,9 +18,9 @@ from dora_like.report.query import Query
 from dora_like.report.rows import print_json, row_json
 from dora_like.shepherd.sheep import Freshness, Sheep
 from dora_like.shepherd.stale import causes, stale_notes
-from dora_like.versions.accepting import Setting, accept, other_settings
-from dora_like.versions.staleness import RunVersion
-from dora_like.versions.usage import Item, spelt
+from dora_like.versions.comparing.accepting import Setting, accept, other_settings
+from dora_like.versions.comparing.staleness import RunVersion
+from dora_like.versions.comparing.usage import Item, spelt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,8 @@ from dora_like.registry import labels
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.versions import git, recording
+from dora_like.versions.recording import recorder
+from dora_like.versions.snapshots import git
 
 if TYPE_CHECKING:
     from dora_like.elastic.hosts import Host
@@ -54,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, project: Project) -> int:
     supervisor = RunSupervisor()  # From here on, we are its child.
-    recording.start()
+    recorder.start()
     if args.from_sig:
         variants.enter_code_of(args.from_sig, project)
     args.saved, args.git_save = project.variant, args.git_save or bool(project.variant)
@@ -97,7 +98,7 @@ def run(args: argparse.Namespace, project: Project) -> int:
         args.force = True  # Whoever holds the XP now, rank 0 is about to end it.
     imports_again = args.git_save or main.first_import.differs_for(xp.argv)
     if not (elastic or imports_again):
-        recording.locate(main.dora, root)
+        recorder.locate(main.dora, root)
         pose_as_program(xp.argv)
         attempt = partial(
             foreground.run, main.registry, xp, partial(main.run_xp, xp), force=args.force,
@@ -208,7 +209,7 @@ def _run_spec(args: argparse.Namespace, main: DecoratedMain, xp: XP, root: Path)
     if args.saved:
         code = args.saved.snapshot
     elif args.git_save and not args.dry_run:
-        from dora_like.versions.create import snapshot
+        from dora_like.versions.snapshots.create import snapshot
 
         code = snapshot(dora, root, [])
     usual = {**DoraConfig().to_json(), "dir": None}

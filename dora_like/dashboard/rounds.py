@@ -20,7 +20,7 @@ from dora_like.registry.store import Registry
 from dora_like.report import entries
 from dora_like.report.entries import Catalog, Entry
 from dora_like.shepherd.observe import Observer
-from dora_like.versions.staleness import Versions
+from dora_like.versions.comparing.staleness import Versions
 
 PAUSE = 10.0  # Seconds from the end of one round to the start of the next, at least.
 NOT_ASKED = "Slurm has not been asked yet"

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dora_like.errors import XPError
 from dora_like.registry import files
 from dora_like.registry.attempts import read_attempts
-from dora_like.versions.job_code import JobCode
-from dora_like.versions.staleness import RunVersion
+from dora_like.versions.comparing.job_code import JobCode
+from dora_like.versions.comparing.staleness import RunVersion
 from dora_like.worker.job import RunningJob
 
 

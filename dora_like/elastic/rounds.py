@@ -11,7 +11,7 @@ from dora_like.elastic.run_spec import RunSpec
 from dora_like.errors import XPError
 from dora_like.registry.attempts import Attempt, Outcome, attempt_numbers, create_attempt
 from dora_like.registry.store import Registry
-from dora_like.versions import closing
+from dora_like.versions.recording import closing
 
 
 @dataclass

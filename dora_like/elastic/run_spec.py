@@ -24,8 +24,9 @@ from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.versions import recording, working_folder
-from dora_like.versions.enter import enter_snapshot, enter_working_folder
+from dora_like.versions.recording import recorder
+from dora_like.versions.working import working_folder
+from dora_like.versions.working.enter import enter_snapshot, enter_working_folder
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
 
@@ -77,7 +78,7 @@ class RunSpec:
         if (self.code or wish.is_a_command) and working_folder.is_wanted(registry, attempt):
             enter_working_folder(registry, attempt, wish)
         pose_as_program(self.argv)
-        recording.locate(dora, self.root)
+        recorder.locate(dora, self.root)
         with watched(module):
             main = getattr(import_module(module), name)
         main.dora.update(self.settings)  # Flags have changed some, and a plain script has none.

@@ -6,8 +6,8 @@ import re
 from dora_like.programs.command.line import CommandLine
 from dora_like.programs.project import Project
 from dora_like.runtime.xp import COMMAND, XP
-from dora_like.versions import named
-from dora_like.versions.accepting import EntryPoints
+from dora_like.versions.comparing.accepting import EntryPoints
+from dora_like.versions.recording import named
 
 
 def entry_points(project: Project, xp: XP) -> EntryPoints:

@@ -29,10 +29,10 @@ from dora_like.registry import disk, files, records
 from dora_like.registry.store import NoSuchXP, Registry
 from dora_like.runtime import evaluation, stop
 from dora_like.runtime.xp import COMMAND, EXTENDS, XP
-from dora_like.versions import recording
-from dora_like.versions.guarding import guarding
-from dora_like.versions.submitted import as_submitted
-from dora_like.versions.working_folder import among_own_files
+from dora_like.versions.recording import recorder
+from dora_like.versions.working.guarding import guarding
+from dora_like.versions.working.submitted import as_submitted
+from dora_like.versions.working.working_folder import among_own_files
 
 
 class DecoratedMain:
@@ -310,12 +310,12 @@ class DecoratedMain:
             self.registry,
             bool(self.schema.program),
         )
-        root = recording.checkout_root(functools.partial(root_of_loaded, module, Path(started_in)))
+        root = recorder.checkout_root(functools.partial(root_of_loaded, module, Path(started_in)))
         with ExitStack() as stack:
             if not (is_a_command or self.dora.work_in_folder):
                 stack.enter_context(among_own_files(registry, xp.sig, root))
-            if stack.enter_context(recording.observing(registry, xp, module, root)):
-                recording.note_named(self.schema.all_values(given), self.dora, started_in)
+            if stack.enter_context(recorder.observing(registry, xp, module, root)):
+                recorder.note_named(self.schema.all_values(given), self.dora, started_in)
                 stack.enter_context(guarding(registry, xp.sig, root, is_a_command))
             with wandb_run.joined(xp), evaluation.guarding(registry, xp.sig):
                 return self.schema.call(self.main, given, xp.values)
@@ -363,7 +363,7 @@ class DecoratedMain:
 def _same_source(
     registry: Registry, sig: str, record: records.Record, program: Program
 ) -> bool | None:
-    from dora_like.versions.renames import is_same_source  # Few commands need it.
+    from dora_like.versions.comparing.renames import is_same_source  # Few commands need it.
 
     return is_same_source(registry, sig, record, program)
 

@@ -174,7 +174,7 @@ class Project:
         self.variant, self._dora_for_reading = variant, dora
 
     def _main_in_snapshot(self, variant: "Variant") -> "DecoratedMain":
-        from dora_like.versions.enter import enter_snapshot
+        from dora_like.versions.working.enter import enter_snapshot
 
         inherited = os.environ["PYTHONPATH"]
         os.chdir(enter_snapshot(str(self.root), variant.snapshot))

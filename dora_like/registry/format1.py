@@ -60,7 +60,8 @@ MOVED = {
     # Grids.
     "grid.flags": "grid.run",
     # Jobs.
-    "snapshots": "versions",
+    "snapshots": "versions.snapshots",
+    "snapshots.enter": "versions.working.enter",
     "worker.elastic": "elastic.agent",
 }
 _PACKAGE = "dora_like."

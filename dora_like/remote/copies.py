@@ -13,7 +13,7 @@ from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Freshness, Sheep
-from dora_like.versions.staleness import Edit
+from dora_like.versions.comparing.staleness import Edit
 
 LOCAL = "local"  # The `remote` key of this machine's own XPs.
 RECORD, RECORD_OF_AN_XP = "remote.json", "pulled.json"

@@ -6,8 +6,8 @@ import sys
 from dora_like.hooks import lasting_path
 from dora_like.process.import_path import put_first
 from dora_like.remote.sent import SENT_TREE
-from dora_like.versions.enter import editable_modules, folder_that_offers
-from dora_like.versions.git import checkout_of
+from dora_like.versions.snapshots.git import checkout_of
+from dora_like.versions.working.enter import editable_modules, folder_that_offers
 
 
 def enter_tree(tree: str) -> None:

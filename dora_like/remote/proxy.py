@@ -13,7 +13,7 @@ from dora_like.remote import script, session, settings
 from dora_like.remote.connection import Connection, last_lines
 from dora_like.remote.send import Code, send, sender_of
 from dora_like.remote.session import Session
-from dora_like.versions.git import checkout_of
+from dora_like.versions.snapshots.git import checkout_of
 
 if TYPE_CHECKING:
     from dora_like.programs.project import Project

@@ -16,8 +16,8 @@ from dora_like.process import permissions
 from dora_like.registry import files
 from dora_like.remote import script, sent
 from dora_like.remote.connection import Connection, last_lines
-from dora_like.versions import git, private
-from dora_like.versions.selection import folders_of, select
+from dora_like.versions.snapshots import git, private
+from dora_like.versions.snapshots.selection import folders_of, select
 
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
 _TRIES = 3

@@ -17,8 +17,8 @@ from dora_like.process import permissions
 from dora_like.registry import files, garbage
 from dora_like.remote import sent
 from dora_like.remote.imports import prefer_sent_tree
-from dora_like.versions.git import ls_files
-from dora_like.versions.selection import folders_of, names_to_link
+from dora_like.versions.snapshots.git import ls_files
+from dora_like.versions.snapshots.selection import folders_of, names_to_link
 
 _IDLE = 24 * 3600  # Seconds. A running command marks its tree every hour.
 _ID = re.compile(r"[0-9a-f]{20}")

@@ -14,7 +14,7 @@ from dora_like.runtime.xp import EXTENDS, XP, Origin
 from dora_like.shepherd.sheep import Sheep
 
 if TYPE_CHECKING:
-    from dora_like.versions.staleness import Versions
+    from dora_like.versions.comparing.staleness import Versions
 
 _CACHED = (
     "reason", "hint", "current_job_id", "log_pattern", "rank", "attempts", "last_attempt",

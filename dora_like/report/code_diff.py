@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from dora_like.identity.secrets import HIDDEN
 from dora_like.report.run_code import RunCode
 from dora_like.versions import contents
-from dora_like.versions.code_trees import LARGEST_TEXT, CodeTree
-from dora_like.versions.private import is_private_name
+from dora_like.versions.snapshots.code_trees import LARGEST_TEXT, CodeTree
+from dora_like.versions.snapshots.private import is_private_name
 from dora_like.versions.startup.code_files import is_code
 from dora_like.versions.startup.fingerprints import is_secret_name, of_bytes
 

@@ -8,7 +8,7 @@ from dora_like.report.entries import Entry
 from dora_like.report.lineage import family_of
 
 if TYPE_CHECKING:
-    from dora_like.versions.staleness import RunVersion
+    from dora_like.versions.comparing.staleness import RunVersion
 
 _Ancestors = frozenset["RunVersion | None"]  # Siblings share one.
 

@@ -20,8 +20,8 @@ from dora_like.report.rows import is_number, row_json
 from dora_like.report.run_code import RunCode
 from dora_like.runtime.xp import COMMAND
 from dora_like.shepherd import stale
-from dora_like.versions import git
 from dora_like.versions.contents import MISSING
+from dora_like.versions.snapshots import git
 
 _OF_THE_CODE = ("commit", "dirty", "made_by", "scripts")
 Sides = dict[str, dict[str, Any]]

@@ -40,7 +40,7 @@ from dora_like.shepherd.sheep import Freshness, Sheep
 
 if TYPE_CHECKING:
     from dora_like.shepherd.ancestry import Ancestry
-    from dora_like.versions.staleness import Versions
+    from dora_like.versions.comparing.staleness import Versions
 
 _WORTH_A_CACHE = 200  # XPs.
 
@@ -57,7 +57,7 @@ class Catalog:
 
     @cached_property
     def versions(self) -> "Versions":
-        from dora_like.versions.staleness import Versions  # A new grid has no use for it.
+        from dora_like.versions.comparing.staleness import Versions  # A new grid has no use for it.
 
         return Versions(self._registry)
 

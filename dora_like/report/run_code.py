@@ -10,12 +10,13 @@ from dora_like.registry import codes, files, garbage, used
 from dora_like.registry.attempts import read_attempts
 from dora_like.registry.store import Registry
 from dora_like.report.entries import Entry
-from dora_like.versions import code_trees, contents
-from dora_like.versions.code_trees import LARGEST_TEXT, CodeTree
-from dora_like.versions.kept_work import UNKNOWN
-from dora_like.versions.staleness import Versions
+from dora_like.versions import contents
+from dora_like.versions.comparing.kept_work import UNKNOWN
+from dora_like.versions.comparing.staleness import Versions
+from dora_like.versions.comparing.usage import spelt
+from dora_like.versions.snapshots import code_trees
+from dora_like.versions.snapshots.code_trees import LARGEST_TEXT, CodeTree
 from dora_like.versions.startup.fingerprints import MISSING, of_bytes
-from dora_like.versions.usage import spelt
 
 
 @dataclass

@@ -14,7 +14,7 @@ from dora_like.report.entries import Entry
 from dora_like.runtime.xp import CODE
 
 if TYPE_CHECKING:
-    from dora_like.versions.usage import Item
+    from dora_like.versions.comparing.usage import Item
 
 _MOST_COMPARED = 30  # Values of one item.
 
@@ -61,7 +61,7 @@ def variables_within(groups: Iterable[Sequence[Entry]]) -> list[str]:
 
 def _contested(entries: Sequence[Entry]) -> Iterator[tuple["Item", list[Entry]]]:
     """Yield each item that has several values, with one XP for each way in which it was used."""
-    from dora_like.versions.usage import contested
+    from dora_like.versions.comparing.usage import contested
 
     runs = {entry: version_of(entry) for entry in entries}
     kinds = {(CODE in entry.delta, tuple(run.usages)): entry for entry, run in runs.items()}

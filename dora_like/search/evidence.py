@@ -17,8 +17,8 @@ from dora_like.registry.store import Registry
 from dora_like.report.features import Seen
 from dora_like.search.results import Results
 from dora_like.shepherd.ancestry import Ancestry, Run
-from dora_like.versions.job_code import JobCode
-from dora_like.versions.staleness import RunVersion, Versions
+from dora_like.versions.comparing.job_code import JobCode
+from dora_like.versions.comparing.staleness import RunVersion, Versions
 
 
 def conflicting(runs: Mapping[str, RunVersion]) -> list[str]:

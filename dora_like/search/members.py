@@ -8,7 +8,7 @@ from dora_like.backends import signal_lead
 from dora_like.registry import disk, jobs
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.search import records as searches
-from dora_like.versions.enter import enter_code
+from dora_like.versions.working.enter import enter_code
 from dora_like.worker.job import RunningJob
 from dora_like.worker.take import Members
 

@@ -26,8 +26,9 @@ from dora_like.registry.runs import EarlierRuns
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Freshness
-from dora_like.versions import kept_work, sources
-from dora_like.versions.staleness import RunVersion, Versions
+from dora_like.versions.comparing import kept_work
+from dora_like.versions.comparing.staleness import RunVersion, Versions
+from dora_like.versions.recording import sources
 
 Waited = Mapping[str, str]  # Each parent, with the token of the job that was waited for.
 

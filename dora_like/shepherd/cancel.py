@@ -24,7 +24,7 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.plan import Action, Verb, can_cancel
 from dora_like.shepherd.sheep import Sheep
-from dora_like.versions import closing
+from dora_like.versions.recording import closing
 
 _GIVEN_UP = "given up with `xp cancel --force`"
 _MOST_LISTED = 5

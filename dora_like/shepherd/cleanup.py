@@ -37,8 +37,8 @@ from dora_like.runtime.xp import XP
 from dora_like.shepherd.earlier import EarlierCosts
 from dora_like.shepherd.observe import Observer
 from dora_like.shepherd.sheep import Sheep
-from dora_like.versions.guarding import forget_void_claims
-from dora_like.versions.made_files import forget_those_gone
+from dora_like.versions.comparing.made_files import forget_those_gone
+from dora_like.versions.working.guarding import forget_void_claims
 
 T = TypeVar("T")
 R = TypeVar("R")

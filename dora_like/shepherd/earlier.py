@@ -74,7 +74,7 @@ def with_freshness(registry: Registry, runs: Sequence[Sheep]) -> list[Sheep]:
     if not runs:
         return []
     from dora_like.shepherd.ancestry import Ancestry
-    from dora_like.versions.staleness import Versions
+    from dora_like.versions.comparing.staleness import Versions
 
     found = Ancestry(registry, Versions(registry)).freshness(run.xp.sig for run in runs)
     return [replace(run, freshness=found[run.xp.sig]) for run in runs]

@@ -32,7 +32,7 @@ from dora_like.shepherd.sheep import Sheep
 from dora_like.shepherd.state import final_of, state_of
 
 if TYPE_CHECKING:
-    from dora_like.versions.staleness import Versions
+    from dora_like.versions.comparing.staleness import Versions
 
 _MANY = 100  # XPs, for which one listing is cheaper than a look for each that is new.
 _LOG_TAIL = 1 << 17  # Bytes.
@@ -362,7 +362,7 @@ class Observer:
     def _add_freshness(self, flock: dict[str, Sheep], everyone: Mapping[str, Facts]) -> None:
         # A grid that has not run yet is spared these imports.
         from dora_like.shepherd.ancestry import Ancestry, Run
-        from dora_like.versions.staleness import Versions
+        from dora_like.versions.comparing.staleness import Versions
 
         self.versions = self.versions or Versions(self.registry)
         covered = [facts for facts in everyone.values() if facts.final and not facts.attempts]

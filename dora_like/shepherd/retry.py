@@ -26,7 +26,7 @@ from dora_like.shepherd import variables
 from dora_like.shepherd.plan import SENDS, EntryPoint, Goal, Wanted, parents_first
 from dora_like.shepherd.send import Codebase, Sender
 from dora_like.shepherd.submit import Shepherd
-from dora_like.versions.staleness import Versions
+from dora_like.versions.comparing.staleness import Versions
 
 STATES = RETRYABLE | {State.WAITING}
 

@@ -10,7 +10,7 @@ from dora_like.registry.states import ENDED, LIVE, State
 from dora_like.runtime.xp import XP
 
 if TYPE_CHECKING:
-    from dora_like.versions.staleness import Edit, RunVersion
+    from dora_like.versions.comparing.staleness import Edit, RunVersion
 
 
 @dataclass(frozen=True)

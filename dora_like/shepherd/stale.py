@@ -7,7 +7,7 @@ from dora_like.console import cut, plural, printable
 from dora_like.graphs import all_parents
 from dora_like.registry.runs import number_of
 from dora_like.shepherd.sheep import Freshness, Sheep
-from dora_like.versions.staleness import MADE, Edit
+from dora_like.versions.comparing.staleness import MADE, Edit
 
 _MOST_NAMES, _MOST_DETAILS, _LONGEST_NAME = 3, 2, 60
 _TRAINED_ON = "trained on after being read"

@@ -52,7 +52,7 @@ from dora_like.shepherd.plan import (
 )
 from dora_like.shepherd.send import Codebase, Flock, Sender
 from dora_like.shepherd.sheep import Sheep
-from dora_like.versions import git
+from dora_like.versions.snapshots import git
 
 
 def submit(shepherd: "Shepherd", roster: "Roster", goal: Goal) -> "Observation":
@@ -349,7 +349,7 @@ class Shepherd:
         elif is_gone or not sender.codebase.git:
             version, saved = git.describe(root, registry.dir, git.run), ""
             if registry.dora.git_save:
-                from dora_like.versions.create import snapshot
+                from dora_like.versions.snapshots.create import snapshot
 
                 saved = snapshot(registry.dora, root, list(self.code.grid_folders))
             sender.codebase = replace(sender.codebase, git={**version, "code": saved}, code=saved)

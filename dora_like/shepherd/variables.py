@@ -17,7 +17,7 @@ from dora_like.errors import XPError
 from dora_like.programs.first_import import watched
 from dora_like.registry.jobs import Ticket, read_ticket
 from dora_like.registry.store import Registry
-from dora_like.versions.enter import enter_code
+from dora_like.versions.working.enter import enter_code
 
 _TIMEOUT = 300  # Seconds for the import.
 

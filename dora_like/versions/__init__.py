@@ -1,1 +1,1 @@
-"""Copying the code at submission, and running in the copy."""
+"""The code, data and packages behind a result: freezing, recording and comparing them."""

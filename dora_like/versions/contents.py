@@ -10,7 +10,7 @@ from contextlib import suppress
 from dora_like.identity.secrets import Secrets, found_in, is_secret
 from dora_like.registry import files, used
 from dora_like.registry.store import Registry
-from dora_like.versions.private import is_private_file
+from dora_like.versions.snapshots.private import is_private_file
 from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.fingerprints import MISSING
 from dora_like.versions.startup.installed import Site

@@ -18,10 +18,11 @@ from dora_like.registry.attempts import have_completed, read_attempts
 from dora_like.registry.by_tickets import read_or_recover_job
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import CODE, XP
-from dora_like.versions import code_trees, git, syntax
-from dora_like.versions.create import edited_files, snapshot
-from dora_like.versions.selection import folders_of, grid_files, select
-from dora_like.versions.staleness import Versions
+from dora_like.versions.comparing import syntax
+from dora_like.versions.comparing.staleness import Versions
+from dora_like.versions.snapshots import code_trees, git
+from dora_like.versions.snapshots.create import edited_files, snapshot
+from dora_like.versions.snapshots.selection import folders_of, grid_files, select
 from dora_like.versions.startup.code_files import is_code, is_code_in
 from dora_like.versions.startup.fingerprints import matches
 

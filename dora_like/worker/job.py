@@ -21,7 +21,7 @@ from dora_like.registry.jobs import Assignment, Intent, Job, Ticket
 from dora_like.registry.progress import progress
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
-from dora_like.versions import git
+from dora_like.versions.snapshots import git
 
 LONGER = 5  # Times `hang_minutes`, for the start and for saving a checkpoint.
 

@@ -27,8 +27,9 @@ from dora_like.programs.first_import import pose_as_program, watched
 from dora_like.registry import files, logs, working
 from dora_like.registry.attempts import Attempt, Report
 from dora_like.runtime import stop
-from dora_like.versions import recording, working_folder
-from dora_like.versions.enter import enter_code, enter_working_folder
+from dora_like.versions.recording import recorder
+from dora_like.versions.working import working_folder
+from dora_like.versions.working.enter import enter_code, enter_working_folder
 from dora_like.worker import take
 from dora_like.worker.job import RunningJob
 
@@ -89,7 +90,7 @@ def _run_child(job: RunningJob, supervisor: "JobSupervisor", prepare: Callable[[
             raise SystemExit  # The signal came before the program has begun.
         prepare()
         _enter_working_folder(job, supervisor.attempt)
-        recording.locate(dora, job.ticket.root)
+        recorder.locate(dora, job.ticket.root)
         devices.restrict(dora.devices)
         if job.slurm.one_task_per_node:
             env.GPUS_OF_TASK.set(max(job.slurm.gpus // get_distrib_spec().world_size, 1))

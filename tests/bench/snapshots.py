@@ -17,7 +17,7 @@ import dora_like.grid.run
 from dora_like.conf import DoraConfig
 
 started = time.perf_counter()
-from dora_like.versions.create import snapshot
+from dora_like.versions.snapshots.create import snapshot
 
 print(snapshot(DoraConfig(dir="outputs"), ".", []), time.perf_counter() - started)
 """

@@ -55,7 +55,7 @@ def look(root):
     read = [(read_xp(registry, sig), read_attempts(registry, sig)) for sig in registry.sigs()]
     gc.set_threshold(100_000)  # As `xp` does.
     began = time.process_time()
-    from dora_like.versions.staleness import Versions
+    from dora_like.versions.comparing.staleness import Versions
 
     versions = Versions(registry)
     runs = [versions.of(xp.sig, versions.key(xp.sig, attempts), xp) for xp, attempts in read]

@@ -197,7 +197,7 @@ def test_cancel_ends_an_xp_run_only_by_its_signature(project):
 def test_gc_between_a_snapshot_and_its_ticket_loses_no_job(project):
     saving_project(project).grid(f"""
         import subprocess
-        from dora_like.versions import create
+        from dora_like.versions.snapshots import create
 
         def then_gc(*args, real=create.snapshot):
             create.snapshot, folder = real, real(*args)

@@ -4,7 +4,7 @@ import pytest
 from harness import wait_until
 from sites import install
 
-from dora_like.versions import named
+from dora_like.versions.recording import named
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ from textwrap import dedent
 
 import pytest
 
-from dora_like.versions import syntax
-from dora_like.versions.recipes import Recipes
+from dora_like.versions.comparing import syntax
+from dora_like.versions.comparing.recipes import Recipes
 
 LIBRARY = {
     "lab/prep.py": "SCALE = 101\ndef scale(x): return x * SCALE\ndef plot(): return 901\n",

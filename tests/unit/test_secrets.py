@@ -31,7 +31,7 @@ from dora_like.report import entries
 from dora_like.report.for_others import for_others
 from dora_like.report.listing import list_means, list_xps
 from dora_like.report.query import Query
-from dora_like.versions.private import is_private_name
+from dora_like.versions.snapshots.private import is_private_name
 
 KEY, NEXT_KEY = "madeUP0123456789xQ", "madeUP9876543210zW"
 SECRET = {

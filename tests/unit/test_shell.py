@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dora_like.versions import named
+from dora_like.versions.recording import named
 
 FILES = {
     "scripts/common.sh": ". ${ROOT:-.}/configs/base.sh\n",

@@ -10,9 +10,9 @@ from harness import wait_until
 from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.registry import codes, garbage
-from dora_like.versions import selection
-from dora_like.versions.create import snapshot
-from dora_like.versions.git import describe
+from dora_like.versions.snapshots import selection
+from dora_like.versions.snapshots.create import snapshot
+from dora_like.versions.snapshots.git import describe
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from dora_like.conf import DoraConfig
 from dora_like.runtime.xp import XP
 from dora_like.shepherd.sheep import Freshness, Sheep
 from dora_like.shepherd.stale import each_cause, why_stale
-from dora_like.versions.staleness import Edit
+from dora_like.versions.comparing.staleness import Edit
 
 
 def sheep(number, **causes):

@@ -16,9 +16,10 @@ from dora_like.registry import records, used
 from dora_like.registry.attempts import Attempt, Outcome, Start
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP, Origin
-from dora_like.versions import contents, harmless, kept_work
-from dora_like.versions.accepting import EntryPoints, accept
-from dora_like.versions.staleness import Versions
+from dora_like.versions import contents
+from dora_like.versions.comparing import harmless, kept_work
+from dora_like.versions.comparing.accepting import EntryPoints, accept
+from dora_like.versions.comparing.staleness import Versions
 
 
 class Lab:

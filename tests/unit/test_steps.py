@@ -20,7 +20,7 @@ from dora_like.history.reader import History
 from dora_like.history.summary import Summary
 from dora_like.registry.records import flatten
 from dora_like.runtime.xp import XP
-from dora_like.versions.recording import watch_for_a_resume
+from dora_like.versions.recording.recorder import watch_for_a_resume
 
 
 def attempt_of(folder, monkeypatch):

@@ -10,7 +10,7 @@ from harness import REPOSITORY, examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dora_like.versions import syntax
+from dora_like.versions.comparing import syntax
 
 MODEL = '''"""A model."""
 import math

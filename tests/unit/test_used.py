@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from sites import install
 
 from dora_like.registry import used
-from dora_like.versions import contents, named
+from dora_like.versions import contents
+from dora_like.versions.recording import named
 from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.installed import Site
 from dora_like.versions.startup.journal import Journal

@@ -9,8 +9,8 @@ from dora_like.programs.command.line import COMMAND_MAIN, CommandLine
 from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.versions import working_folder
-from dora_like.versions.borrowing import Wish
+from dora_like.versions.working import working_folder
+from dora_like.versions.working.borrowing import Wish
 
 _SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
 

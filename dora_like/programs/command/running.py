@@ -24,8 +24,9 @@ from dora_like.registry import working
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.runtime.xp import XP
-from dora_like.versions import closing, guarding, named, recording, working_folder
-from dora_like.versions.submitted import as_submitted
+from dora_like.versions.recording import closing, named, recorder
+from dora_like.versions.working import guarding, working_folder
+from dora_like.versions.working.submitted import as_submitted
 
 RUNNING = "xp: running "
 _PASSED_ON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
@@ -42,10 +43,10 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
         console.say(announcement(xp))
     words = as_submitted(words)
     words[: len(line.words)] = naming_the_working_files(words[: len(line.words)], cwd, xp)
-    view = recording.project_view()
+    view = recorder.project_view()
     values = named.in_command(words, f"{view}/{line.options.cwd}", view)
-    recording.note_command(words)
-    recording.note_named(values, line.options, str(cwd), line.options.cwd)
+    recorder.note_command(words)
+    recorder.note_named(values, line.options, str(cwd), line.options.cwd)
     environment = _environment(xp)
     stop.note_unseen_handler()
     warning = signal.Signals[line.options.signal] if line.options.signal else None
@@ -54,7 +55,7 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
         command = _Command(warning, Path(folder))
         with closing.keeping_texts(Registry(xp.dora)):
             here = xp.folder if xp.dora.work_in_folder else cwd
-            status = command.run(recording.with_our_path(words), here, environment)
+            status = command.run(recorder.with_our_path(words), here, environment)
         was_cut_short = command.was_signalled or Path(folder, stop.HEEDED).exists()
     if work and checkout_root and not working.is_only_borrowed(str(xp.folder)):
         console.say(f"xp: what the command has written by relative paths is in {cwd}.")

@@ -13,7 +13,7 @@ from dora_like.errors import XPError
 from dora_like.identity.schema import Description, Schema
 from dora_like.programs.main import DecoratedMain
 from dora_like.runtime.xp import XP
-from dora_like.versions import named
+from dora_like.versions.recording import named
 
 
 class ScriptSchema(Schema):

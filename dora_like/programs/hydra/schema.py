@@ -21,7 +21,7 @@ from dora_like.programs.hydra.compose import App, Composer
 from dora_like.programs.hydra.describe import Reading
 from dora_like.programs.hydra.settings import ALWAYS_EXCLUDED, Settings, section, with_variables
 from dora_like.runtime.xp import XP
-from dora_like.versions import recording
+from dora_like.versions.recording import recorder
 
 _VARIABLE = re.compile(r"""\$\{(?:oc\.)?env: *(\w+) *(?:, *['"]?([^${}'"]*)['"]?)?\}""")
 _one_at_a_time = RLock()  # Composing borrows Hydra's globals, and the configs that we remember.
@@ -148,7 +148,7 @@ class HydraSchema(Schema):
     def call(self, function: Callable[..., Any], xp: XP, values: Mapping[str, Any]) -> Any:
         with run.running(self._app):
             cfg = self._build(self._composer.compose, xp.argv, values)
-            recording.note_configs(self._composer.layers, self._composer.overriding)
+            recorder.note_configs(self._composer.layers, self._composer.overriding)
             return run.run(function, cfg, xp.folder)
 
     def layers(self, xp: XP) -> list[tuple[str, str]]:

@@ -14,7 +14,7 @@ from .own_files import Writer
 from .places import Places
 from .variables import Counted
 
-SETTINGS = "XP_OBSERVED"  # versions/recording.py sets this variable.
+SETTINGS = "XP_OBSERVED"  # versions/recording/recorder.py sets this variable.
 
 
 def start(loaded: Collection[str] = ()) -> Observer | None:

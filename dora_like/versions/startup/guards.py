@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from . import authored, leftovers, working, writes
 from .writes import Write
 
-VARIABLE = "XP_GUARDS"  # versions/guarding.py sets it.
+VARIABLE = "XP_GUARDS"  # versions/working/guarding.py sets it.
 _MOST_CLAIMS = 2000  # Of one process. One that unpacks a dataset must not double its inodes.
 _OPENING = 10  # Seconds in which a file that was claimed may not be there yet.
 _LIBRARIES = ("/.git/", "/.cache/", "/site-packages/", "/dist-packages/")

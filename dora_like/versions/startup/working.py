@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from . import authored, hook, writes
 from .fingerprints import matches
 
-VARIABLE = "XP_WORK"  # versions/working_folder.py sets it.
+VARIABLE = "XP_WORK"  # versions/working/working_folder.py sets it.
 
 
 class Working(NamedTuple):

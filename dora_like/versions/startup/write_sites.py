@@ -1,4 +1,4 @@
-"""Noting where in the project's code a shared file is written. versions/made_files.py says why."""
+"""Noting where in the project's code a shared file is written. made_files.py says why."""
 
 from __future__ import annotations
 

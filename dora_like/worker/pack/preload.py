@@ -18,8 +18,8 @@ from dora_like.programs.first_import import watched
 from dora_like.registry.codes import names_in_the_registry, read_place
 from dora_like.registry.jobs import Ticket
 from dora_like.runtime import stop
-from dora_like.versions import recording
-from dora_like.versions.enter import enter_code
+from dora_like.versions.recording import recorder
+from dora_like.versions.working.enter import enter_code
 from dora_like.worker.pack.hazards import ImportWatch, WritesAtImport
 
 _IOBase = io.IOBase.__base__ or object  # Without the slow checks of an abstract class.
@@ -36,7 +36,7 @@ class Preloaded:
 
     def __init__(self, ticket: Ticket) -> None:
         enter_code(ticket)
-        recording.locate(ticket.dora_config(), ticket.root)
+        recorder.locate(ticket.dora_config(), ticket.root)
         module, _, name = ticket.main.partition(":")
         argv = ticket.members[0]["argv"]
         handlers = {number: signal.getsignal(number) for number in stop.SIGNALS}

@@ -1,5 +1,5 @@
 """Python imports this as it starts, if an attempt has put this folder on PYTHONPATH, or has linked
-this file into a folder that is there (see versions/path_links.py).
+this file into a folder that is there (see versions/working/path_links.py).
 
 It starts the observer, and then imports the `sitecustomize` that it hides. Any Python can run it.
 """

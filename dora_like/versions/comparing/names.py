@@ -12,7 +12,7 @@ from dora_like import __version__
 from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.versions import contents
-from dora_like.versions.usage import NOT_SET, Item, Usage
+from dora_like.versions.comparing.usage import NOT_SET, Item, Usage
 
 _DIGITS = 6
 
@@ -68,7 +68,7 @@ class VersionNames:
             # Today's file will not last, and the name must. So only a stored text will do.
             if (text := contents.text(self._registry, fingerprint)) is None:
                 return fingerprint
-            from dora_like.versions import syntax
+            from dora_like.versions.comparing import syntax
 
             known[key], self._has_news = syntax.normal_digest(name, text), True
         return known[key]

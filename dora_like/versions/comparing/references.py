@@ -16,10 +16,10 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from dora_like.registry.store import Registry
-from dora_like.versions import config_text, syntax
+from dora_like.versions.comparing import config_text, syntax
+from dora_like.versions.comparing.today import Checkout
 from dora_like.versions.startup.fingerprints import is_secret_name
 from dora_like.versions.startup.installed import Site
-from dora_like.versions.today import Checkout
 
 _IMPORTS_BY_NAME = ("import_module", "__import__", "iter_modules", "walk_packages", "run_module")
 _OURS = ("dora_like", "dora")

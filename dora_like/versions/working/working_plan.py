@@ -18,8 +18,8 @@ from dora_like.errors import XPError
 from dora_like.registry import codes, disk, files
 from dora_like.registry.store import Registry
 from dora_like.registry.working import PROJECT
-from dora_like.versions.git import paths_inside, run_lightly
-from dora_like.versions.private import is_private_file
+from dora_like.versions.snapshots.git import paths_inside, run_lightly
+from dora_like.versions.snapshots.private import is_private_file
 from dora_like.versions.startup import authored
 from dora_like.versions.startup.fingerprints import is_pattern, matches
 
@@ -130,7 +130,7 @@ def _saved_in_the_checkout(origin: Origin, dora: DoraConfig) -> set[str] | None:
     """Return the files and folders that a snapshot would copy, or None if there is a snapshot."""
     if origin.code:
         return None
-    from dora_like.versions.selection import folders_of, select
+    from dora_like.versions.snapshots.selection import folders_of, select
 
     if "." in paths_inside(origin.checkout, dora.dir):  # `dir` may be the project itself.
         dora = replace(dora, dir=dora.dir / dora.xps)
@@ -270,7 +270,7 @@ def _code_in(folder: str, is_a_cache: bool, origin: Origin, saved: Collection[st
     names = [name for name in saved if name.startswith(f"{folder}/") and name.endswith(kinds)]
     if not names:
         return []
-    from dora_like.versions.selection import crowd_test
+    from dora_like.versions.snapshots.selection import crowd_test
 
     if is_a_cache:  # Each entry beside the code would need a link.
         is_in_a_crowd, start = crowd_test(origin.checkout), len(PROJECT) + 1

@@ -15,9 +15,9 @@ from typing import Any
 from dora_like.registry.records import AllDeclarations
 from dora_like.registry.store import Registry
 from dora_like.registry.used import Used
-from dora_like.versions import config_text
-from dora_like.versions.hydra_files import Layer
-from dora_like.versions.today import Checkout
+from dora_like.versions.comparing import config_text
+from dora_like.versions.comparing.hydra_files import Layer
+from dora_like.versions.comparing.today import Checkout
 
 _Files = tuple[tuple[str, str | None], ...]  # Each with its package, if it is one of Hydra's.
 

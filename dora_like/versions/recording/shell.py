@@ -12,7 +12,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from dora_like.versions import git
+from dora_like.versions.snapshots import git
 from dora_like.versions.startup.places import is_an_environment
 
 _SHELL_ENDINGS = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")

@@ -16,12 +16,13 @@ from dora_like.registry import records
 from dora_like.registry.records import AllDeclarations
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
-from dora_like.versions import config_text, contents, hydra_files, syntax
+from dora_like.versions import contents
+from dora_like.versions.comparing import config_text, hydra_files, syntax
+from dora_like.versions.comparing.harmless import Harmless
+from dora_like.versions.comparing.hydra_files import Composition, KeyChange, Layer
+from dora_like.versions.comparing.usage import Usage
 from dora_like.versions.contents import MISSING
-from dora_like.versions.harmless import Harmless
-from dora_like.versions.hydra_files import Composition, KeyChange, Layer
 from dora_like.versions.startup.fingerprints import of_bytes
-from dora_like.versions.usage import Usage
 
 _WHOLE_FILE = [""]  # The details of a difference that we cannot narrow down.
 _BROKEN = ["does not parse"]

@@ -20,16 +20,16 @@ from dora_like.registry.attempts import Attempt
 from dora_like.registry.runs import sig_of
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import CODE, XP, read_xp
-from dora_like.versions import kept_work
+from dora_like.versions.comparing import kept_work
+from dora_like.versions.comparing.kept_work import UNKNOWN
+from dora_like.versions.comparing.made_files import MadeFiles
+from dora_like.versions.comparing.names import Stage, VersionNames
+from dora_like.versions.comparing.today import Checkouts
+from dora_like.versions.comparing.usage import Item, Usage, contested
 from dora_like.versions.contents import MISSING
-from dora_like.versions.kept_work import UNKNOWN
-from dora_like.versions.made_files import MadeFiles
-from dora_like.versions.names import Stage, VersionNames
-from dora_like.versions.today import Checkouts
-from dora_like.versions.usage import Item, Usage, contested
 
 if TYPE_CHECKING:
-    from dora_like.versions.reach import Reach
+    from dora_like.versions.comparing.reach import Reach
 
 DELETED = "deleted"
 MADE = "made"
@@ -331,7 +331,9 @@ class Versions:
 
     @cached_property
     def reach(self) -> "Reach":
-        from dora_like.versions.reach import Reach  # Most commands find nothing that differs.
+        from dora_like.versions.comparing.reach import (
+            Reach,  # Most commands find nothing that differs.
+        )
 
         return Reach(self.registry, records.read_declarations(self.registry))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from dora_like.registry import files
 from dora_like.registry.codes import read_place
 from dora_like.registry.store import Registry
-from dora_like.versions.staleness import Edit, RunVersion, Versions
+from dora_like.versions.comparing.staleness import Edit, RunVersion, Versions
 
 
 class JobCode:

@@ -12,8 +12,10 @@ from dora_like.process.signals import start_without_signals
 from dora_like.registry import disk, files, used
 from dora_like.registry.attempts import Attempt, Outcome
 from dora_like.registry.store import Registry
-from dora_like.versions import contents, folders, made_files, sources
-from dora_like.versions.named import is_an_output
+from dora_like.versions import contents
+from dora_like.versions.comparing import made_files
+from dora_like.versions.recording import folders, sources
+from dora_like.versions.recording.named import is_an_output
 from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import stamp_of
@@ -102,7 +104,7 @@ def _unobserved_modules(lines: list[list[Any]], attempt: Attempt) -> Iterator[li
     checkouts = {line[1] for line in lines if line[0] == "checkout"}
     for _, name, _, path, _ in [line for line in lines if line[0] == "script"]:
         if name not in known and path.endswith(f"/{name}"):
-            from dora_like.versions.unobserved import code_lines
+            from dora_like.versions.recording.unobserved import code_lines
 
             roots = list(dict.fromkeys([path.removesuffix(f"/{name}"), *checkouts]))
             found = code_lines(name, roots, disk.modified(f"{attempt.folder}/start.json"))
@@ -113,7 +115,7 @@ def _sourced_scripts(lines: list[list[Any]], attempt: Attempt) -> Iterator[list[
     """Yield the project's shell scripts that are reached through one that a Python has started."""
     known = {line[1] for line in lines if line[0] in ("input", "wrote")}
     for _, script, root in [line for line in lines if line[0] == "shell"]:
-        from dora_like.versions.shell import ShellScripts
+        from dora_like.versions.recording.shell import ShellScripts
 
         began = disk.modified(f"{attempt.folder}/start.json")
         for path in sorted(ShellScripts([script], root, root).paths):

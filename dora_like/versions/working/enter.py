@@ -18,9 +18,9 @@ from dora_like.registry.attempts import Attempt
 from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Ticket
 from dora_like.registry.store import Registry
-from dora_like.versions.borrowing import Wish
 from dora_like.versions.startup.working import copy_on_write
-from dora_like.versions.working_folder import current, provide
+from dora_like.versions.working.borrowing import Wish
+from dora_like.versions.working.working_folder import current, provide
 
 _NFS_MEMORY = 120  # Seconds, after which no cache is left from before the submission.
 

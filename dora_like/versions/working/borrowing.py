@@ -13,7 +13,7 @@ from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.registry.working import CWD, FOLDER, PROJECT, Borrowed
 from dora_like.versions.startup.authored import CONFIGS, SCRIPTS
-from dora_like.versions.working_plan import Origin, WorkingPlan, named_by, plan_of
+from dora_like.versions.working.working_plan import Origin, WorkingPlan, named_by, plan_of
 
 _GIT = f"{PROJECT}/.git"
 _JSON_CONFIG = re.compile(r"(?i).*(?:conf|cfg|param|setting).*\.json")
@@ -48,7 +48,7 @@ def fill(folder: str, registry: Registry, attempt: Attempt, origin: Origin, wish
     text = " ".join([*attempt.start.argv, os.fsdecode(config), *os.environ.values()])
     links = named_by(text, origin, registry, attempt.sig)
     if wish.words:
-        from dora_like.versions import path_links
+        from dora_like.versions.working import path_links
 
         links |= path_links.links_for(wish.words, wish.cwd, origin, borrowed)
     _add_particular(folder, borrowed, links)

@@ -23,7 +23,8 @@ from dora_like.registry import codes, disk, files, used
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import CODE, COMMAND, XP
-from dora_like.versions import closing, contents, folders, named
+from dora_like.versions import contents
+from dora_like.versions.recording import closing, folders, named
 from dora_like.versions.startup import (
     child,
     fingerprints,

@@ -16,13 +16,13 @@ from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.registry.used import Used
 from dora_like.versions import contents
+from dora_like.versions.comparing.today import Checkout
+from dora_like.versions.comparing.usage import Usage
 from dora_like.versions.startup import fingerprints
 from dora_like.versions.startup.places import pattern_of, suffix_of
-from dora_like.versions.today import Checkout
-from dora_like.versions.usage import Usage
 
 if TYPE_CHECKING:
-    from dora_like.versions.recipes import Recipes
+    from dora_like.versions.comparing.recipes import Recipes
 
 _MANY = 5  # So many files of one kind in a folder may be read under a pattern's name.
 _Parts = dict[str, dict[str, str]]  # A digest for each definition of each file.
@@ -48,7 +48,7 @@ def _key(name: str) -> str:
 
 
 def _parts(recipes: "Recipes", steps: Iterable[tuple[str, str, str]]) -> _Parts:
-    from dora_like.versions.recipes import Step
+    from dora_like.versions.comparing.recipes import Step
 
     parts: _Parts = {}
     for (path, label), digests in recipes.parts([Step(*one) for one in steps]).items():
@@ -60,8 +60,8 @@ def record(registry: Registry, lines: list[list[Any]], used: Used) -> None:
     """Store the recipe of each shared file that an attempt's journals say it has made."""
     if not (made := {line[1]: line[2:] for line in lines if line[0] == "made"}):
         return
-    from dora_like.versions import syntax
-    from dora_like.versions.recipes import Recipes
+    from dora_like.versions.comparing import syntax
+    from dora_like.versions.comparing.recipes import Recipes
 
     def source(path: str) -> syntax.Source | None:
         text = contents.text(registry, code.get(path, ""))
@@ -145,8 +145,8 @@ class MadeFiles:
         assert made
         if all(checkout.fingerprint(path) in ("", made.code.get(path)) for path in made.parts):
             return made.parts
-        from dora_like.versions import syntax
-        from dora_like.versions.recipes import Recipes
+        from dora_like.versions.comparing import syntax
+        from dora_like.versions.comparing.recipes import Recipes
 
         def source(path: str) -> syntax.Source | None:
             return syntax.parse(checkout.read(path) or b"")

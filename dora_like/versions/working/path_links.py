@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dora_like.registry.working import PROJECT, Borrowed
-from dora_like.versions.shell import ShellScripts
+from dora_like.versions.recording.shell import ShellScripts
 from dora_like.versions.startup import python_path
-from dora_like.versions.working_plan import Origin
+from dora_like.versions.working.working_plan import Origin
 
 _REPLACES = re.compile(r"(?m)\bPYTHONPATH *:?=(?!\S*\$[{(]?PYTHONPATH\b)")
 # A line that may say which folder PYTHONPATH gets.

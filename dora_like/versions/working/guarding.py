@@ -12,8 +12,9 @@ from dora_like.process.ranks import get_distrib_spec
 from dora_like.registry import codes, disk, files, working
 from dora_like.registry.attempts import own_attempt, read_attempts
 from dora_like.registry.store import Registry
-from dora_like.versions import git, working_folder
+from dora_like.versions.snapshots import git
 from dora_like.versions.startup import guards
+from dora_like.versions.working import working_folder
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from dora_like.registry.attempts import read_attempts
 from dora_like.registry.records import Record
 from dora_like.registry.store import Registry
 from dora_like.versions import contents
-from dora_like.versions.syntax import normal_digest
+from dora_like.versions.comparing.syntax import normal_digest
 
 
 def is_same_source(registry: Registry, sig: str, record: Record, program: Program) -> bool | None:

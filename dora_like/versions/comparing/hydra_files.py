@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from dora_like.conf import is_excluded
-from dora_like.versions import config_text
+from dora_like.versions.comparing import config_text
 
 _OURS = ("dora", "dora.*", "slurm", "slurm.*", "hydra", "hydra.*")
 _HYDRA_KEYS_THAT_COUNT = ("hydra.searchpath", "hydra.job.env_set*")

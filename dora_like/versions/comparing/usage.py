@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from dora_like.registry.used import Used
-from dora_like.versions.today import Checkout, Checkouts
+from dora_like.versions.comparing.today import Checkout, Checkouts
 
 _PACKAGE, _VARIABLE = "\0", "\1"  # No path starts with them.
 NOT_SET = "<not set>"

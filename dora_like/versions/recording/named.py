@@ -97,7 +97,10 @@ def in_command(words: Sequence[str], folder: str, root: str) -> Iterator[tuple[s
     A script's words matter because it may start a program that we cannot see into. The command
     starts in `folder`, and `root` is the project's.
     """
-    from dora_like.versions import shell, unobserved  # Most programs are no commands.
+    from dora_like.versions.recording import (
+        shell,
+        unobserved,  # Most programs are no commands.
+    )
 
     yield from _with_flags(words)
     scripts = shell.ShellScripts(words, folder, root)

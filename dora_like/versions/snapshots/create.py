@@ -26,8 +26,8 @@ from dora_like.hooks import lasting_path, sent_code
 from dora_like.process import permissions
 from dora_like.process.import_path import inherited_path
 from dora_like.registry import codes, disk, files
-from dora_like.versions import git, private, selection
-from dora_like.versions.selection import folders_of, fresh_status
+from dora_like.versions.snapshots import git, private, selection
+from dora_like.versions.snapshots.selection import folders_of, fresh_status
 
 _SHOWN_LINES = 20
 _RECENT = 3  # So many snapshots are looked at for a file to share, as for work on a few branches.

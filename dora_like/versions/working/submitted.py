@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from dora_like import env
 from dora_like.registry.codes import read_place
-from dora_like.versions import recording
-from dora_like.versions.named import is_an_output
+from dora_like.versions.recording import recorder
+from dora_like.versions.recording.named import is_an_output
 
 _IN_A_WORD = re.compile(r"""(?:^|(?<=[=,\["']))/[^,\]"']+""")
 _KEY = re.compile(r"[-+]*([\w.-]+)=")
@@ -46,9 +46,9 @@ def _trees() -> _Trees | None:
     work = env.WORK.get()
     if work and work["source"] != work["checkout"]:
         return _Trees(work["checkout"], work["source"], work["top"])
-    if not (snapshot := recording.snapshot_in_use()):
+    if not (snapshot := recorder.snapshot_in_use()):
         return None
-    place, root = read_place(snapshot), os.path.realpath(recording.checkout_root(os.getcwd))
+    place, root = read_place(snapshot), os.path.realpath(recorder.checkout_root(os.getcwd))
     return _Trees(root.removesuffix(f"/{place}" if place else ""), snapshot, snapshot)
 
 

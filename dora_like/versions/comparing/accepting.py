@@ -16,13 +16,14 @@ from dora_like.registry import accepted, files, used
 from dora_like.registry.runs import sig_of
 from dora_like.registry.used import Used
 from dora_like.runtime.xp import XP
-from dora_like.versions import contents, syntax
+from dora_like.versions import contents
+from dora_like.versions.comparing import syntax
+from dora_like.versions.comparing.references import Reference, References
+from dora_like.versions.comparing.staleness import RunVersion, Versions
+from dora_like.versions.comparing.today import Checkout
+from dora_like.versions.comparing.usage import Item
 from dora_like.versions.contents import MISSING
-from dora_like.versions.references import Reference, References
-from dora_like.versions.staleness import RunVersion, Versions
 from dora_like.versions.startup.fingerprints import matches
-from dora_like.versions.today import Checkout
-from dora_like.versions.usage import Item
 
 
 @dataclass

@@ -21,8 +21,8 @@ from dora_like.conf import DoraConfig
 from dora_like.errors import XPError
 from dora_like.hooks import SENT_FOLDER, sent_code
 from dora_like.registry import files
-from dora_like.versions import git
-from dora_like.versions.private import is_private_file
+from dora_like.versions.snapshots import git
+from dora_like.versions.snapshots.private import is_private_file
 from dora_like.versions.startup.authored import ANY_NAME, is_code_in
 
 MOST_FILES = 5000  # In an untracked folder that is copied.

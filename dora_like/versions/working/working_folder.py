@@ -20,10 +20,10 @@ from dora_like.registry import codes, disk, files, working
 from dora_like.registry.attempts import Attempt, own_attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.registry.working import FOLDER, PROJECT, Borrowed
-from dora_like.versions import git
-from dora_like.versions.borrowing import Wish, fill
+from dora_like.versions.snapshots import git
 from dora_like.versions.startup.working import copy_on_write
-from dora_like.versions.working_plan import Origin, metrics_patterns
+from dora_like.versions.working.borrowing import Wish, fill
+from dora_like.versions.working.working_plan import Origin, metrics_patterns
 
 _LONGEST_PAUSE = 1  # Seconds between two looks of a rank that waits for the folder.
 

@@ -14,8 +14,8 @@ from typing import Literal
 
 from dora_like.conf import DoraConfig
 from dora_like.registry import codes
-from dora_like.versions import git
-from dora_like.versions.selection import select
+from dora_like.versions.snapshots import git
+from dora_like.versions.snapshots.selection import select
 
 LARGEST_TEXT = 1 << 20
 _NOT_CODE = (".git", "__pycache__", ".xp-imports", codes.RECORD)

@@ -1,0 +1,1 @@
+"""Judging what runs have used: against today's project, and against each other."""

@@ -1,0 +1,1 @@
+"""Copying the code at submission, and reading it back from a snapshot or from git."""

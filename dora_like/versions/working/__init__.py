@@ -1,0 +1,1 @@
+"""The working folder of an XP, and putting a process in it."""
