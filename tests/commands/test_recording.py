@@ -393,6 +393,33 @@ def test_runs_that_read_other_values_of_a_variable_do_not_share_a_mean(project):
 
 
 @pytest.mark.slow
+def test_a_variable_that_a_shell_script_expands_counts_as_the_attempt_got_it(project):
+    project.write("run.sh", """
+        export DEPTH=${DEPTH:-2}
+        OWN=1; source common.sh
+        for STEP in 1; do : $OWN $STEP $SOURCED $HF_TOKEN $RANDOM $XP_SIG $SAVE_DIR; done  # $NOTE
+        if [ -z "$MODE" ]; then MODE=fast; fi
+        case $1 in --wide) WIDTH=64;; esac
+        python train.py --width "${WIDTH:-8}" "$@"
+    """)  # fmt: skip
+    project.write("common.sh", "export SOURCED=1")
+    project.write("train.py", "import os\nprint('loss', os.environ['DEPTH'])")
+    for count, more in enumerate(({}, {}, {"DEPTH": "50"}), 1):
+        noise = dict.fromkeys(("OWN", "STEP", "SOURCED", "SAVE_DIR", "NOTE"), f"n{count}")
+        project.env.update(noise | more, HF_TOKEN=f"{SECRET}{count}")
+        project.grid(f"""
+            for seed in range({count}):
+                launcher.slurm(gpus=0).program("bash run.sh")(seed=seed)
+        """)
+        last = project.finish("--check")[-1]
+    assert project.info(last["sig"])["variables"] == {
+        "DEPTH": ["50"], "MODE": [None], "WIDTH": [None],
+    }  # fmt: skip
+    assert sorted(row["count"] for row in project.json("ls", "--mean_over", "seed")) == [1, 2]
+    assert SECRET not in stored(project)
+
+
+@pytest.mark.slow
 def test_gc_removes_the_records_and_texts_that_nothing_names(project):
     start_project(
         project,

@@ -47,6 +47,7 @@ def run_command(xp: XP, checkout_root: Path | None) -> None:
     values = named.in_command(words, f"{view}/{line.options.cwd}", view)
     recorder.note_command(words)
     recorder.note_named(values, line.options, str(cwd), line.options.cwd)
+    recorder.note_shell_variables(words, f"{view}/{line.options.cwd}", view)
     environment = _environment(xp)
     stop.note_unseen_handler()
     warning = signal.Signals[line.options.signal] if line.options.signal else None

@@ -16,7 +16,7 @@ from typing import Any
 from dora_like import env
 from dora_like.conf import DoraConfig
 from dora_like.history.resuming import marker_of
-from dora_like.identity.outside import variables_as_recorded
+from dora_like.identity.outside import tells_runs_apart, variables_as_recorded
 from dora_like.process.import_path import inherited_path
 from dora_like.process.ranks import rank
 from dora_like.registry import codes, disk, files, used
@@ -356,6 +356,19 @@ def note_command(words: Sequence[str]) -> None:
     """A program that is not Python, or one that a shell starts, may read any file unseen."""
     if (ledger := _attached()) and not handovers.runs_python(words):
         ledger.write(["native", named_folders.ANY_KIND])
+
+
+def note_shell_variables(words: Sequence[str], folder: str, root: str) -> None:
+    """Record the variables that a command's scripts expand, as the attempt got them.
+
+    It comes after `note_named`. The command starts in `folder`, and `root` is the project's.
+    """
+    from dora_like.versions.recording import shell, shell_variables  # Few programs are commands.
+
+    scripts = shell.ShellScripts(words, folder, root).texts if _attached() else []
+    for name in shell_variables.from_the_environment(scripts):
+        if tells_runs_apart(name) and not named.is_an_output(name):
+            start().note_variable(variables.Read(name, _given.get(name), ()))
 
 
 def note_configs(configs: Sequence[tuple[str, str]], overriding: Sequence[str]) -> None:

@@ -107,18 +107,19 @@ class Observer:
         self._reads.seen.clear()
         for read in list(self._early_reads) if counted else ():
             with suppress(Exception):
-                self._enter_variable(read)
+                self.note_variable(read)
 
     def _on_variable(self, read: Read) -> None:
         if read.sites[-1].is_top_level or not self.counted:
             self._early_reads[read] = None
-        self._enter_variable(read)
+        self.note_variable(read)
 
-    def _enter_variable(self, read: Read) -> None:
+    def note_variable(self, read: Read) -> None:
+        """A read with no sites is a shell's."""
         line = self.counted.recorded(read) if self.counted else None
         if not (line and self.counted and self.ledger) or self.ledger.has(line):
             return
-        if self.ledger.places.of(read.sites[0].path) in (IGNORED, OUTSIDE):
+        if read.sites and self.ledger.places.of(read.sites[0].path) in (IGNORED, OUTSIDE):
             return
         from .variable_uses import Defaults
 
