@@ -67,7 +67,7 @@ _LENGTHS = {
     "begin": 1, "code": 5, "input": 5, "folder": 5, "crowd": 6, "declared": 3, "wrote": 2,
     "script": 5, "writable": 5, "package": 4, "hydra": 2, "absent": 2,
     "filled": 4, "appeared": 2, "awaited": 3, "entered": 2, "listed": 2, "native": 2, "parted": 3,
-    "snapshot": 2, "checkout": 2,
+    "snapshot": 2, "checkout": 2, "browsed": 2, "names": 5,
     "made": 4, "shell": 3, "source": 6, "cached": 3, "copy": 3, "variable": 3,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
@@ -147,6 +147,13 @@ def fold(lines: list[list[Any]]) -> Used:
     for name in [name for name, found in seen.items() if len(found) == 1 and name not in code]:
         if any(name != one[0] and _covers(one, name) for one in crowds):
             del seen[name]
+    named = tuple(f"{one[0]}/" for one in by_kind["folder"])
+    for name, fingerprint, folder, suffix in by_kind["names"]:
+        is_shared = any(_covers([name, "", folder, suffix, False], one) for one in samples)
+        is_known = name.startswith(named) or any(_covers(c, f"{folder}/_{suffix}") for c in crowds)
+        has_code = any(os.path.dirname(one) == folder for one in code)
+        if not (is_shared or is_known or has_code or name.startswith(folders)):
+            seen.setdefault(name, {fingerprint: None})
     for name, fingerprint in by_kind["declared"]:
         seen[name] = {fingerprint: None, **seen.get(name, {})}
 

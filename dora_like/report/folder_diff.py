@@ -5,7 +5,7 @@ from typing import Any
 from dora_like import console
 from dora_like.report.run_code import RunCode
 from dora_like.versions import contents
-from dora_like.versions.startup.fingerprints import Listing, kept_listing
+from dora_like.versions.startup.fingerprints import NAMES, Listing, kept_listing
 
 _KINDS = ("added", "removed", "changed")
 _MOST_IN_JSON, _MOST_SHOWN = 100, 3
@@ -65,7 +65,7 @@ def describe(name: str, found: dict[str, Any]) -> str:
             changes.append(f"{count:,} {kind} ({names})")
     text = f"{name}: {', '.join(changes) or 'no file is known to differ'}."
     text += f" It went from {_extent(found['a'])} to {_extent(found['b'])}."
-    if found["a"]["bytes"] is None or found["b"]["bytes"] is None:
+    if None in (found["a"]["bytes"], found["b"]["bytes"]) and not name.endswith(NAMES):
         text += f" The content of {console.plural(found['compared'], 'file')} was compared."
     return text
 

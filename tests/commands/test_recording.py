@@ -466,3 +466,35 @@ def test_gc_removes_the_records_and_texts_that_nothing_names(project):
     assert "K = 1" not in stored(project) and "-K = 22\n" in project.xp("diff", kept).stdout
     project.write("proj/model.py", "K = 333  # As it was accepted.")
     assert {row["sig"]: row["stale"] for row in project.json("ls")} == {kept: False, live: True}
+
+
+@pytest.mark.slow
+def test_a_new_file_counts_where_the_program_has_listed_and_read_its_kind(project):
+    start_project(
+        project,
+        """
+        import pkgutil
+        if xp.cfg.mode == "write":
+            return Path("store/shards/report.txt").write_text("")
+        list(pkgutil.iter_modules(["store/other"])), os.listdir(), os.listdir("proj")
+        for path in ("store/other/a.txt", "a.txt", "proj/a.txt"):
+            Path(path).read_text()
+        shards = [path for path in Path("store/shards").glob("*.txt") if len(path.stem) == 1]
+        xp.link.push_metrics({"loss": sum(int(path.read_text()) for path in shards)})
+        """,
+    )
+    quiet = ("store/other/{}.txt", "{}.txt", "proj/{}.txt", "store/shards/{}.md")
+    for name in (*quiet, "store/shards/{}.txt", "store/shards/unread.txt"):
+        project.write(name.format("a"), "1")
+    project.xp("run", "--", "--seed=1")
+    project.xp("run", "--", "--mode=write")
+    for name in (*quiet, "store/shards/unread.txt"):
+        project.write(name.format("b"), "2")
+    project.xp("run", "--", "--seed=2")
+    assert [row["changed"] for row in project.json("ls")] == [[], [], []]
+    project.write("store/shards/b.txt", "5")
+    project.xp("run", "--", "--seed=3")
+    stale = [row for row in project.json("ls") if row["stale"]]
+    assert [row["changed"] for row in stale] == [["store/shards/*.txt (listing)"]] * 2
+    assert "b.txt" in project.xp("diff", stale[0]["sig"]).stdout
+    assert "2.667" not in project.xp("ls", "--mean_over", "seed").stdout  # The mean of 1, 1 and 6.

@@ -22,11 +22,13 @@ from dora_like.registry.store import Registry
 from dora_like.runtime.xp import CODE, XP, read_xp
 from dora_like.versions.comparing import kept_work
 from dora_like.versions.comparing.kept_work import UNKNOWN
+from dora_like.versions.comparing.listings import Listings
 from dora_like.versions.comparing.made_files import MadeFiles
 from dora_like.versions.comparing.names import Stage, VersionNames
 from dora_like.versions.comparing.today import Checkouts
 from dora_like.versions.comparing.usage import Item, Usage, contested
 from dora_like.versions.contents import MISSING
+from dora_like.versions.startup.fingerprints import NAMES
 
 if TYPE_CHECKING:
     from dora_like.versions.comparing.reach import Reach
@@ -187,6 +189,9 @@ class RunVersion:
             return [f"{then} -> {now}"]
         if item.is_package:
             return [f"{then} -> {'removed' if now == MISSING else now}".replace(MISSING, "none")]
+        if item.name.endswith(NAMES):
+            root = usage.checkout.path("") if usage.checkout else ""
+            return [""] * self.versions.listings.differ(root, item.name, then, now)
         if (key := (usage.digest, item, then, now)) not in self._details:
             reach = self.versions.reach
             found = (
@@ -323,6 +328,7 @@ class Versions:
         self.registry = registry
         self.checkouts = None if registry.remote else Checkouts(registry, root)
         self.usage, self.names = cache(self._usage), VersionNames(registry)
+        self.listings = Listings(registry)
         self.made = MadeFiles(registry)
 
     def _usage(self, digest: str) -> Usage | None:

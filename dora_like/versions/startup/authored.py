@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 
 SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".lua", ".pl")
 CONFIGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 ANY_NAME = "xp0"  # Only a rule of git that is for all names matches it.
 _PATIENCE = 20  # Seconds.
+_OF_SETTINGS = re.compile(r"(?i)(?<![a-z])(conf|cfg|config|setting|h?param|hyperparam)s?(?![a-z])")
+
+
+def is_data(name: str) -> bool:
+    """Return False for a script, and for a file whose kind, name or folder says it is a config."""
+    end = "/".join(name.split("/")[-2:])
+    return not (name.endswith((*SCRIPTS, *CONFIGS)) or _OF_SETTINGS.search(end))
 
 
 def tracked(checkout: str, commit: str, name: str) -> set[str] | None:

@@ -25,6 +25,7 @@ from .turns import turn_at
 MISSING = "missing"
 LISTING = "list-"  # It starts the fingerprint of a folder or a pattern.
 SAMPLE = "sample-"
+NAMES = " (listing)"  # It ends a pattern of which only the names count.
 EMPTY = LISTING + sha256(b"").hexdigest()[:24]
 _WHOLE = 16 << 20  # Bytes. A larger file is sampled.
 _PIECES, _PIECE = 64, 1 << 16
@@ -80,11 +81,13 @@ def of(root: str, name: str, cache: str = "", keeps_listing: bool = False) -> st
         except (FileNotFoundError, NotADirectoryError):
             if not is_pattern(name):
                 return MISSING
-            parts = name.split("/")
+            parts = name.removesuffix(NAMES).split("/")
             first = next(index for index, part in enumerate(parts) if is_pattern(part))
             folder = os.path.join(root, "/".join([*parts[:first], ""]))
             if not os.path.isdir(folder):
                 return MISSING
+            if name.endswith(NAMES):
+                return _of_names(folder, parts[first:], cache)
             return _of_listing(folder, parts[first:], cache, keeps_listing)
         if stat.S_ISDIR(status.st_mode):
             return _of_listing(path, [], cache, keeps_listing)
@@ -205,6 +208,15 @@ def _make_cache(cache: str) -> None:
     for folder in (os.path.dirname(cache), cache):  # Never the registry: it may have moved.
         with suppress(OSError):
             os.mkdir(folder)
+
+
+def _of_names(top: str, parts: list[str], cache: str) -> str:
+    """The names are always kept, since a comparison has to know which of them differ."""
+    names = sorted(one for one in names_in(top, parts)[0] if not is_secret_name(one))
+    fingerprint = LISTING + of_bytes(os.fsencode("\0".join(names)))
+    if cache and not os.path.exists(f"{cache}/{fingerprint}.json"):
+        _keep_listing(cache, fingerprint, Listing({name: [] for name in names}, 0, []))
+    return fingerprint
 
 
 def _of_listing(top: str, parts: list[str], cache: str, keeps_listing: bool) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import fingerprints, named_folders
+from .authored import is_data
 from .journal import Journal
 from .outside import OutsideData
 from .own_files import OwnFiles, Writer
@@ -19,6 +20,7 @@ _CROWD = 100  # Once this many files of one kind were read in a folder, a patter
 _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it.
 _MOST_TEXTS = 20  # More config files than this in one folder are a dataset.
 _MOST_CACHED = 20
+_MOST_BROWSED = 200
 _MOST_VERSIONS = 5  # Of one file in one attempt.
 _NO_ATTEMPT = Writer("", 0, "")
 _SAID_ONCE = ("entered", "listed", "native", "snapshot")
@@ -63,6 +65,7 @@ class Ledger:
         self._stamps: dict[str, str] = {}
         self._writable: set[str] = set()
         self._from_caches: set[str] = set()
+        self._browsed: set[str] = set()
         self._copies: dict[str, str] = {}
         self._others: set[tuple[str, ...]] = set()
         self._crowds: set[tuple[str, str, bool]] = set()
@@ -102,17 +105,19 @@ class Ledger:
         kind, *rest = line
         if kind == "source":
             return self.sources.is_new(line)
-        if kind in ("code", "input", "folder", "crowd"):
+        if kind in ("code", "input", "folder", "crowd", "names"):
             name, fingerprint = rest[:2]
             if kind == "crowd":
                 self._crowds.add((rest[2], rest[3], rest[4]))
-            elif kind != "folder":
+            elif kind in ("code", "input"):
                 self._stamps[name], self._latest[name] = rest[3], line
             return _add(self._versions.setdefault(name, set()), fingerprint)
         if kind in ("wrote", "filled", "appeared"):
             return self.own.learn(line)
         if kind == "cached":
             return _add(self._from_caches, rest[0])
+        if kind == "browsed":
+            return _add(self._browsed, rest[0])
         if kind == "copy":
             self._copies[rest[0]] = rest[1]
         if kind == "writable":
@@ -171,6 +176,25 @@ class Ledger:
             is_new = place.name not in self._versions
             if is_new and (line := named_folders.line_of(place, self.cache)):
                 self.write(line)
+
+    def browsed(self, path: str) -> None:
+        """Note that the program's own code has listed this folder."""
+        if len(self._browsed) >= _MOST_BROWSED:
+            return
+        place = self.places.of_folder(path)
+        if place is OUTSIDE and self.outside.may_be_a_dataset(real := os.path.realpath(path)):
+            place = Place(real)
+        if not (place is OUTSIDE or place is IGNORED or self.places.holds_no_inputs(place)):
+            self.write(["browsed", place.name])
+
+    def _note_names_beside(self, place: Place) -> None:
+        """If a listing may have led to this file, it would lead to a new one of its kind too."""
+        folder, suffix = place.name.rpartition("/")[0], suffix_of(place.name)
+        if not (folder in self._browsed and suffix and is_data(place.name)):
+            return
+        name = pattern_of(folder, suffix, is_deep=False) + fingerprints.NAMES
+        if name not in self._versions and (found := fingerprints.of(place.root, name, self.cache)):
+            self.write(["names", name, found, folder, suffix])
 
     def source(self, path: str, is_named: bool = False, must_exist: bool = False) -> None:
         """Note that the program reads this path, or is given it, if that is another XP's work."""
@@ -248,6 +272,7 @@ class Ledger:
                 return
         if not is_only_named:
             self.enter(name)
+            self._note_names_beside(place)
         if is_new and name not in self._stamps and self._joins_a_crowd(place):
             return
         may_write = may_write and not self.own.writer.was_given(name)

@@ -28,6 +28,7 @@ _OF_CODE = ("imported", "executed")  # What is only executed leaves no module be
 _WE_READ_THROUGH = ("hydra", "omegaconf", "git")
 # Python's start loads some of these, and we may have loaded the others.
 _NOT_THE_PROGRAMS = ("_distutils_hack", "_virtualenv", "__editable__", "sitecustomize", "msgspec")
+_LOOKS_ABOUT = re.compile(r"\bimportlib[./]|/(pkgutil|shutil|tarfile)\.py$")
 _QUOTED_PATH = re.compile(r"""["']([\w./~+@ -]{1,200}\.\w{1,10})["']""")
 
 
@@ -208,6 +209,9 @@ class Observer:
 
     def _enter_folder(self, kind: str, path: str) -> None:
         assert self.ledger
+        if kind == "browsed":
+            self.ledger.browsed(path)
+            return
         place = self.ledger.places.of_folder(path)
         if place is IGNORED or place is OUTSIDE or not place.name:
             return
@@ -380,6 +384,17 @@ class Observer:
         path = f"{absolute(arguments[0] or '.')}/"
         if not ("-packages/" in path or is_standard(path) or self._is_no_use(frame, "")):
             self.note("listed", path)
+            if self._is_for_the_program(frame) and not _is_a_look_about(frame):
+                self.note("browsed", path)
+
+
+def _is_a_look_about(frame: FrameType | None) -> bool:
+    """Return True if the standard library lists a folder to find modules, or to copy it."""
+    while frame and is_standard(path := frame.f_code.co_filename):
+        if _LOOKS_ABOUT.search(path):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _is_in_a_grid(frame: FrameType | None) -> bool:
