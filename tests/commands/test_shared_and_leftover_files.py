@@ -131,6 +131,29 @@ def test_an_xp_may_not_remove_or_overwrite_anothers_file_anywhere_in_the_checkou
     assert [(project.root / n).read_text() for n in kept] == ["mine", "first", "first", "by hand"]
 
 
+def test_a_rename_of_the_same_content_is_no_overwrite(project):
+    for name in ("data/note", "sets/given", "runs/note"):
+        project.write(name, "mine")
+    put = "Path(t := '{0}%d' % step).write_text('{1}'), os.replace(t, '{0}')".format
+    first = ", ".join(put(f"{folder}/x", 1) for folder in ("data", "sets", "runs"))
+    in_turn(project, [
+        f"({put('data/x', 2)}) if os.path.exists('data/again') else ({first})",
+        put("data/x", 1),
+        put("data/x", 2),
+        "open('sets/given').read(), open('sets/x', 'w')",
+        "open('runs/note').read(), open('runs/x', 'w')",
+    ])  # fmt: skip
+    commit(project, "data\nsets\nruns")
+    rows = project.finish(code=None)
+    assert states(rows) == ["COMPLETED"] * 2 + ["FAILED"] * 3, project.logs()
+    reasons = [row["reason"] for row in rows[2:]]
+    assert [one.index("caches=") < one.index("outputs=") for one in reasons] == [True, True, False]
+    project.write("data/again", "")
+    again = project.xp("run", "-f", rows[0]["sig"], "--rerun", code=None)
+    assert f"overwrite data/x, which XP {rows[1]['sig']} wrote" in again.stdout + again.stderr
+    assert (project.root / "data/x").read_text() == "1"
+
+
 def test_an_xp_that_resumes_from_a_leftover_fails_or_is_pointed_out(project):
     for name in ("out/ckpt.pt", "runs/ckpt.pt", "count.txt"):
         project.write(name, "99")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -22,6 +23,8 @@ _MOST_CLAIMS = 2000  # Of one process. One that unpacks a dataset must not doubl
 _OPENING = 10  # Seconds in which a file that was claimed may not be there yet.
 _LIBRARIES = ("/.git/", "/.cache/", "/site-packages/", "/dist-packages/")
 _OWN_GROUPS = ("mpi4py.MPI", "horovod", "paddle.distributed")
+_DATA = re.compile(r"(?i)(^|[/_.-])(data(sets?)?|downloads?|caches?|corpus|corpora)($|[/_.-])")
+_RESULTS = re.compile(r"(?i)ckpt|checkpoint|(^|[/_.-])(runs?|logs?|out(puts?)?|results?)[/_.-]")
 _ROUNDS, _PATIENCE = 3, 120  # So many overwrites, over so many seconds, show a training loop.
 
 
@@ -124,8 +127,10 @@ class SharedFolders:
         if write.how == "append":
             return
         is_claimed = writer_of(at.claims, self._key(real))
-        if (other := self._claim(real)) and write.how != "create":  # That call fails by itself.
-            raise self._clash("overwrite", name, folder, other)
+        other = self._claim(real) or (self._second_writer(real) if is_claimed else "")
+        # A file's creation fails by itself.
+        if other and write.how != "create" and not self._changes_nothing(write, real):
+            raise self._clash("overwrite", name, folder, other, self._is_data(write.path, name))
         if not other and (error := self._of_a_leftover(write, real, found, bool(is_claimed))):
             self._claims.release(self._key(real))
             raise error
@@ -163,6 +168,45 @@ class SharedFolders:
             os.unlink(self._claims.path(key))
         return ""
 
+    def _changes_nothing(self, write: Write, real: str) -> bool:
+        """Return True if a rename brings what the file holds already, as a second download does.
+        Two XPs then rely on the file, so neither may change it."""
+        if not write.source:
+            return False
+        import filecmp
+
+        at, key = self._at, self._key(real)
+        with suppress(OSError):
+            while not os.path.exists(real) and self._claim(real):  # Its rename is about to come.
+                time.sleep(0.02)
+            if not os.path.exists(real):
+                return True
+            filecmp.clear_cache()
+            if filecmp.cmp(write.source, real, shallow=False):
+                if writer_of(at.claims, key) != at.sig:
+                    self._claims.take(f"{key}/", f"{at.sig} {os.path.basename(at.attempt)} {key}")
+                return True
+        return False
+
+    def _second_writer(self, real: str) -> str:
+        """Return the XP that has replaced this XP's file by the same content, if any."""
+        at, key = self._at, f"{self._key(real)}/"
+        if not (sig := writer_of(at.claims, key)):
+            return ""
+        if sig != at.sig and os.path.exists(real) and os.path.isdir(f"{at.xps}/{sig}"):
+            return sig
+        os.unlink(self._claims.path(key))
+        return ""
+
+    def _is_data(self, path: str, name: str) -> bool:
+        """Go by the folder's name, or by a file that the XP has read there and no XP wrote."""
+        read = self.leftovers.read_beside(path) if self.leftovers else []
+        keys = (self._key(os.path.realpath(one)) for one in read if os.path.isfile(one))
+        return not _RESULTS.search(name) and (
+            bool(_DATA.search(os.path.dirname(name)))
+            or any(not writer_of(self._at.claims, key) for key in keys)
+        )
+
     def _check_removal(self, path: str, real: str) -> None:
         """A folder is checked whole, before any of it goes."""
         at, inside = self._at, [""]
@@ -175,7 +219,7 @@ class SharedFolders:
             is_held = other not in ("", at.sig) and os.path.isdir(f"{at.xps}/{other}")
             found = is_held and self._shared(path + tail, real + tail)
             if found and os.path.lexists(real + tail):
-                raise self._clash("remove", *found, other)
+                raise self._clash("remove", *found, other, self._is_data(path + tail, found[0]))
         for tail in inside:
             self._claims.release(self._key(real + tail))
 
@@ -217,10 +261,15 @@ class SharedFolders:
             with open(self._at.notes, "a") as notes:
                 notes.write(f"{json.dumps(line)}\n")
 
-    def _clash(self, verb: str, name: str, folder: str, other: str) -> SharedFileError:
+    def _clash(
+        self, verb: str, name: str, folder: str, other: str, is_data: bool
+    ) -> SharedFileError:
+        setting = f'set caches=["{folder or os.path.dirname(name) or name}"].'
+        advice = f"{self._why(folder)} If it is a cache, {setting}"
+        if is_data:
+            advice = f"If it is a download or a cache, {setting} {self._why(folder)}"
         return SharedFileError(
-            f"XP {self._at.sig} would {verb} {name}, which XP {other} wrote. {self._why(folder)} "
-            f'If it is a cache, set caches=["{folder or os.path.dirname(name) or name}"].'
+            f"XP {self._at.sig} would {verb} {name}, which XP {other} wrote. {advice}"
         )
 
     def _why(self, folder: str) -> str:

@@ -46,6 +46,11 @@ class Leftovers:
         folder, name = os.path.split(path)
         return name in self._read.get(folder, ())
 
+    def read_beside(self, path: str) -> list[str]:
+        """Return the files that the process has read in this one's folder."""
+        folder = os.path.dirname(path)
+        return [f"{folder}/{name}" for name in self._read.get(folder, ())]
+
     def check(self, write: Write) -> None:
         path, work = write.path, self._work
         if write.how == "chmod" or not path.startswith(f"{work.top}/") or writes.is_a_lock(path):

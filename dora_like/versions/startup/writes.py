@@ -22,6 +22,7 @@ class Write(NamedTuple):
     # "overwrite", "append", "update" (in place), "create" (it must be new), "replace" (by a
     # rename), "remove" (also a whole folder) or "chmod".
     how: str
+    source: str = ""  # The file that a rename puts in its place.
 
 
 class Refusal(RuntimeError):
@@ -111,7 +112,7 @@ def _on_rename(arguments: tuple[Any, ...]) -> None:
     source, target, source_folder, target_folder = arguments
     if source_folder in (None, -1) and target_folder in (None, -1):
         if os.path.isfile(source) and not os.path.islink(source):
-            _tell(target, "replace")
+            _tell(target, "replace", os.fsdecode(source))
         _tell(source, "remove")
 
 
@@ -129,7 +130,7 @@ def _on_chmod(arguments: tuple[Any, ...]) -> None:
         _tell(arguments[0], "chmod")
 
 
-def _tell(path: Any, how: str) -> None:
+def _tell(path: Any, how: str, source: str = "") -> None:
     if isinstance(path, int):
         return
     path = os.path.abspath(os.fsdecode(path))
@@ -137,6 +138,6 @@ def _tell(path: Any, how: str) -> None:
         return
     for listener in _listeners:
         with suppress(OSError):
-            listener(Write(path, how))
+            listener(Write(path, how, source))
     if how == "append" and len(_appended) < _MOST_REMEMBERED:
         _appended.add(path)
