@@ -498,3 +498,27 @@ def test_a_new_file_counts_where_the_program_has_listed_and_read_its_kind(projec
     assert [row["changed"] for row in stale] == [["store/shards/*.txt (listing)"]] * 2
     assert "b.txt" in project.xp("diff", stale[0]["sig"]).stdout
     assert "2.667" not in project.xp("ls", "--mean_over", "seed").stdout  # The mean of 1, 1 and 6.
+
+
+@pytest.mark.slow
+def test_a_rerun_fails_the_check_if_what_it_read_was_outdated_before_it_began(project):
+    start_project(
+        project,
+        """
+        from proj.prep import prepare
+        if not os.path.exists("data/features.txt"):
+            Path("data/features.txt").write_text(str(prepare()))
+        xp.link.push_metrics({"loss": int(Path("data/features.txt").read_text())})
+        os.system(Path("data/meanwhile").read_text())
+        """,
+    )
+    project.write(".gitignore", "/data/\n/store/\n/outputs/\n__pycache__/\n")
+    project.write("data/meanwhile", "")
+    project.write("proj/prep.py", "def prepare(): return 1\n")
+    project.grid("launcher(seed=1)"), project.finish("--check")
+    project.write("proj/prep.py", "def prepare(): return 2\n")
+    assert project.finish("--rerun", "--yes", "--check", code=1)[0]["stale"]
+    (project.root / "data/features.txt").unlink()
+    assert project.finish("--rerun", "--yes", "--check")[0]["metrics"]["loss"] == 2
+    project.write("data/meanwhile", f"cd {project.root} && sed -i s/2/3/ proj/pre?.py")
+    assert project.finish("--rerun", "--yes", "--check")[0]["changed"][-1] == "data/features.txt"
