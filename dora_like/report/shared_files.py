@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from dora_like.console import plural
 from dora_like.history.summary import Summary
 from dora_like.registry import disk, working
 from dora_like.registry.states import State
 from dora_like.registry.store import Registry
+from dora_like.runtime.xp import COMMAND
 from dora_like.shepherd.sheep import Sheep
 
 _CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|resume|(?:^|[/_.-])(?:last|latest|state)[_.-][^/]*$")
@@ -50,6 +52,7 @@ def _resumed(registry: Registry, runs: Sequence[tuple[Sheep, Summary]]) -> Itera
     for sheep, summary in runs:
         if sheep.status is State.COMPLETED:
             alike.setdefault(repr(summary.merged) if summary.rows else "", []).append(sheep)
+    by_sig = {sheep.xp.sig: sheep for sheep, _ in runs}
     measured = {sheep.xp.sig for key, some in alike.items() if key for sheep in some}
     for metrics, some in alike.items():
         if not (some[1:] if metrics else measured):
@@ -62,6 +65,9 @@ def _resumed(registry: Registry, runs: Sequence[tuple[Sheep, Summary]]) -> Itera
             writer = _writer_of(registry, flock[0], name)
             peers = {sheep.xp.sig for sheep in some} if metrics else measured
             if writer in peers - {flock[0].xp.sig}:
+                program = _program_of(by_sig[writer])  # Any other evaluates, and does not resume.
+                if not (flock := [sheep for sheep in flock if _program_of(sheep) == program]):
+                    continue
                 what = f"{name}, which XP {writer} wrote, and reported nothing new"
             elif metrics and flock[1:]:
                 what = f"the checkout's {name}, and reported the same numbers"
@@ -72,6 +78,20 @@ def _resumed(registry: Registry, runs: Sequence[tuple[Sheep, Summary]]) -> Itera
                 f"{what}. If that was a resume, set "
                 f'outputs=["{os.path.dirname(name) or name}"] and use --rerun.'
             )
+
+
+def _program_of(sheep: Sheep) -> str:
+    """A command's is the first script or module that it names, or else its first word."""
+    from dora_like.programs.command.line import CommandLine
+    from dora_like.versions.startup.authored import SCRIPTS
+
+    if COMMAND not in dict(sheep.xp.delta):
+        return sheep.xp.origin.program
+    words = [part for word in CommandLine.parse(sheep.xp.argv).words for part in word.split()]
+    for before, word in pairwise(["", *words]):
+        if before == "-m" or word.endswith(SCRIPTS):
+            return os.path.normpath(word)
+    return "".join(words[:1])
 
 
 def _checkpoints_read_by(sheep: Sheep) -> set[str]:

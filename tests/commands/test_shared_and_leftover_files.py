@@ -177,6 +177,10 @@ def test_an_xp_that_resumes_from_a_leftover_fails_or_is_pointed_out(project):
     said = project.xp("grid", "g", "--no_monitoring", code=None).stdout
     assert f"2 XPs ({rows[5]['sig']}, ...) read the checkout's out/ckpt.pt" in said
     assert f"read runs/last.pt, which XP {rows[7]['sig']} wrote, and reported nothing new" in said
+    project.write("eval.py", "print('acc', open('runs/last.pt').read())")
+    project.xp("run", "--", "python", "eval.py")
+    listed = project.xp("ls")
+    assert f"1 XP ({rows[8]['sig']}) read runs/last.pt" in listed.stdout + listed.stderr
 
 
 def test_metrics_hold_only_the_xps_own_rows(project):
