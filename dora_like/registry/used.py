@@ -41,6 +41,8 @@ class Used:
     cached: dict[str, str] = field(default_factory=dict)
     # The environment variables that the project's code read. One that was not set is None.
     variables: dict[str, str | None] = field(default_factory=dict)
+    # A digest of the file or folder that such a variable, or else its default, led to.
+    leads: dict[str, str] = field(default_factory=dict)
 
     def fingerprints(self, path: str) -> list[str]:
         """Return every version of this file that the attempt used."""
@@ -69,6 +71,7 @@ _LENGTHS = {
     "filled": 4, "appeared": 2, "awaited": 3, "entered": 2, "listed": 2, "native": 2, "parted": 3,
     "snapshot": 2, "checkout": 2, "browsed": 2, "names": 5,
     "made": 4, "shell": 3, "source": 6, "cached": 3, "copy": 3, "variable": 3,
+    "leads": 3,
 }  # fmt: skip
 _unstored: dict[str, Used] = {}  # What a reader that may not write has made from journals.
 
@@ -172,12 +175,18 @@ def fold(lines: list[list[Any]]) -> Used:
     used.cached = {name: one for name, one in sorted(by_kind["cached"]) if name not in written}
     used.hydra = [(name, package) for (some,) in by_kind["hydra"][:1] for name, package in some]
     used.has_sources = bool(by_kind["source"])
-    values: dict[str, set[str | None]] = {}
-    for name, value in by_kind["variable"]:
-        values.setdefault(name, set()).add(value)
     # Each process has its own value of one that has several, so it says nothing of the run.
-    used.variables = {name: some.pop() for name, some in sorted(values.items()) if len(some) == 1}
+    used.variables = _with_one_value(by_kind["variable"])
+    leads = _with_one_value(by_kind["leads"])
+    used.leads = {name: leads[name] for name in used.variables if leads.get(name)}
     return used
+
+
+def _with_one_value(pairs: list[list[Any]]) -> dict[str, Any]:
+    values: dict[str, set[Any]] = {}
+    for name, value in pairs:
+        values.setdefault(name, set()).add(value)
+    return {name: some.pop() for name, some in sorted(values.items()) if len(some) == 1}
 
 
 def _covers(crowd: list[Any], name: str) -> bool:

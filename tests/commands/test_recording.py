@@ -420,6 +420,21 @@ def test_a_variable_that_a_shell_script_expands_counts_as_the_attempt_got_it(pro
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("command", ["python train.py", "sh run.sh"])
+@pytest.mark.parametrize("ignored", ["data", pytest.param("", marks=pytest.mark.full)])
+def test_values_of_a_variable_that_lead_to_one_place_share_a_mean(project, command, ignored):
+    project.write("data/x.txt", "1"), project.write("other/x.txt", "2")
+    project.write(".gitignore", ignored)
+    project.write("run.sh", 'export DATA_ROOT="${DATA_ROOT:-$PWD/data}"\npython train.py')
+    project.write("train.py", "import os\nopen(os.getenv('DATA_ROOT', 'data') + '/x.txt')")
+    for seed, value in enumerate((None, f"{project.root}/data/", "other")):
+        project.env.update({"DATA_ROOT": value} if value else {})
+        project.grid(f"launcher.slurm(gpus=0).program({command!r})(seed={seed})")
+        project.finish("--check")
+    assert sorted(row["count"] for row in project.json("ls", "--mean_over", "seed")) == [1, 2]
+
+
+@pytest.mark.slow
 def test_gc_removes_the_records_and_texts_that_nothing_names(project):
     start_project(
         project,

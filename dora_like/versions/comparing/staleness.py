@@ -217,7 +217,9 @@ class RunVersion:
             then, now = earlier.value(item), later.value(item)
             equals = self._equals(earlier.usage, item, then)
             differs = then and now and all(self.details(*one, item, now) for one in equals)
-            if differs and not self._is_harmless(item):
+            if differs and not (
+                self._is_harmless(item) or earlier.usage.leads_as(later.usage, item)
+            ):
                 return False
         return True
 
@@ -280,6 +282,8 @@ class RunVersion:
         details: list[str] = []
         for usage, value in ours:
             for their_usage, their_value in theirs:
+                if usage.leads_as(their_usage, item):
+                    return []
                 details = self.details(usage, value, item, their_value)
                 if not (details and other.details(their_usage, their_value, item, value)):
                     return []

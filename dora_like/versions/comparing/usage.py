@@ -51,6 +51,11 @@ class Usage:
             list(filter(None, record.fingerprints(item.name))) if item.name in record.files else []
         )
 
+    def leads_as(self, other: "Usage", item: Item) -> bool:
+        """Return True for a variable that led both to the same file or folder."""
+        place = self.record.leads.get(item.name) if item.is_variable else None
+        return place is not None and place == other.record.leads.get(item.name)
+
     @cached_property
     def _packages(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}

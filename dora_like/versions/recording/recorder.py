@@ -16,7 +16,7 @@ from typing import Any
 from dora_like import env
 from dora_like.conf import DoraConfig
 from dora_like.history.resuming import marker_of
-from dora_like.identity.outside import tells_runs_apart, variables_as_recorded
+from dora_like.identity.outside import variables_as_recorded
 from dora_like.process.import_path import inherited_path
 from dora_like.process.ranks import rank
 from dora_like.registry import codes, disk, files, used
@@ -366,9 +366,9 @@ def note_shell_variables(words: Sequence[str], folder: str, root: str) -> None:
     from dora_like.versions.recording import shell, shell_variables  # Few programs are commands.
 
     scripts = shell.ShellScripts(words, folder, root).texts if _attached() else []
-    for name in shell_variables.from_the_environment(scripts):
-        if tells_runs_apart(name) and not named.is_an_output(name):
-            start().note_variable(variables.Read(name, _given.get(name), ()))
+    for name, default in shell_variables.from_the_environment(scripts).items():
+        path = variables.path_in(_given.get(name, default), folder)
+        start().note_variable(variables.Read(name, _given.get(name), (), path))
 
 
 def note_configs(configs: Sequence[tuple[str, str]], overriding: Sequence[str]) -> None:

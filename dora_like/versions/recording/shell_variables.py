@@ -39,7 +39,7 @@ def from_the_environment(scripts: Iterable[str]) -> dict[str, str]:
         uses += first.items()
         own |= set_at.keys() - first.keys()
     return {
-        name: default or ""
+        name: re.sub(r"""["']|\$(PWD\b|\(pwd\))/""", "", default or "")
         for name, default in reversed(uses)
         if (default is not None or name not in own) and not _OF_THE_SHELL.fullmatch(name)
     }

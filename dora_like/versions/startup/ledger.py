@@ -124,7 +124,7 @@ class Ledger:
             return _add(self._writable, rest[0])
         if kind in _SAID_ONCE:
             return _add(self._others, tuple(line))
-        return kind not in ("package", "script", "shell", "checkout", "variable") or _add(
+        return kind not in ("package", "script", "shell", "checkout", "variable", "leads") or _add(
             self._others, tuple(line)
         )
 

@@ -19,7 +19,7 @@ from .ledger import Ledger, OtherCode, stamp_of
 from .native import NativeUses
 from .outside import LOADERS
 from .places import IGNORED, OUTSIDE, Place, absolute
-from .variables import Counted, Read, Reads, Site
+from .variables import Counted, Read, Reads, Site, digest_of
 from .write_sites import WriteSites
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
@@ -118,7 +118,10 @@ class Observer:
     def note_variable(self, read: Read) -> None:
         """A read with no sites is a shell's."""
         line = self.counted.recorded(read) if self.counted else None
-        if not (line and self.counted and self.ledger) or self.ledger.has(line):
+        if not (line and self.counted and self.ledger):
+            return
+        lead = ["leads", read.name, self._place_of(read.path)]
+        if self.ledger.has(line) and self.ledger.has(lead):
             return
         if read.sites and self.ledger.places.of(read.sites[0].path) in (IGNORED, OUTSIDE):
             return
@@ -127,6 +130,15 @@ class Observer:
         defaults = Defaults(self.counted.keys, self._holders)
         if not any(defaults.is_only_one(site.path, site.line, read.name) for site in read.sites):
             self.ledger.write(line)
+            self.ledger.write(lead)
+
+    def _place_of(self, path: str) -> str:
+        """Return a digest that is the same from the checkout and from any working folder."""
+        if not (path and self.ledger):
+            return ""
+        places = self.ledger.places
+        place = places.of_folder(path) if os.path.isdir(path) else places.of(path)
+        return "" if place is IGNORED else digest_of(path if place is OUTSIDE else place.name)
 
     def use(self, ledger: Ledger) -> None:
         self.ledger = ledger

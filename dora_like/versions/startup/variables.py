@@ -30,6 +30,7 @@ class Read(NamedTuple):
     name: str
     value: str | None
     sites: tuple[Site, ...]  # The line that read it, and then the project's lines that led there.
+    path: str = ""  # What exists where its value leads, or its default if it is not set.
 
 
 class Counted(NamedTuple):
@@ -52,6 +53,14 @@ class Counted(NamedTuple):
 
 def digest_of(value: str) -> str:
     return of_bytes(os.fsencode(value))[:8]
+
+
+def path_in(value: Any, folder: str = "") -> str:
+    """Return the real path that a value names from this folder, if there is such a thing."""
+    if not (isinstance(value, (str, os.PathLike)) and value):
+        return ""
+    path = os.path.join(folder, os.path.expanduser(os.fsdecode(value)))
+    return os.path.realpath(path) if os.path.exists(path) else ""
 
 
 def at_the_start() -> dict[str, str]:
@@ -97,6 +106,7 @@ class Reads:
             if listed.get(name) is name:
                 return
             frame: FrameType | None = sys._getframe(2)
+            asking = frame
             while frame and frame.f_code.co_name in _PASSING_ON and self._owner(frame) == "python":
                 frame = frame.f_back
             if not frame or self._owner(frame) != "project":
@@ -108,7 +118,9 @@ class Reads:
             self.seen.add(key)
             if sites := self._sites(frame):
                 value = os.fsdecode(get(environment, name)) if _has(environment, name) else None
-                self._on_read(Read(os.fsdecode(name), value, sites))
+                default = asking.f_locals.get("default") if asking and asking is not frame else None
+                path = path_in(default if value is None else value)
+                self._on_read(Read(os.fsdecode(name), value, sites, path))
         except Exception:  # Nothing that goes wrong here may reach the program.
             pass
 
