@@ -14,7 +14,7 @@ from typing import Any
 _AN_XP = r"(?=/[0-9a-f]{8})"
 _A_FOLDER = re.compile(r"/[0-9a-f]{8}")
 # These stand for any homes, in what a signature hashes and in arguments for other people.
-ANYWHERE = ("/XP_REGISTRY/xps",) * 2
+ANYWHERE = ("/ANY_REGISTRY/xps",) * 2
 
 
 @lru_cache(maxsize=16)
