@@ -55,7 +55,12 @@ class Ending:
         pattern = os.path.join(made.name, "**") if (root / made.name).is_dir() else made.name
         names = [made.name] if is_a_file else iglob(pattern, root_dir=root, recursive=True)
         is_old = any(map(self._predates, islice(names, _MOST_MATCHES)))
-        return is_old and (was_known or self._predates(cause))
+        return is_old and (was_known or self._predates(cause) or self._was_written(cause))
+
+    def _was_written(self, name: str) -> bool:
+        """Data that one of these XPs has made anew is no edit of the user's."""
+        runs = filter(None, (one.freshness.own for one in self.flock))
+        return any(["wrote", name] in usage.record.own for run in runs for usage in run.own)
 
     def _predates(self, name: str) -> bool:
         with suppress(OSError):

@@ -39,7 +39,7 @@ def why_stale(flock: Sequence[Sheep]) -> str:
 def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
     """Name the commonest edits, then the parents, except stale ones that are `listed` too."""
     edits = sorted(_by_name(marks).items(), key=lambda pair: -pair[1][0])
-    made = _made_by_older_code(marks)
+    made = _outdated_files(marks)
     named = [_with_details(name, details) for name, (_, details) in edits if name not in made]
     older = [_with_details(name, details) for name, (_, details) in edits if name in made]
     trained_on = dict.fromkeys(all_parents(one.trained_on for one in marks))
@@ -47,7 +47,7 @@ def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
     unlisted = [sig for sig in all_parents(one.stale_parents for one in marks) if sig not in listed]
     parts = [
         named and f"{_some(named, _MOST_NAMES)} changed",
-        older and f"older code made {_some(older, _MOST_NAMES)}",
+        older and f"older {_makers(marks)} made {_some(older, _MOST_NAMES)}",
         rerun and f"{_parents(rerun)} {'were' if rerun[1:] else 'was'} run again",
         trained_on and f"{_parents(list(trained_on))} {_TRAINED_ON}",
         unlisted and f"{_parents(unlisted)} {'are' if unlisted[1:] else 'is'} stale",
@@ -57,10 +57,12 @@ def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
 
 def each_cause(mark: Freshness) -> list[str]:
     """Return a line for every cause, with all its details."""
-    made, edits = _made_by_older_code([mark]), []
+    made, edits = _outdated_files([mark]), []
     for name, (_, details) in _by_name([mark]).items():
         named = f"{name} ({', '.join(details)})" if details else name
-        edits.append(f"older code made {named}" if name in made else f"{named} changed")
+        edits.append(
+            f"older {_makers([mark])} made {named}" if name in made else f"{named} changed"
+        )
     rerun = [
         f"parent {sig} {_TRAINED_ON if sig in mark.trained_on else 'was run again'}"
         for sig in mark.rerun
@@ -84,14 +86,19 @@ def way_out(flock: Iterable[Sheep], grid: str = "") -> str:
         return f"{see}Start with the parent: `xp accept {parents[0]}` keeps it, --rerun redoes it."
     target = stale[0].xp.sig if len(stale) == 1 else grid or "SIG..."
     advice = f"{see}`xp accept {target}` keeps {it}, and {rerun} redoes {it}."
-    if made := _made_by_older_code(one.freshness for one in stale):
+    if made := _outdated_files(one.freshness for one in stale):
         advice += printable(f" Delete {_some(made, _MOST_NAMES)} first, or a new run reads it too.")
     return advice
 
 
-def _made_by_older_code(marks: Iterable[Freshness]) -> list[str]:
+def _outdated_files(marks: Iterable[Freshness]) -> list[str]:
     edits = (edit for one in marks for edit in one.changed)
     return list(dict.fromkeys(edit.name for edit in edits if edit.kind == MADE))
+
+
+def _makers(marks: Iterable[Freshness]) -> str:
+    edits = (edit for one in marks for edit in one.changed if edit.kind == MADE)
+    return " and ".join(sorted({"code" if ": " in edit.detail else "data" for edit in edits}))
 
 
 def stale_notes(flock: Sequence[Sheep], grid: str = "") -> list[str]:

@@ -537,3 +537,66 @@ def test_a_rerun_fails_the_check_if_what_it_read_was_outdated_before_it_began(pr
     assert project.finish("--rerun", "--yes", "--check")[0]["metrics"]["loss"] == 2
     project.write("data/meanwhile", f"cd {project.root} && sed -i s/2/3/ proj/pre?.py")
     assert project.finish("--rerun", "--yes", "--check")[0]["changed"][-1] == "data/features.txt"
+
+
+@pytest.mark.slow
+def test_a_made_file_follows_the_data_that_it_was_made_from(project):
+    start_project(
+        project,
+        """
+        from proj.prep import clean
+        Path("store/config.json").read_text()
+        if not os.path.exists("store/features.txt"):
+            if not os.path.exists("store/clean.txt"):
+                Path("store/clean.txt").write_text(clean(Path("store/raw.txt").read_text()))
+            Path("store/features.txt").write_text(Path("store/clean.txt").read_text())
+        Path("store/later.txt").read_text()
+        xp.link.push_metrics({"loss": int(Path("store/features.txt").read_text())})
+        """,
+    )
+    for name in ("raw.txt", "later.txt", "config.json"):
+        project.write(f"store/{name}", "1")
+    project.write("proj/prep.py", "def clean(text): return text\n")
+
+    def rerun():
+        project.xp("run", "--clear", "--yes", "--", "--seed=1")
+        [row] = project.json("ls")
+        return row["metrics"]["loss"], row["changed"]
+
+    assert rerun() == (1, [])
+    project.write("store/later.txt", "2"), project.write("store/config.json", "2")
+    assert rerun() == (1, [])
+    project.write("store/raw.txt", "5")
+    table = project.xp("ls").stdout
+    assert "older data made store/features.txt (store/raw.txt), store/clean.txt" in table
+    assert "Delete store/features.txt, store/clean.txt first" in table
+    project.xp("accept", project.json("ls")[0]["sig"])
+    assert rerun() == (1, [])
+    (project.root / "store/raw.txt").unlink(), (project.root / "store/clean.txt").unlink()
+    assert project.json("ls")[0]["changed"] == []
+    project.write("proj/prep.py", "def clean(text): return 2 * text\n")
+    assert rerun() == (1, ["store/features.txt"])
+    project.write("store/raw.txt", "5"), (project.root / "store/features.txt").unlink()
+    assert rerun() == (55, [])
+
+
+@pytest.mark.slow
+def test_a_rerun_that_makes_the_raw_data_anew_but_reads_the_old_features_fails_the_check(project):
+    project.write(".gitignore", "/data/\n/outputs/\n"), project.write("data/notes.md", "")
+    project.run("git", "init", "-q")
+    project.write("run.sh", f"for s in prepare train; do {sys.executable} $s.py; done")
+    project.write("prepare.py", "open('data/raw.txt', 'w').write('1')")
+    project.write(
+        "train.py",
+        """
+        import os, shutil
+        if not os.path.exists("data/features.txt"):
+            shutil.copyfile("data/raw.txt", "data/features.txt")
+        print(open("data/features.txt").read())
+        """,
+    )
+    project.grid("launcher.program('bash run.sh')()"), project.finish("--check")
+    project.write("prepare.py", "open('data/raw.txt', 'w').write('5')")
+    (project.root / "data/raw.txt").unlink()
+    [row] = project.finish("--rerun", "--yes", "--check", code=1)
+    assert (row["state"], row["changed"]) == ("COMPLETED", ["data/features.txt"])

@@ -2,6 +2,7 @@
 
 A run that reads such a file never runs the code that made it, but its result depends on that code.
 So the registry keeps the file's recipe, and the file is out of date once its recipe has changed.
+The same goes for the data that its writer had read, which another run may have made in turn.
 """
 
 import os
@@ -10,12 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.registry.used import Used
 from dora_like.versions import contents
+from dora_like.versions.comparing.listings import Listings
 from dora_like.versions.comparing.today import Checkout
 from dora_like.versions.comparing.usage import Usage
 from dora_like.versions.startup import fingerprints
@@ -37,6 +39,14 @@ class MadeFile:
     code: dict[str, str]  # The fingerprint of each Python file of the run that made it.
     parts: _Parts
     accepted: list[_Parts] = field(default_factory=list)
+    # The data that its writer had read, each with its fingerprint and then those accepted since.
+    data: dict[str, list[str]] = field(default_factory=dict)
+
+
+class Outdated(NamedTuple):
+    name: str  # The made file, as the run's record has it.
+    cause: str  # The source or the data that differs.
+    definition: str = ""  # Data has none.
 
 
 def _folder(registry: Registry) -> str:
@@ -71,7 +81,11 @@ def record(registry: Registry, lines: list[list[Any]], used: Used) -> None:
     recipes = Recipes(list(code), source)
     parts = cache(lambda steps: _parts(recipes, steps))
     kinds = Counter[tuple[str, str]]()
-    for name, (path, site) in made.items():
+    read = {line[1] for line in lines if line[0] == "input"}
+    # A file that the attempt has read and then rewritten holds its state, and is no source.
+    own = {name: path for name, (path, *_) in made.items() if name not in read}
+    data_for = cache(lambda source: _data_for(source, used, own, contents.cache_folder(registry)))
+    for name, (path, site, sources) in made.items():
         with suppress(files.CannotWrite, RecursionError):
             steps = [(one.path, one.scope, one.anchor) for one in recipes.steps(site)]
             if not (steps and os.path.isfile(path)):
@@ -79,9 +93,19 @@ def record(registry: Registry, lines: list[list[Any]], used: Used) -> None:
             fingerprint = fingerprints.of("", path, contents.cache_folder(registry))
             place = os.path.relpath(os.path.realpath(path), os.path.realpath(registry.dir))
             one = MadeFile(name, fingerprint, place, steps, code, parts(tuple(steps)))
+            one.data = {k: [v] for each in sources if each != name for k, v in data_for(each)}
             kinds[kind := (os.path.dirname(name), suffix_of(name))] += 1
             for key in (name, *(_patterns(*kind) if kinds[kind] == _MANY else ())):
                 files.write_record(f"{_folder(registry)}/{_key(key)}", asdict(one))
+
+
+def _data_for(name: str, used: Used, own: dict[str, str], kept: str) -> list[tuple[str, str]]:
+    """Return the entries, with their fingerprints, that stand for a file that the attempt read."""
+    if name in own:
+        return [(name, fingerprints.of("", own[name], kept))]
+    patterns = _patterns(os.path.dirname(name), suffix_of(name))
+    entry = next((one for one in (name, *patterns) if one in used.files), "")
+    return [(entry, used.fingerprints(entry)[-1])] if entry else []
 
 
 def _patterns(folder: str, suffix: str) -> Iterator[str]:
@@ -101,11 +125,12 @@ def forget_those_gone(registry: Registry) -> None:
 
 
 class MadeFiles:
-    """Compares the recipes with today's code. It remembers what it has seen."""
+    """Compares the recipes with today's code and data. It remembers what it has seen."""
 
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, listings: Listings) -> None:
+        self._registry, self._listings = registry, listings
         self._read, self._today = cache(self._record_of), cache(self._parts_today)
+        self._causes = cache(self._causes_of)
         self.outdated = cache(self._outdated)
 
     @cached_property
@@ -116,29 +141,64 @@ class MadeFiles:
         path = f"{_folder(self._registry)}/{_key(name)}"
         return files.read_if_sound(MadeFile, path) if _key(name) in self._keys else None
 
-    def _outdated(self, usage: Usage) -> list[tuple[str, str, str]]:
-        """Return each input that older code has made, with a file and a definition that differ."""
-        found = []
-        for name, made, parts in self._differing(usage):
-            for path in sorted({*made.parts, *parts}):
-                then, now = made.parts.get(path, {}), parts.get(path, {})
-                found += [(name, path, one) for one in then if then[one] != now.get(one, then[one])]
-            if not any(one[0] == name for one in found):  # A definition has come or gone.
-                found.append((name, *made.steps[0][:2]))
+    def _outdated(self, usage: Usage) -> list[Outdated]:
+        """Return each input that older code or data has made, and each such file behind one."""
+        found: list[Outdated] = []
+        for name, readers in self._behind(usage).items():
+            assert usage.checkout
+            causes = self._causes(usage.checkout, name)
+            found += [Outdated(one, *cause) for one in readers for cause in causes]
         return found
 
-    def _differing(self, usage: Usage) -> Iterator[tuple[str, MadeFile, _Parts]]:
-        """A file that has been replaced since is left out, since that is a change of its own."""
+    def _causes_of(self, checkout: Checkout, name: str) -> list[tuple[str, str]]:
+        made, found = self._read(name), []
+        assert made
+        if (parts := self._today(checkout, name)) not in (made.parts, *made.accepted):
+            for path in sorted({*made.parts, *parts}):
+                then, now = made.parts.get(path, {}), parts.get(path, {})
+                found += [(path, one) for one in then if then[one] != now.get(one, then[one])]
+            found = found or [made.steps[0][:2]]  # A definition has come or gone.
+        return found + [(source, "") for source in self._data_today(checkout, name)]
+
+    def _behind(self, usage: Usage) -> dict[str, list[str]]:
+        """Return the made files that went into a run, each with the files that hold its work.
+
+        A file that has been replaced since is left out, since that is a change of its own.
+        """
+        found: dict[str, list[str]] = {}
         if not (self._keys and (checkout := usage.checkout)):
-            return
-        for name in usage.record.inputs:
-            made = self._read(name)
-            if not (made and checkout.fingerprint(made.name) == made.fingerprint):
+            return found
+        inputs = (name for name in usage.record.inputs if self._read(name))
+        waiting = [(name, usage.record.fingerprints(name), list[str]()) for name in inputs]
+        seen = set[tuple[str, ...]]()
+        while waiting:
+            name, known, holders = waiting.pop()
+            if not (made := self._read(name)) or (key := (name, *holders[-1:])) in seen:
                 continue
-            if checkout.fingerprint(name) in usage.record.fingerprints(name):
-                parts = self._today(checkout, name)
-                if parts not in (made.parts, *made.accepted):
-                    yield name, made, parts
+            seen.add(key)
+            now = checkout.fingerprint(name)
+            if now in known and checkout.fingerprint(made.name) == made.fingerprint:
+                holders = [name, *holders]
+            elif not (holders and now == contents.MISSING and made.fingerprint in known):
+                continue
+            found[name] = list(dict.fromkeys([*found.get(name, ()), *holders]))
+            waiting += [(source, theirs, holders) for source, theirs in made.data.items()]
+        return found
+
+    def _data_today(self, checkout: Checkout, name: str) -> dict[str, str]:
+        """Return the data that differs. Raw data is often deleted once it has been prepared."""
+        made, found = self._read(name), {}
+        assert made
+        for source, known in made.data.items():
+            now = checkout.fingerprint(source)
+            if now in ("", contents.MISSING, fingerprints.EMPTY, *known) or "" in known:
+                continue
+            if source.endswith(fingerprints.NAMES):
+                root = checkout.path("")
+                if not all(self._listings.differ(root, source, one, now) for one in known):
+                    continue
+            found[source] = now
+        return found
 
     def _parts_today(self, checkout: Checkout, name: str) -> _Parts:
         made = self._read(name)
@@ -154,8 +214,15 @@ class MadeFiles:
         return _parts(Recipes(list(made.code), source), made.steps)
 
     def accept(self, usages: Iterable[Usage]) -> None:
-        """Declare that today's code would make the same files, for all the runs that read them."""
+        """Declare that today's code and data would make the same files, for all their readers."""
         for usage in usages:
-            for name, made, parts in self._differing(usage):
-                made.accepted.append(parts)
+            for name in self._behind(usage):
+                made, checkout = self._read(name), usage.checkout
+                assert made and checkout
+                if not self._causes_of(checkout, name):
+                    continue
+                if (parts := self._today(checkout, name)) not in (made.parts, *made.accepted):
+                    made.accepted.append(parts)
+                for source, fingerprint in self._data_today(checkout, name).items():
+                    made.data[source].append(fingerprint)
                 files.write_record(f"{_folder(self._registry)}/{_key(name)}", asdict(made))

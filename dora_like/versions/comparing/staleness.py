@@ -41,7 +41,8 @@ MADE = "made"
 class Edit:
     """One difference. A file has one for each definition or key that differs."""
 
-    # "code", "input", "package", "variable", or "made" for an input that older code has made.
+    # "code", "input", "package", "variable", or "made" for an input that older code or data has
+    # made. The detail of that is "FILE: DEFINITION" for code, and the path for data.
     kind: str
     name: str  # The path, the package or the variable.
     detail: str = ""  # Such as "Attention.forward" or "1.5 -> 2.0".
@@ -72,13 +73,13 @@ class RunVersion:
     def changed(self) -> tuple[Edit, ...]:
         """What differs between the run and today's project."""
         edits = tuple(dict.fromkeys(edit for some in self._edits.values() for edit in some))
-        edits += self._made_by_older_code()
+        edits += self._outdated_inputs()
         return () if edits and CODE in dict(self.xp.delta) else edits
 
-    def _made_by_older_code(self) -> tuple[Edit, ...]:
+    def _outdated_inputs(self) -> tuple[Edit, ...]:
         found = (one for usage in self.own for one in self.versions.made.outdated(usage))
         return tuple(
-            Edit(MADE, name, f"{path}: {definition}")
+            Edit(MADE, name, f"{path}: {definition}" if definition else path)
             for name, path, definition in dict.fromkeys(found)
             if not (self._is_harmless(Item(name)) or self._is_harmless(Item(path)))
         )
@@ -333,7 +334,7 @@ class Versions:
         self.checkouts = None if registry.remote else Checkouts(registry, root)
         self.usage, self.names = cache(self._usage), VersionNames(registry)
         self.listings = Listings(registry)
-        self.made = MadeFiles(registry)
+        self.made = MadeFiles(registry, self.listings)
 
     def _usage(self, digest: str) -> Usage | None:
         record = used.read(self.registry, digest)

@@ -21,6 +21,7 @@ _WEIGHT_OF_A_CROWD = 10  # What such a folder counts for in the folders above it
 _MOST_TEXTS = 20  # More config files than this in one folder are a dataset.
 _MOST_CACHED = 20
 _MOST_BROWSED = 200
+_MOST_READ = 200
 _MOST_VERSIONS = 5  # Of one file in one attempt.
 _NO_ATTEMPT = Writer("", 0, "")
 _SAID_ONCE = ("entered", "listed", "native", "snapshot")
@@ -45,6 +46,7 @@ class Ledger:
         self.named = named_folders.NamedFolders()
         self._lasting: dict[tuple[str, ...], list[Any]] = {}  # It holds for every later attempt.
         self._loaded: dict[str, list[list[Any]]] = {}  # The versions of each module in memory.
+        self.data_read: dict[str, None] = {}  # By this process alone, its own files included.
         self._guessed: set[str] = set()
         self.harmless: list[str] | None = None  # A variant has these, and may use no other edit.
         self._edited: dict[str, str] = {}  # Files from the checkout that differ in the snapshot.
@@ -92,8 +94,16 @@ class Ledger:
         if self.journal:
             self.journal.append([])
         self.journal = None
+        self.data_read = {name: None for name in self.data_read if self._is_lasting(name)}
         self.named.name(None)
         self._forget()
+
+    def _is_lasting(self, name: str) -> bool:
+        return any((kind, name, "") in self._lasting for kind in ("input", "names"))
+
+    def _note_data(self, name: str) -> None:
+        if len(self.data_read) < _MOST_READ:
+            self.data_read[name] = None
 
     def _catch_up(self) -> None:
         """Each epoch may have new workers, which need not repeat the work of the last ones."""
@@ -193,6 +203,7 @@ class Ledger:
         if not (folder in self._browsed and suffix and is_data(place.name)):
             return
         name = pattern_of(folder, suffix, is_deep=False) + fingerprints.NAMES
+        self._note_data(name)
         if name not in self._versions and (found := fingerprints.of(place.root, name, self.cache)):
             self.write(["names", name, found, folder, suffix])
 
@@ -255,6 +266,8 @@ class Ledger:
     ) -> None:  # fmt: skip
         """`may_write` says that the program can change the file unseen, as it can a database."""
         name = place.name
+        if not (is_only_named or may_write or name in self.data_read) and is_data(name):
+            self._note_data(name)
         if place is OUTSIDE or self.own.includes(name, path) or self.is_in_a_crowd(name):
             return
         if self.places.is_no_input(name):

@@ -1,4 +1,7 @@
-"""Noting where in the project's code a shared file is written. made_files.py says why."""
+"""Noting where in the project's code a shared file is written, and after which reads.
+
+made_files.py says why.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,8 @@ class WriteSites:
         count = self._counts[repr(site)] = self._counts.get(repr(site), 0) + 1
         if site and count <= _MOST_FROM_A_SITE:
             self._noted.add(path)
-            ledger.write(["made", place.name, os.path.join(place.root, place.name), site])
+            path = os.path.join(place.root, place.name)
+            ledger.write(["made", place.name, path, site, list(ledger.data_read)])
 
 
 def _site_of(frame: FrameType | None, ledger: Ledger) -> list[list[Any]]:
