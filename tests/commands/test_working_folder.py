@@ -217,6 +217,21 @@ def test_an_xp_fails_before_it_overwrites_anothers_file_in_a_shared_folder(proje
         assert words in project.xp("grid", "g", "--dry_run", code=1).stderr
 
 
+def test_a_cache_inside_a_shared_folder_leaves_that_folder_shared(project):
+    project.write("store/raw.txt", "1")
+    script(project, """
+        for path in "store/features.txt", "store/downloads/archive":
+            Path(path).write_text(args.lr)
+    """)  # fmt: skip
+    project.grid(
+        'launcher.slurm(gpus=0).program("python train.py", caches="store/downloads")(lr=1)'
+    )
+    commit(project, "store")
+    project.finish("--check")
+    assert (project.root / "store/features.txt").read_text() == "1"
+    assert (project.root / "store/downloads/archive").read_text() == "1"
+
+
 @pytest.mark.full
 def test_torch_save_is_guarded_under_xp_run_too(project):
     pytest.importorskip("torch")

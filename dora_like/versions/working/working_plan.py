@@ -74,6 +74,14 @@ class WorkingPlan:
             for one in [one for one in entries if f"{one}/".startswith(f"{name}/")]:
                 del entries[one]
 
+    def target_of(self, name: str) -> str:
+        """Return where this name leads, if a folder above it is a link out of the project."""
+        above = name
+        while above := os.path.dirname(above):
+            if os.path.isabs(target := self.symlinks.get(above, "")):
+                return target + name.removeprefix(above)
+        return ""
+
     def open(self, name: str, like: str) -> None:
         """Make this name and those above it real folders, with a link to each thing they hold."""
         if not name or name in self.folders:
@@ -249,12 +257,15 @@ def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig, saved: Collect
     for name, is_shared in sorted(declared.items()):
         is_inside = name.startswith(f"{PROJECT}/")
         real = origin.checkout + name.removeprefix(PROJECT) if is_inside else f"{above}/{name}"
-        plan.open(os.path.dirname(name), origin.checkout)
-        plan.remove(name)
         # With no snapshot, a link to the cache leads to the code that is to run.
         code = _code_in(name, is_shared, origin, saved) if origin.code or not is_shared else []
         if is_shared:
             _make_cache(real)
+            if not code and os.path.realpath(plan.target_of(name) or "/") == os.path.realpath(real):
+                continue  # The folder around it is shared already, and must stay so.
+        plan.open(os.path.dirname(name), origin.checkout)
+        plan.remove(name)
+        if is_shared:
             plan.symlinks[name] = real
         elif os.path.isdir(real):  # The program may count on it being there.
             plan.folders[name] = real
