@@ -66,6 +66,7 @@ def test_any_one_file_cut_short_or_emptied_spoils_one_row_at_most(either_project
     assert_each_ran_once(project, project.finish())
 
 
+@pytest.mark.slow
 def test_an_attempt_whose_outcome_is_damaged_runs_again_only_by_force(project):
     project.train().grid("launcher()")
     [row] = project.finish()

@@ -263,6 +263,7 @@ def test_a_command_that_did_not_ask_gets_no_warning_and_one_rank_gets_no_rank(ba
     assert bare.finish()[0]["metrics"] == {"count": 0}
 
 
+@pytest.mark.slow
 def test_a_corrected_pattern_reads_the_finished_log_again(project):
     project.write("t.sh", 'test -e again && echo "step 2 train 0.25 val 0.5" && exit\ntouch again\n'
         'for n in 1 2 3; do echo "step $n train 1 val 2"; done; exit 1')  # fmt: skip

@@ -15,6 +15,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from dora_like import XPError
 from dora_like.identity.lookup import Drift
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=KINDS)
 def project(request, tmp_path):
@@ -367,4 +369,3 @@ def by_key(config):
 
 TestEdits = Edits.TestCase
 TestEdits.settings = settings(max_examples=examples(60), stateful_step_count=20)
-TestEdits.pytestmark = [pytest.mark.slow]

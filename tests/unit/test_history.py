@@ -82,6 +82,7 @@ def test_a_reader_reads_only_what_was_added(path, bytes_read):
     assert 0 < sum(bytes_read) < 10_000 < log_of(path).stat().st_size / 5
 
 
+@pytest.mark.slow
 def test_a_new_reader_sums_up_a_long_history_from_its_tail(path, bytes_read):
     pushed(path, losses(range(40_000)))
     bytes_read.clear()

@@ -21,6 +21,7 @@ from dora_like.report import entries
 from dora_like.report.listing import list_means
 from dora_like.report.query import Query
 
+pytestmark = pytest.mark.slow
 EMPTY = "97d170e1"
 PROGRAM = """
 import argparse, json, os, pathlib, socket, time

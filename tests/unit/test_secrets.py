@@ -156,6 +156,7 @@ def stored(folder):
 
 
 @pytest.mark.parametrize("program", [flags, hydra, typed])
+@pytest.mark.slow
 def test_rotated_secret_is_no_drift_and_reaches_only_the_program(tmp_path, monkeypatch, program):
     monkeypatch.setattr("dora_like.identity.comparison.same_code", lambda *_: False)
     sig = found(program(tmp_path, lr="1", **defaults(KEY))).sig
@@ -191,6 +192,7 @@ def test_change_beside_a_secret_is_drift_that_cannot_be_kept(tmp_path):
     assert found(main, on_drift="accept").sig == sig
 
 
+@pytest.mark.slow
 def test_secret_that_is_typed_at_its_default_is_the_same_xp(tmp_path):
     main = flags(tmp_path, api_key=KEY)
     assert found(main).sig == found(main, f"--api_key={KEY}").sig
@@ -214,6 +216,7 @@ def test_setup_names_the_variable_that_a_secret_came_from(tmp_path, monkeypatch)
     assert subprocess.check_output(setup, shell=True, text=True) == f"{KEY}x a'{KEY} b\"{KEY}\n"
 
 
+@pytest.mark.slow
 def test_wandb_gets_no_secret_and_no_excluded_argument(tmp_path, monkeypatch):
     sent = []
 
