@@ -18,9 +18,9 @@ from dora_like.report.query import Query
 from dora_like.report.rows import print_json, row_json
 from dora_like.shepherd.sheep import Freshness, Sheep
 from dora_like.shepherd.stale import causes, stale_notes
-from dora_like.versions.comparing.accepting import Setting, accept, other_settings
+from dora_like.versions.comparing.accepting import VariableValue, accept, other_settings
 from dora_like.versions.comparing.staleness import RunVersion
-from dora_like.versions.comparing.usage import Item, spelt
+from dora_like.versions.comparing.usage import Ingredient, spelt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,9 +65,10 @@ def _has_something_to_accept(run: RunVersion, mark: Freshness) -> bool:
 
 
 def _describe(
-    due: Sequence[tuple[RunVersion, Freshness]], variables: Mapping[RunVersion, list[Setting]],
+    due: Sequence[tuple[RunVersion, Freshness]],
+    variables: Mapping[RunVersion, list[VariableValue]],
     is_dry: bool,
-) -> list[str]:  # fmt: skip
+) -> list[str]:
     if not (due or variables):
         return ["There is nothing to accept: none of these XPs has a change of its own."]
     verb, lines = "Would accept" if is_dry else "Accepted", []
@@ -81,7 +82,9 @@ def _describe(
     for name in sorted({one.name for some in variables.values() for one in some}):
         runs = [run for run, some in variables.items() if name in dict(some)]
         values = {spelt(one.value) for run in runs for one in variables[run] if one.name == name}
-        values.update(value for run in runs for value in run.values(Item(name, is_variable=True)))
+        values.update(
+            value for run in runs for value in run.values(Ingredient(name, is_variable=True))
+        )
         listed = console.printable(f"{name} ({', '.join(sorted(values))})")
         lines.append(f"{verb} as equal for {plural(len(runs), 'XP')}: the values of {listed}.")
     return lines

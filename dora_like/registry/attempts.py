@@ -103,7 +103,7 @@ class Finding:
 
 
 @dataclass
-class Source:
+class WorkRead:
     """What an attempt has read of another run's work."""
 
     time: float  # Of its first read. If none was seen, this is when its config named the folder.
@@ -129,7 +129,7 @@ class Outcome:
     trained_nothing: bool = False  # It is a job that only looked at a completed XP.
     closed_late: float = 0.0  # When this was written, if its job had left without doing so.
     used: str = ""  # The digest of what it used. See used.py.
-    sources: dict[str, Source] = field(default_factory=dict)  # By SIG or SIG@N.
+    sources: dict[str, WorkRead] = field(default_factory=dict)  # By SIG or SIG@N.
     left_files: bool = True  # False if it is known to have written no file that counts as work.
     read_earlier_work: bool = False  # It was seen to read a file of an earlier attempt.
     started_afresh: bool = False  # It read no file of earlier work, and replaced them all.

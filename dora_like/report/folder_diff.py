@@ -5,7 +5,7 @@ from typing import Any
 from dora_like import console
 from dora_like.report.run_code import RunCode
 from dora_like.versions import contents
-from dora_like.versions.startup.fingerprints import NAMES, Listing, kept_listing
+from dora_like.versions.startup.fingerprints import NAMES, FolderListing, kept_listing
 
 _KINDS = ("added", "removed", "changed")
 _MOST_IN_JSON, _MOST_SHOWN = 100, 3
@@ -25,7 +25,7 @@ def of_inputs(inputs: dict[str, dict[str, str]], *runs: RunCode) -> dict[str, di
     return found
 
 
-def _between(a: Listing, b: Listing) -> dict[str, Any]:
+def _between(a: FolderListing, b: FolderListing) -> dict[str, Any]:
     """A name may only seem to come or go, if a listing stopped before its folder."""
     read = [name for name, facts in a.files.items() if facts and b.files.get(name)]
 
@@ -34,7 +34,7 @@ def _between(a: Listing, b: Listing) -> dict[str, Any]:
         is_comparable = a.share == b.share or size <= min(a.share, b.share)
         return bool(size != other_size or (is_comparable and digest != other))
 
-    def only_in(one: Listing, other: Listing) -> list[str]:
+    def only_in(one: FolderListing, other: FolderListing) -> list[str]:
         unknown = tuple(line[: line.rfind("/") + 1] for line in other.unlisted)
         return [n for n in one.files.keys() - other.files.keys() if not n.startswith(unknown)]
 
@@ -49,7 +49,7 @@ def _between(a: Listing, b: Listing) -> dict[str, Any]:
     }
 
 
-def _totals(listing: Listing) -> dict[str, Any]:
+def _totals(listing: FolderListing) -> dict[str, Any]:
     is_measured = not listing.unlisted and all(listing.files.values())
     size = sum(facts[0] for facts in listing.files.values()) if is_measured else None
     return {"files": len(listing.files), "bytes": size, "is_whole": not listing.unlisted}

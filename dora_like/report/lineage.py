@@ -20,7 +20,7 @@ from dora_like.runtime.xp import EXTENDS, read_xp
 from dora_like.shepherd.sheep import Sheep
 
 if TYPE_CHECKING:
-    from dora_like.shepherd.ancestry import Family, Run
+    from dora_like.shepherd.ancestry import ParentsAsRead, RunRecords
 
 # A whole value may be a prefix, since `get_xp_from_sig` takes one.
 _POINTER = re.compile(r"(?<![0-9a-zA-Z])[0-9a-f]{8,40}(?![0-9a-zA-Z])|^[0-9a-f]{4,7}$")
@@ -28,7 +28,7 @@ _DEEPEST = 30  # Generations. An XP beyond them, or in a cycle, stands only for 
 _LONGEST = 300
 
 
-def family_of(entry: Entry) -> "Family | None":
+def family_of(entry: Entry) -> "ParentsAsRead | None":
     """Return the XPs that it waited for, read or points to. Most XPs cost no read here."""
     sheep, own, named = entry.sheep, entry.sheep.freshness.own, _named_by(entry)
     is_a_child = (sheep.job and sheep.job.parents) or (own and own.has_sources)
@@ -60,7 +60,7 @@ class Lineage:
         # By each entry, its parents by their signatures. None is one whose record is gone.
         self.parents: dict[Entry, dict[str, Entry | None]] = {}
         self._known: dict[tuple[object, str], Entry | None] = {}
-        self._of_family: dict[Family, dict[str, Entry | None]] = {}
+        self._of_family: dict[ParentsAsRead, dict[str, Entry | None]] = {}
         self._due = [(entry, family) for entry in entries if (family := family_of(entry))]
         while self._due:
             child, family = self._due.pop()
@@ -85,7 +85,7 @@ class Lineage:
         """The arguments in which the ancestors differ."""
         return list(next(iter(self.configs.values()), ()))
 
-    def _ancestor(self, child: Entry, run: "Run") -> Entry | None:
+    def _ancestor(self, child: Entry, run: "RunRecords") -> Entry | None:
         """Return an entry that has only a config, since its state and metrics do not matter."""
         name = run.name
         if (known := (child.registry.dir, name)) not in self._known:

@@ -14,7 +14,7 @@ from dora_like.report.entries import Entry
 from dora_like.runtime.xp import CODE
 
 if TYPE_CHECKING:
-    from dora_like.versions.comparing.usage import Item
+    from dora_like.versions.comparing.usage import Ingredient
 
 _MOST_COMPARED = 30  # Values of one item.
 
@@ -59,7 +59,7 @@ def variables_within(groups: Iterable[Sequence[Entry]]) -> list[str]:
     return [printable(text)] if named else []
 
 
-def _contested(entries: Sequence[Entry]) -> Iterator[tuple["Item", list[Entry]]]:
+def _contested(entries: Sequence[Entry]) -> Iterator[tuple["Ingredient", list[Entry]]]:
     """Yield each item that has several values, with one XP for each way in which it was used."""
     from dora_like.versions.comparing.usage import contested
 
@@ -74,7 +74,7 @@ def _contested(entries: Sequence[Entry]) -> Iterator[tuple["Item", list[Entry]]]
         yield item, list(users.values())[:_MOST_COMPARED]
 
 
-def _named(item: "Item", users: Sequence[Entry]) -> str:
+def _named(item: "Ingredient", users: Sequence[Entry]) -> str:
     values = sorted({value for entry in users for value in version_of(entry).values(item)})
     return f"{item.name} ({some(values)})" if item.is_package or item.is_variable else item.name
 
@@ -86,7 +86,7 @@ def _snapshot_of(entry: Entry) -> tuple[str, str]:
     return (os.path.realpath(folder), codes.read_place(folder)) if folder else ("", "")
 
 
-def _is_its_code(item: "Item", snapshot: tuple[str, str]) -> bool:
+def _is_its_code(item: "Ingredient", snapshot: tuple[str, str]) -> bool:
     from dora_like.versions.startup.code_files import holds_only_code, is_code
 
     if item.is_package or item.is_variable or os.path.isabs(item.name):

@@ -16,7 +16,7 @@ from dora_like.registry.jobs import read_job
 from dora_like.registry.store import Registry
 from dora_like.report.features import Seen
 from dora_like.search.results import Results
-from dora_like.shepherd.ancestry import Ancestry, Run
+from dora_like.shepherd.ancestry import Ancestry, RunRecords
 from dora_like.versions.comparing.job_code import JobCode
 from dora_like.versions.comparing.staleness import RunVersion, Versions
 
@@ -57,12 +57,12 @@ class LeftOut(NamedTuple):
         return cls(list(stale), unknown, [sig for sig in apart if not runs[sig].is_unknown], alike)
 
 
-class Evidence:
+class SearchEvidence:
     """Judges runs by the code that the next trials will run: a snapshot, or else the checkout."""
 
     def __init__(self, registry: Registry, root: files.PathLike, snapshot: str = "") -> None:
         self._registry, self._root, self._snapshot = registry, root, snapshot
-        self._settled: dict[str, Run] = {}
+        self._settled: dict[str, RunRecords] = {}
 
     def left_out(self, sigs: Sequence[str], results: Results) -> set[str]:
         """Return those that are no evidence. The search's latest trial comes last in `sigs`."""
@@ -84,12 +84,12 @@ class Evidence:
         }
         return begun.difference(fitting).union(conflicting(fitting))
 
-    def _read(self, sig: str) -> Run:
+    def _read(self, sig: str) -> RunRecords:
         registry = self._registry
         with suppress(XPError):
             attempts, has_inherited = (
                 read_attempts(registry, sig),
                 provenance.has_inherited(registry, sig),
             )
-            return Run(sig, read_job(registry, sig), attempts, has_inherited)
-        return Run(sig, None, [])
+            return RunRecords(sig, read_job(registry, sig), attempts, has_inherited)
+        return RunRecords(sig, None, [])

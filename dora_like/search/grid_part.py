@@ -16,7 +16,7 @@ from dora_like.registry.states import LIVE, State
 from dora_like.runtime.xp import XP, read_xp
 from dora_like.search import records as searches
 from dora_like.search.call import SearchCall
-from dora_like.search.evidence import Evidence
+from dora_like.search.evidence import SearchEvidence
 from dora_like.search.jobs import halt, has_jobs, job_of, live_jobs, release_jobs
 from dora_like.search.records import Search, Trial
 from dora_like.search.results import Results
@@ -77,7 +77,7 @@ class _GridSearches(GridPart):
             trials = Trials(search, call.template.program.main, call.template.program.main.lookup())
             results, evidence = (
                 Results(self._registry),
-                Evidence(self._registry, self._listing.root),
+                SearchEvidence(self._registry, self._listing.root),
             )
             with console.Progress("Proposing trials"):
                 search.known = self._known(call, trials, results)

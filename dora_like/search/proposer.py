@@ -24,7 +24,7 @@ from dora_like.registry.states import State
 from dora_like.registry.store import Registry
 from dora_like.runtime import stop
 from dora_like.search import records as searches
-from dora_like.search.evidence import Evidence
+from dora_like.search.evidence import SearchEvidence
 from dora_like.search.records import Search, Trial
 from dora_like.search.results import Results
 from dora_like.search.trials import Trials, argv_of
@@ -80,7 +80,7 @@ class _Proposals:
     def __init__(self, ticket: jobs.Ticket, enter_code: Callable[[], None]) -> None:
         self._ticket, self._registry = ticket, Registry(ticket.dora_config())
         self._results = Results(self._registry)
-        self._evidence = Evidence(self._registry, ticket.root, ticket.code)
+        self._evidence = SearchEvidence(self._registry, ticket.root, ticket.code)
         self._main: DecoratedMain | Exception
         try:
             enter_code()

@@ -12,7 +12,7 @@ from dora_like.programs.main import DecoratedMain
 from dora_like.registry.states import State
 from dora_like.runtime.xp import XP
 from dora_like.search import space
-from dora_like.search.evidence import Evidence
+from dora_like.search.evidence import SearchEvidence
 from dora_like.search.probes import Probes
 from dora_like.search.records import Defaults, Point, Search, Trial
 from dora_like.search.results import Results, why_hopeless
@@ -65,7 +65,7 @@ class Trials(NamedTuple):
             }
         return changes
 
-    def propose(self, results: Results, evidence: Evidence) -> XP | None:
+    def propose(self, results: Results, evidence: SearchEvidence) -> XP | None:
         """Add one trial to the search, or else give it its `end`. Writes nothing."""
         from dora_like.search.sampler import candidates  # It imports Optuna.
 

@@ -20,7 +20,7 @@ from dora_like.history import provenance
 from dora_like.history.reader import History
 from dora_like.identity.variants import code_of
 from dora_like.registry import files, records
-from dora_like.registry.attempts import Attempt, Source, read_attempts
+from dora_like.registry.attempts import Attempt, WorkRead, read_attempts
 from dora_like.registry.jobs import Intent, Job, read_job
 from dora_like.registry.runs import EarlierRuns
 from dora_like.registry.store import Registry
@@ -34,7 +34,7 @@ Waited = Mapping[str, str]  # Each parent, with the token of the job that was wa
 
 
 @dataclass
-class Run:
+class RunRecords:
     """The records of an XP's present run, or of the earlier one that `name` gives as SIG@N."""
 
     name: str
@@ -83,33 +83,35 @@ class Run:
 class _Parents:
     """What the parents of some siblings mean for each of them."""
 
-    latest_first: list[Run]
+    latest_first: list[RunRecords]
     inherited: Freshness
-    as_read: dict[tuple[str, ...], "Family"] = field(default_factory=dict)
+    as_read: dict[tuple[str, ...], "ParentsAsRead"] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Family:
+class ParentsAsRead:
     """The parents of some siblings, as they were when those read them."""
 
-    runs: list[Run]
+    runs: list[RunRecords]
 
 
-_NO_FAMILY = Family([])
+_NO_FAMILY = ParentsAsRead([])
 
 
 class Ancestry:
     """It serves one look at one registry, and reads the runs that it was not given."""
 
-    def __init__(self, registry: Registry, versions: Versions, known: Iterable[Run] = ()) -> None:
+    def __init__(
+        self, registry: Registry, versions: Versions, known: Iterable[RunRecords] = ()
+    ) -> None:
         self._registry, self._versions = registry, versions
         self._runs = {run.name: run for run in known}
         self._waited: dict[str, Waited] = {}
-        self._sources: dict[str, dict[str, Source]] = {}
+        self._sources: dict[str, dict[str, WorkRead]] = {}
         self._joined: dict[tuple[object, ...], Waited] = {}
-        self._families: dict[tuple[str, int], Family] = {}
-        self._widened: dict[tuple[object, ...], Family] = {}
-        self._behind: dict[Family, frozenset[RunVersion | None]] = {}
+        self._families: dict[tuple[str, int], ParentsAsRead] = {}
+        self._widened: dict[tuple[object, ...], ParentsAsRead] = {}
+        self._behind: dict[ParentsAsRead, frozenset[RunVersion | None]] = {}
         self._own: dict[str, Freshness] = {}
         self._found: dict[str, Freshness] = {}
         self._run_versions: dict[tuple[str, int], RunVersion | None] = {}
@@ -140,16 +142,16 @@ class Ancestry:
                 self._found[name] = self._freshness_of(self._runs[name], waited[name])
             before, stale = stale, sum(self._found[name].is_stale for name in waited)
 
-    def _run(self, name: str) -> Run:
+    def _run(self, name: str) -> RunRecords:
         if name not in self._runs:
-            run = Run(name, None, [], provenance.has_inherited(self._registry, name))
+            run = RunRecords(name, None, [], provenance.has_inherited(self._registry, name))
             with suppress(XPError):  # Its state names the damaged file.
                 run.attempts = read_attempts(self._registry, name)
                 run.job = read_job(self._registry, name)
             self._runs[name] = run
         return self._runs[name]
 
-    def _waited_by(self, run: Run) -> Waited:
+    def _waited_by(self, run: RunRecords) -> Waited:
         """An extended XP has its parent even if it was run by hand."""
         if run.name not in self._waited:
             waited: Waited = run.job.parents if run.job else {}
@@ -162,21 +164,21 @@ class Ancestry:
             self._waited[run.name] = waited
         return self._waited[run.name]
 
-    def _sources_of(self, run: Run, declared: Waited) -> dict[str, Source]:
+    def _sources_of(self, run: RunRecords, declared: Waited) -> dict[str, WorkRead]:
         """Find the other runs that it has read. The first read that is still in its work counts."""
-        found: dict[str, Source] = {}
+        found: dict[str, WorkRead] = {}
         if (own := self._own_freshness(run).own) and own.has_sources:
             found = sources.of_attempts(self._counted(run))
         self._sources[run.name] = {name: found[name] for name in found if name not in declared}
         return self._sources[run.name]
 
-    def _own_freshness(self, run: Run) -> Freshness:
+    def _own_freshness(self, run: RunRecords) -> Freshness:
         if run.name not in self._own:
             key = self._versions.key(run.name, run.attempts)
             self._own[run.name] = own_freshness(self._versions, run.name, key, run.xp)
         return self._own[run.name]
 
-    def _freshness_of(self, run: Run, waited: Waited) -> Freshness:
+    def _freshness_of(self, run: RunRecords, waited: Waited) -> Freshness:
         own = self._own_freshness(run)
         if not (waited and (run.trainings or self._sources[run.name])):
             return own
@@ -193,11 +195,11 @@ class Ancestry:
             trained_on=tuple(dict.fromkeys([*trained_on, *theirs.trained_on])),
         )
 
-    def _is_a_variant(self, run: Run) -> bool:
+    def _is_a_variant(self, run: RunRecords) -> bool:
         record = self._record(run)
         return bool(record and code_of(record.delta))
 
-    def _record(self, run: Run) -> records.Record | None:
+    def _record(self, run: RunRecords) -> records.Record | None:
         with suppress(XPError):
             return records.read_record(self._registry, run.name)
         return None
@@ -213,7 +215,7 @@ class Ancestry:
         runs = sorted(map(self._run, waited), key=lambda run: run.last_begun, reverse=True)
         return _Parents(runs, inherited)
 
-    def _run_again(self, run: Run, waited: Waited, parents: _Parents) -> dict[str, float]:
+    def _run_again(self, run: RunRecords, waited: Waited, parents: _Parents) -> dict[str, float]:
         """Return the parents whose work was replaced after this run read it, with that time."""
         read = self._sources[run.name]
         found = {
@@ -240,11 +242,11 @@ class Ancestry:
         }
         return dict(sorted(found.items()))
 
-    def _went_on(self, name: str, source: Source) -> bool:
+    def _went_on(self, name: str, source: WorkRead) -> bool:
         """Return True if the source is still the run that was read before it had completed."""
         return not source.had_completed and self._run(name).was_unfinished_at(source.time)
 
-    def _trained_on(self, run: Run) -> list[str]:
+    def _trained_on(self, run: RunRecords) -> list[str]:
         """Return the sources that have since ended with other work than this run read.
 
         One that still trains marks nothing yet, since a new read would be outdated just as soon.
@@ -257,13 +259,13 @@ class Ancestry:
             if not sources.is_as_read(source, self._registry.folder(name))
         ]
 
-    def _first_that_counts(self, run: Run) -> Attempt:
+    def _first_that_counts(self, run: RunRecords) -> Attempt:
         """Return the oldest attempt whose work is still in the run, or else its last training."""
         if len(run.attempts) == 1 or run.has_inherited:
             return run.trainings[0]
         return next(iter(self._counted(run)), run.trainings[-1])
 
-    def _counted(self, run: Run) -> list[Attempt]:
+    def _counted(self, run: RunRecords) -> list[Attempt]:
         if len(run.attempts) == 1:
             return run.attempts
         registry, pushers = self._registry, {one.number for one in run.attempts}
@@ -273,15 +275,15 @@ class Ancestry:
             pushers = {span.attempt for span in spans}
         return kept_work.counted(run.attempts, pushers)
 
-    def family(self, name: str, named: Collection[str] = ()) -> Family:
+    def family(self, name: str, named: Collection[str] = ()) -> ParentsAsRead:
         """Return the run's parents. `named` adds the XPs that its config points to."""
         family = self._family_of(self._run(name))
         if others := [other for other in named if other not in self._waited[name]]:
             runs = [*family.runs, *map(self._run, others)]
-            return self._widened.setdefault((family, *others), Family(runs))
+            return self._widened.setdefault((family, *others), ParentsAsRead(runs))
         return family
 
-    def _family_of(self, run: Run) -> Family:
+    def _family_of(self, run: RunRecords) -> ParentsAsRead:
         if not (waited := self._waited_by(self._run(run.name))):
             return _NO_FAMILY
         if (known := (run.name, len(run.attempts))) not in self._families:
@@ -291,11 +293,11 @@ class Ancestry:
             key = tuple(f"{one.name} {len(one.attempts)}" for one in then.values())
             if key not in parents.as_read:
                 runs = [then.get(one.name, one) for one in parents.latest_first]
-                parents.as_read[key] = Family(runs)
+                parents.as_read[key] = ParentsAsRead(runs)
             self._families[known] = parents.as_read[key]
         return self._families[known]
 
-    def versions_behind(self, family: Family) -> frozenset[RunVersion | None]:
+    def versions_behind(self, family: ParentsAsRead) -> frozenset[RunVersion | None]:
         """Return the versions of these parents' work, and of their ancestors'. None stands for
         work that has no record, or has been deleted since."""
         if family not in self._behind:
@@ -313,18 +315,18 @@ class Ancestry:
     def version_of(self, name: str) -> RunVersion:
         return self._versions.of(name, self._versions.key(name, self._run(name).attempts))
 
-    def _version_of(self, run: Run) -> RunVersion | None:
+    def _version_of(self, run: RunRecords) -> RunVersion | None:
         if (known := (run.name, len(run.attempts))) not in self._run_versions:
             key = self._versions.key(run.name, run.attempts) if run.attempts else []
             self._run_versions[known] = self._versions.of(run.name, key) if key else None
         return self._run_versions[known]
 
-    def _as_it_was(self, sig: str, when: float) -> Run:
+    def _as_it_was(self, sig: str, when: float) -> RunRecords:
         for name in (sig, *reversed(EarlierRuns(self._registry).of(sig))):
             run = self._run(name)
             if before := [one for one in run.attempts if one.start.started <= when]:
                 return replace(run, attempts=before)
-        return Run(sig, None, [])
+        return RunRecords(sig, None, [])
 
 
 def own_freshness(versions: Versions, name: str, key: list[str], xp: XP | None) -> Freshness:

@@ -361,14 +361,14 @@ class Observer:
 
     def _add_freshness(self, flock: dict[str, Sheep], everyone: Mapping[str, Facts]) -> None:
         # A grid that has not run yet is spared these imports.
-        from dora_like.shepherd.ancestry import Ancestry, Run
+        from dora_like.shepherd.ancestry import Ancestry, RunRecords
         from dora_like.versions.comparing.staleness import Versions
 
         self.versions = self.versions or Versions(self.registry)
         covered = [facts for facts in everyone.values() if facts.final and not facts.attempts]
         files.overlapped(self._add_ended_attempts, covered)
         runs = [
-            Run(sig, f.job, f.attempts, f.has_inherited, f.xp if f.xp.origin.basis else None)
+            RunRecords(sig, f.job, f.attempts, f.has_inherited, f.xp if f.xp.origin.basis else None)
             for sig, f in everyone.items()
         ]
         begun = [sig for sig, facts in everyone.items() if facts.has_begun]

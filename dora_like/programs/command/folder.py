@@ -10,17 +10,17 @@ from dora_like.registry.attempts import Attempt
 from dora_like.registry.store import Registry
 from dora_like.runtime.xp import XP
 from dora_like.versions.working import working_folder
-from dora_like.versions.working.borrowing import Wish
+from dora_like.versions.working.borrowing import FolderRequest
 
 _SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
 
 
-def wish_of(main: str, argv: Sequence[str], root: str, code: str) -> Wish:
+def wish_of(main: str, argv: Sequence[str], root: str, code: str) -> FolderRequest:
     """Return what a program, which may be a command, asks of its working folder."""
     if main != COMMAND_MAIN:
-        return Wish(root, code)
+        return FolderRequest(root, code)
     line = CommandLine.parse(argv)
-    return Wish(root, code, True, line.options.cwd, (*line.words, *line.raw, *line.last))
+    return FolderRequest(root, code, True, line.options.cwd, (*line.words, *line.raw, *line.last))
 
 
 def provide_folder(xp: XP, root: Path) -> None:

@@ -21,7 +21,7 @@ from dora_like.versions.comparing import syntax
 from dora_like.versions.comparing.references import Reference, References
 from dora_like.versions.comparing.staleness import RunVersion, Versions
 from dora_like.versions.comparing.today import Checkout
-from dora_like.versions.comparing.usage import Item
+from dora_like.versions.comparing.usage import Ingredient
 from dora_like.versions.contents import MISSING
 from dora_like.versions.startup.fingerprints import matches
 
@@ -36,23 +36,23 @@ class EntryPoints:
     hydra: list[tuple[str, str]] = field(default_factory=list)
 
 
-class Setting(NamedTuple):
+class VariableValue(NamedTuple):
     name: str
     value: str | None
 
 
 def other_settings(
     runs: Sequence[RunVersion], peers: Sequence[RunVersion]
-) -> dict[RunVersion, list[Setting]]:
+) -> dict[RunVersion, list[VariableValue]]:
     """Return, for each run, the values of variables by which some of its peers conflict with it."""
-    readers: dict[Setting, dict[tuple[str, ...], RunVersion]] = {}
+    readers: dict[VariableValue, dict[tuple[str, ...], RunVersion]] = {}
     for peer in peers:
         for pair in (pair for one in peer.own for pair in one.record.variables.items()):
             accepted_as = tuple(peer.acceptance.used if peer.acceptance else ())
-            readers.setdefault(Setting(*pair), {}).setdefault(accepted_as, peer)
-    found: dict[RunVersion, list[Setting]] = {}
+            readers.setdefault(VariableValue(*pair), {}).setdefault(accepted_as, peer)
+    found: dict[RunVersion, list[VariableValue]] = {}
     for setting, some in readers.items():
-        item = Item(setting.name, is_variable=True)
+        item = Ingredient(setting.name, is_variable=True)
         for run in runs:
             if any(run.disagreements(peer, item) for peer in some.values()):
                 found.setdefault(run, []).append(setting)
@@ -61,7 +61,7 @@ def other_settings(
 
 def accept(
     runs: Sequence[RunVersion], root: files.PathLike, find: Callable[[XP], EntryPoints],
-    variables: Mapping[RunVersion, Sequence[Setting]] = MappingProxyType({}),
+    variables: Mapping[RunVersion, Sequence[VariableValue]] = MappingProxyType({}),
 ) -> None:  # fmt: skip
     """Accept the project as these runs of one registry have been compared with it.
 

@@ -73,7 +73,7 @@ def record(registry: Registry, lines: list[list[Any]], used: Used) -> None:
     from dora_like.versions.comparing import syntax
     from dora_like.versions.comparing.recipes import Recipes
 
-    def source(path: str) -> syntax.Source | None:
+    def source(path: str) -> syntax.NormalModule | None:
         text = contents.text(registry, code.get(path, ""))
         return None if text is None else syntax.parse(text)
 
@@ -208,7 +208,7 @@ class MadeFiles:
         from dora_like.versions.comparing import syntax
         from dora_like.versions.comparing.recipes import Recipes
 
-        def source(path: str) -> syntax.Source | None:
+        def source(path: str) -> syntax.NormalModule | None:
             return syntax.parse(checkout.read(path) or b"")
 
         return _parts(Recipes(list(made.code), source), made.steps)

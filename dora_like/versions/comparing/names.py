@@ -12,7 +12,7 @@ from dora_like import __version__
 from dora_like.registry import files
 from dora_like.registry.store import Registry
 from dora_like.versions import contents
-from dora_like.versions.comparing.usage import NOT_SET, Item, Usage
+from dora_like.versions.comparing.usage import NOT_SET, Ingredient, Usage
 
 _DIGITS = 6
 
@@ -23,7 +23,7 @@ class Stage(NamedTuple):
     usage: Usage
     end: int
 
-    def value(self, item: Item) -> str:
+    def value(self, item: Ingredient) -> str:
         return values[self.end] if (values := self.usage.values(item)) else ""
 
 

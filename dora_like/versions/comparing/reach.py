@@ -101,7 +101,7 @@ class Reach:
         ]
 
     def _code_names(
-        self, usage: Usage, path: str, source: syntax.Source, change: syntax.Change,
+        self, usage: Usage, path: str, source: syntax.NormalModule, change: syntax.DefinitionChange,
         optional: frozenset[str],
     ) -> bool:  # fmt: skip
         """Return True if a file that the XP used may look this definition up."""
@@ -122,7 +122,9 @@ class Reach:
         found = frozenset(zip(names, map(files.__getitem__, names), strict=True))
         return self._known_sets.setdefault(found, found)
 
-    def _file_names(self, name: str, text: bytes | None, path: str, change: syntax.Change) -> bool:
+    def _file_names(
+        self, name: str, text: bytes | None, path: str, change: syntax.DefinitionChange
+    ) -> bool:
         if not syntax.is_python(name):
             if text is None or not self._has_word(text, change.name):
                 return False

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from dora_like.versions.comparing.syntax import Source, Statement
+from dora_like.versions.comparing.syntax import NormalModule, Statement
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
@@ -55,7 +55,7 @@ class _Spot:
 class Recipes:
     """`paths` are the Python files of a run, and `source` gives one version of each."""
 
-    def __init__(self, paths: Sequence[str], source: Callable[[str], Source | None]) -> None:
+    def __init__(self, paths: Sequence[str], source: Callable[[str], NormalModule | None]) -> None:
         self._paths, self._source = paths, cache(source)
         self._spots = cache(self._spots_of)
 

@@ -26,7 +26,7 @@ from dora_like.versions.comparing.listings import Listings
 from dora_like.versions.comparing.made_files import MadeFiles
 from dora_like.versions.comparing.names import Stage, VersionNames
 from dora_like.versions.comparing.today import Checkouts
-from dora_like.versions.comparing.usage import Item, Usage, contested
+from dora_like.versions.comparing.usage import Ingredient, Usage, contested
 from dora_like.versions.contents import MISSING
 from dora_like.versions.startup.fingerprints import NAMES
 
@@ -58,7 +58,7 @@ class RunVersion:
     def __init__(self, versions: "Versions", sig: str, key: Sequence[str], xp: XP | None) -> None:
         self.versions, self.sig, self._xp = versions, sig, xp
         self.began, *self.digests = key or [""]
-        self._details: dict[tuple[str, Item, str, str], list[str]] = {}
+        self._details: dict[tuple[str, Ingredient, str, str], list[str]] = {}
 
     def __repr__(self) -> str:
         return f"RunVersion({self.sig}, {self.digests})"
@@ -81,7 +81,7 @@ class RunVersion:
         return tuple(
             Edit(MADE, name, f"{path}: {definition}" if definition else path)
             for name, path, definition in dict.fromkeys(found)
-            if not (self._is_harmless(Item(name)) or self._is_harmless(Item(path)))
+            if not (self._is_harmless(Ingredient(name)) or self._is_harmless(Ingredient(path)))
         )
 
     @property
@@ -92,7 +92,7 @@ class RunVersion:
     def new_inputs(self) -> list[Edit]:
         """The input files that a resume would find otherwise than the run last read them."""
 
-        def is_new(item: Item) -> bool:
+        def is_new(item: Ingredient) -> bool:
             last = next((one for one in reversed(self.own) if one.values(item)), None)
             return not last or any(
                 one[:2] == (item, last.values(item)[-1]) for one in last.differences
@@ -152,8 +152,8 @@ class RunVersion:
         return [UNKNOWN] * self.is_unknown + [one.digest for one in self._standing()]
 
     @cached_property
-    def _edits(self) -> dict[Item, list[Edit]]:
-        found: dict[Item, list[Edit]] = {}
+    def _edits(self) -> dict[Ingredient, list[Edit]]:
+        found: dict[Ingredient, list[Edit]] = {}
         for usage in self.usages:
             for item, then, now in usage.differences:
                 if now == MISSING and self._only_accepted(item):
@@ -164,25 +164,25 @@ class RunVersion:
                     found.setdefault(item, []).extend(edits)
         return found
 
-    def _only_accepted(self, item: Item) -> bool:
+    def _only_accepted(self, item: Ingredient) -> bool:
         """Return True for a file that came with an accepted edit, and so goes with its revert."""
         is_known = self.own and UNKNOWN not in self.digests
         return bool(is_known) and not any(usage.values(item) for usage in self.own)
 
-    def _is_harmless(self, item: Item) -> bool:
+    def _is_harmless(self, item: Ingredient) -> bool:
         return self._harmless(item.name, item.is_package)
 
     @cached_property
     def _harmless(self) -> Callable[[str, bool], bool]:
         return self.versions.reach.harmless(self.xp, self.usages[-1])
 
-    def _equals(self, usage: Usage, item: Item, value: str) -> _Equals:
+    def _equals(self, usage: Usage, item: Ingredient, value: str) -> _Equals:
         if not self._accepted:
             return [(usage, value)]
         equals = [(one, its) for one in self._accepted for its in one.values(item)]
         return equals if any(its == value for _, its in equals) else [(usage, value)]
 
-    def details(self, usage: Usage, then: str, item: Item, now: str) -> list[str]:
+    def details(self, usage: Usage, then: str, item: Ingredient, now: str) -> list[str]:
         """Return what would differ for this run if the item were `now`. Nothing may."""
         if then == now:
             return []
@@ -237,7 +237,7 @@ class RunVersion:
     def other_caches(self, theirs: dict[str, str]) -> list[Edit]:
         """Return the files of caches that it has read, and that differ from these."""
         names = (name for name, one in self.cached.items() if theirs.get(name, one) != one)
-        return [Edit("input", name) for name in names if not self._is_harmless(Item(name))]
+        return [Edit("input", name) for name in names if not self._is_harmless(Ingredient(name))]
 
     def used_names(self) -> set[str]:
         """Return the name of every file and package that it used."""
@@ -245,11 +245,11 @@ class RunVersion:
             name for one in self.usages for name in one.record.files
         }
 
-    def values(self, item: Item) -> tuple[str, ...]:
+    def values(self, item: Ingredient) -> tuple[str, ...]:
         """Return every value that the item had for it."""
         return tuple(dict.fromkeys(value for one in self.usages for value in one.values(item)))
 
-    def disagreements(self, other: "RunVersion", item: Item) -> list[Edit]:
+    def disagreements(self, other: "RunVersion", item: Ingredient) -> list[Edit]:
         """Return how the two differ in an item, if both used it and that can matter."""
         values = {self.values(item), other.values(item)}
         if len(values) == 1 or () in values:
@@ -267,18 +267,20 @@ class RunVersion:
         kind = ours[0][0][0].kind(item)
         return [Edit(kind, item.name, detail) for details in lone[:1] for detail in details]
 
-    def _agrees_with_today(self, item: Item) -> bool:
+    def _agrees_with_today(self, item: Ingredient) -> bool:
         is_seen = all(one.can_see(item) for one in self.usages if one.values(item))
         return is_seen and item not in self._edits and not item.is_package
 
-    def _versions_of(self, item: Item) -> list[_Equals]:
+    def _versions_of(self, item: Ingredient) -> list[_Equals]:
         return [
             self._equals(usage, item, value)
             for usage in self.usages
             for value in usage.values(item)
         ]
 
-    def _apart(self, other: "RunVersion", item: Item, ours: _Equals, theirs: _Equals) -> list[str]:
+    def _apart(
+        self, other: "RunVersion", item: Ingredient, ours: _Equals, theirs: _Equals
+    ) -> list[str]:
         """Return nothing if either run would have been the same with the other's version."""
         details: list[str] = []
         for usage, value in ours:
@@ -297,14 +299,14 @@ class _Group:
     def __init__(self, shape: tuple[bool, bool]) -> None:
         self._shape = shape
         self._cached: dict[str, str] = {}
-        self._members: dict[Item, dict[tuple[str, ...], list[RunVersion]]] = {}
+        self._members: dict[Ingredient, dict[tuple[str, ...], list[RunVersion]]] = {}
 
-    def add(self, run: RunVersion, items: Sequence[Item]) -> None:
+    def add(self, run: RunVersion, items: Sequence[Ingredient]) -> None:
         self._cached |= run.cached
         for item in items:
             self._members.setdefault(item, {}).setdefault(run.values(item), []).append(run)
 
-    def admits(self, run: RunVersion, items: Sequence[Item]) -> bool:
+    def admits(self, run: RunVersion, items: Sequence[Ingredient]) -> bool:
         is_alike = run.shape == self._shape and not run.other_caches(self._cached)
         return is_alike and not any(
             run.disagreements(member, item)
@@ -315,7 +317,7 @@ class _Group:
         )
 
 
-def _is_indifferent(run: RunVersion, item: Item, values: Sequence[str]) -> bool:
+def _is_indifferent(run: RunVersion, item: Ingredient, values: Sequence[str]) -> bool:
     """Return True if the run would be the same with each of these values, whoever used them."""
     return run._is_harmless(item) or all(
         any(not run.details(*one, item, value) for one in equals)

@@ -79,7 +79,7 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Change:
+class DefinitionChange:
     """A definition that differs. One that `must_be_named` has no effect unless something names it,
     or unless one of its `bases` keeps track of its subclasses."""
 
@@ -88,7 +88,7 @@ class Change:
     bases: tuple[str, ...] = ()
 
 
-class Source:
+class NormalModule:
     """A module in its normal form."""
 
     def __init__(self, tree: ast.Module) -> None:
@@ -155,17 +155,17 @@ class Source:
         return False
 
 
-def parse(content: bytes) -> Source | None:
+def parse(content: bytes) -> NormalModule | None:
     """Return None for source that this Python cannot parse."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Such as for an unknown escape in the user's string.
-            return Source(ast.parse(content))
+            return NormalModule(ast.parse(content))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
 
-def changes(old: Source, new: Source) -> list[Change]:
+def changes(old: NormalModule, new: NormalModule) -> list[DefinitionChange]:
     """Return the definitions that differ. The list is empty if the two mean the same."""
     sides = old.statements, new.statements
     on_one_side = {one.name for one in sides[0]} ^ {one.name for one in sides[1]}
@@ -181,12 +181,12 @@ def changes(old: Source, new: Source) -> list[Change]:
         if one.name in optional and (re.fullmatch("__.*__", one.name) or not _is_inert(one.node))
     }
     rest = ([one for one in side if one.name not in optional] for side in sides)
-    found = [Change(name) for name in dict.fromkeys(_differing(*rest))]
+    found = [DefinitionChange(name) for name in dict.fromkeys(_differing(*rest))]
     for name in sorted(optional):
         before, after = ([one for one in side if one.name == name] for side in sides)
         if [one.digest for one in before] != [one.digest for one in after]:
             bases = (base for one in (*before, *after) for base in getattr(one.node, "bases", ()))
-            found.append(Change(name, True, tuple(map(_last_name, bases))))
+            found.append(DefinitionChange(name, True, tuple(map(_last_name, bases))))
     return found
 
 

@@ -13,7 +13,7 @@ _PACKAGE, _VARIABLE = "\0", "\1"  # No path starts with them.
 NOT_SET = "<not set>"
 
 
-class Item(NamedTuple):
+class Ingredient(NamedTuple):
     """A file, a folder, a pattern, a package or an environment variable."""
 
     name: str
@@ -40,7 +40,7 @@ class Usage:
         variables = ((_VARIABLE + name, spelt(one)) for name, one in record.variables.items())
         return [*record.files.items(), *later, *packages, *variables]
 
-    def values(self, item: Item) -> list[str]:
+    def values(self, item: Ingredient) -> list[str]:
         """Return its fingerprints or versions. It has several if it changed during the attempt."""
         record = self.record
         if item.is_variable:
@@ -51,7 +51,7 @@ class Usage:
             list(filter(None, record.fingerprints(item.name))) if item.name in record.files else []
         )
 
-    def leads_as(self, other: "Usage", item: Item) -> bool:
+    def leads_as(self, other: "Usage", item: Ingredient) -> bool:
         """Return True for a variable that led both to the same file or folder."""
         place = self.record.leads.get(item.name) if item.is_variable else None
         return place is not None and place == other.record.leads.get(item.name)
@@ -64,7 +64,7 @@ class Usage:
         return found
 
     @cached_property
-    def differences(self) -> list[tuple[Item, str, str]]:
+    def differences(self) -> list[tuple[Ingredient, str, str]]:
         """Each item that is not the same today byte for byte, with its value then and now."""
         record, checkout = self.record, self.checkout
         if checkout is None:
@@ -74,11 +74,14 @@ class Usage:
         places = map(record.places.get, record.packages)
         packages = checkout.differing_packages(zip(record.packages.items(), places, strict=True))
         return [
-            *((Item(name), then, now) for name, then, now in files),
-            *((Item(name.partition("@")[0], True), then, now) for name, then, now in packages),
+            *((Ingredient(name), then, now) for name, then, now in files),
+            *(
+                (Ingredient(name.partition("@")[0], True), then, now)
+                for name, then, now in packages
+            ),
         ]
 
-    def can_see(self, item: Item) -> bool:
+    def can_see(self, item: Ingredient) -> bool:
         if item.is_variable:  # Today's shell says nothing of a run.
             return False
         if not self.checkout or not item.is_package:
@@ -86,7 +89,7 @@ class Usage:
         place = self.record.places.get(item.name, "")
         return self.checkout.package_version(place, item.name) is not None
 
-    def kind(self, item: Item) -> str:
+    def kind(self, item: Ingredient) -> str:
         if item.is_variable:
             return "variable"
         return "package" if item.is_package else "input" if item.name in self._inputs else "code"
@@ -106,12 +109,14 @@ def _marked(packages: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
     return [(_PACKAGE + name.partition("@")[0], version) for name, version in packages]
 
 
-def contested(usages: Iterable[Usage]) -> dict[str, Item]:
+def contested(usages: Iterable[Usage]) -> dict[str, Ingredient]:
     """Return the few items that have several values in these records, by their names in `pairs`."""
     pairs = set[tuple[str, str]]().union(*(usage.pairs for usage in set(usages)))
     counts = Counter(name for name, value in pairs if value)
     return {
-        name: Item(name.lstrip(_PACKAGE + _VARIABLE), name[0] == _PACKAGE, name[0] == _VARIABLE)
+        name: Ingredient(
+            name.lstrip(_PACKAGE + _VARIABLE), name[0] == _PACKAGE, name[0] == _VARIABLE
+        )
         for name, count in counts.items()
         if count > 1
     }

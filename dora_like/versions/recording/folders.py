@@ -133,7 +133,9 @@ class _Folder:
     def _path(self, name: str) -> str:
         return os.path.join(self._place.root, name)
 
-    def _has_changed(self, name: str, facts: list[Any], listing: fingerprints.Listing) -> bool:
+    def _has_changed(
+        self, name: str, facts: list[Any], listing: fingerprints.FolderListing
+    ) -> bool:
         try:
             return listing.digest(self._path(name)) != facts[1] if facts else self._is_recent(name)
         except OSError:

@@ -37,7 +37,7 @@ from dora_like.versions.startup import (
 from dora_like.versions.startup.imports import is_standard
 from dora_like.versions.startup.journal import Journal
 from dora_like.versions.startup.ledger import Ledger
-from dora_like.versions.startup.observer import Observer
+from dora_like.versions.startup.observer import UseObserver
 from dora_like.versions.startup.own_files import Writer
 from dora_like.versions.startup.places import IGNORED, OUTSIDE, Place, Places
 
@@ -45,15 +45,15 @@ STARTUP_PATH = python_path.FOLDER
 _MOST_NARROWED = 100  # They go into a variable, whose size is limited.
 _MOST_KEYS = 1000
 _MOST_NAMED_OUTSIDE = 100
-_observer: list[Observer] = []
+_observer: list[UseObserver] = []
 _given: dict[str, str] = {}  # The environment, before the program has changed it.
 _located: list[tuple[str, DoraConfig]] = []  # The project's root and settings, as `xp` gave them.
 
 
-def start(loaded: Collection[str] = ()) -> Observer:
+def start(loaded: Collection[str] = ()) -> UseObserver:
     """Begin to observe this process. `loaded` names the modules that the program has imported."""
     if not _observer:
-        _observer.append(Observer())
+        _observer.append(UseObserver())
         _given.update(variables.at_the_start())
         _observer[0].start(loaded)
     return _observer[0]

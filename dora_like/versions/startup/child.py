@@ -9,7 +9,7 @@ from collections.abc import Collection
 from . import guards, python_path, resuming, working
 from .journal import Journal, is_open
 from .ledger import Ledger
-from .observer import Observer
+from .observer import UseObserver
 from .own_files import Writer
 from .places import Places
 from .variables import Counted
@@ -17,7 +17,7 @@ from .variables import Counted
 SETTINGS = "XP_OBSERVED"  # versions/recording/recorder.py sets this variable.
 
 
-def start(loaded: Collection[str] = ()) -> Observer | None:
+def start(loaded: Collection[str] = ()) -> UseObserver | None:
     """`loaded` names the modules that it has imported already, if PYTHONPATH did not lead to us."""
     settings = json.loads(os.environ.get(SETTINGS) or "{}")
     if not (settings and is_open(settings["attempt"])):
@@ -30,7 +30,7 @@ def start(loaded: Collection[str] = ()) -> Observer | None:
     ledger.attach(Journal(settings["attempt"]), Writer(*settings["writer"]))
     ledger.name_folders(settings.get("folders", {}))
     ledger.harmless = settings.get("harmless")
-    observer = Observer()
+    observer = UseObserver()
     observer.use(ledger)
     observer.start(loaded)
     if settings.get("variables"):

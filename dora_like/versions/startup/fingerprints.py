@@ -177,7 +177,7 @@ def names_in(top: str, parts: Sequence[str] = ()) -> tuple[list[str], list[str]]
     return found, [*unlisted, *waiting]
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     """What the fingerprint of a folder or a pattern was made from."""
 
     files: dict[str, list[Any]]  # Each file that was read has its size and its digest.
@@ -188,15 +188,15 @@ class Listing(NamedTuple):
         return _of_file(path, self.share, min(self.share, _PIECES * _PIECE))
 
 
-def kept_listing(cache: str, fingerprint: str) -> Listing | None:
+def kept_listing(cache: str, fingerprint: str) -> FolderListing | None:
     if cache and re.fullmatch(rf"{LISTING}\w+", fingerprint):
         path = f"{cache}/{fingerprint}.json"
         with suppress(OSError, ValueError, TypeError), turn_at(path), open(path) as file:
-            return Listing(*json.load(file))
+            return FolderListing(*json.load(file))
     return None
 
 
-def _keep_listing(cache: str, fingerprint: str, listing: Listing) -> None:
+def _keep_listing(cache: str, fingerprint: str, listing: FolderListing) -> None:
     _make_cache(cache)
     with suppress(OSError):
         with open(temporary := f"{cache}/.{os.urandom(6).hex()}.tmp", "w") as file:
@@ -215,7 +215,7 @@ def _of_names(top: str, parts: list[str], cache: str) -> str:
     names = sorted(one for one in names_in(top, parts)[0] if not is_secret_name(one))
     fingerprint = LISTING + of_bytes(os.fsencode("\0".join(names)))
     if cache and not os.path.exists(f"{cache}/{fingerprint}.json"):
-        _keep_listing(cache, fingerprint, Listing({name: [] for name in names}, 0, []))
+        _keep_listing(cache, fingerprint, FolderListing({name: [] for name in names}, 0, []))
     return fingerprint
 
 
@@ -243,7 +243,7 @@ def _of_listing(top: str, parts: list[str], cache: str, keeps_listing: bool) -> 
 
     if (known := memory.recall()) and not is_wanted(known):
         return known
-    listing = Listing({name: [] for name in names if name not in left_out}, share, unlisted)
+    listing = FolderListing({name: [] for name in names if name not in left_out}, share, unlisted)
     for name, status in statuses.items():
         with suppress(PermissionError, FileNotFoundError):
             listing.files[name] = [status.st_size, found := listing.digest(f"{top}/{name}")]

@@ -13,7 +13,7 @@ from .journal import Journal
 from .outside import OutsideData
 from .own_files import OwnFiles, Writer
 from .places import IGNORED, OUTSIDE, Place, Places, pattern_of, suffix_of
-from .sources import Sources
+from .sources import OtherRuns
 from .writes import Refusal
 
 _CROWD = 100  # Once this many files of one kind were read in a folder, a pattern stands for all.
@@ -61,7 +61,7 @@ class Ledger:
     def _forget(self, writer: Writer = _NO_ATTEMPT) -> None:
         self.own = OwnFiles(writer)
         sig = self.journal.attempt.split("/")[-4] if self.journal else ""
-        self.sources = Sources(next(iter(self.places.owned), ""), sig)
+        self.sources = OtherRuns(next(iter(self.places.owned), ""), sig)
         self._latest: dict[str, list[Any]] = {}
         self._versions: dict[str, set[str]] = {}
         self._stamps: dict[str, str] = {}

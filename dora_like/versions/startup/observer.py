@@ -19,7 +19,7 @@ from .ledger import Ledger, OtherCode, stamp_of
 from .native import NativeUses
 from .outside import LOADERS
 from .places import IGNORED, OUTSIDE, Place, absolute
-from .variables import Counted, Read, Reads, Site, digest_of
+from .variables import Counted, Read, Reads, ReadSite, digest_of
 from .write_sites import WriteSites
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
@@ -32,7 +32,7 @@ _LOOKS_ABOUT = re.compile(r"\bimportlib[./]|/(pkgutil|shutil|tarfile)\.py$")
 _QUOTED_PATH = re.compile(r"""["']([\w./~+@ -]{1,200}\.\w{1,10})["']""")
 
 
-class Observer:
+class UseObserver:
     """It can start before the project is known, and holds what it sees until it gets a ledger."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class Observer:
         from .variable_uses import read_at_import
 
         for name, line in read_at_import(path):
-            self._on_variable(Read(name, os.environ.get(name), (Site(path, line, True),)))
+            self._on_variable(Read(name, os.environ.get(name), (ReadSite(path, line, True),)))
 
     def forget_imports(self) -> None:
         """Drop what this process has used so far, since another will run the program."""
@@ -125,9 +125,9 @@ class Observer:
             return
         if read.sites and self.ledger.places.of(read.sites[0].path) in (IGNORED, OUTSIDE):
             return
-        from .variable_uses import Defaults
+        from .variable_uses import DefaultsTracer
 
-        defaults = Defaults(self.counted.keys, self._holders)
+        defaults = DefaultsTracer(self.counted.keys, self._holders)
         if not any(defaults.is_only_one(site.path, site.line, read.name) for site in read.sites):
             self.ledger.write(line)
             self.ledger.write(lead)

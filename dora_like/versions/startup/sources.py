@@ -19,7 +19,7 @@ _EVERYTHING = "*"
 COMPLETED = "completed"  # In place of a file's state, if its XP had ended well.
 
 
-class Sources:
+class OtherRuns:
     """Makes the `source` lines of a journal. `xps` is the folder that holds all XPs."""
 
     def __init__(self, xps: str, own: str) -> None:

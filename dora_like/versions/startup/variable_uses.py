@@ -30,7 +30,7 @@ def read_at_import(path: str) -> Iterator[tuple[str, int]]:
             yield name.value, name.lineno
 
 
-class Defaults:
+class DefaultsTracer:
     """Follows a value through assignments and functions, in the program's `modules`.
 
     `keys` are the config's, or patterns of them.

@@ -20,7 +20,7 @@ _PASSING_ON = ("get", "getenv", "__contains__", "setdefault", "pop", "expandvars
 _MOST_READS = 2000
 
 
-class Site(NamedTuple):
+class ReadSite(NamedTuple):
     path: str
     line: int
     is_top_level: bool
@@ -29,7 +29,9 @@ class Site(NamedTuple):
 class Read(NamedTuple):
     name: str
     value: str | None
-    sites: tuple[Site, ...]  # The line that read it, and then the project's lines that led there.
+    sites: tuple[
+        ReadSite, ...
+    ]  # The line that read it, and then the project's lines that led there.
     path: str = ""  # What exists where its value leads, or its default if it is not set.
 
 
@@ -132,13 +134,13 @@ class Reads:
             self._owners[path] = owner
         return self._owners[path]
 
-    def _sites(self, frame: FrameType | None) -> tuple[Site, ...]:
+    def _sites(self, frame: FrameType | None) -> tuple[ReadSite, ...]:
         """Return nothing for a resolver, whose value is in the config."""
         sites = []
         while frame and self._owner(frame) == "project":
             is_top_level = frame.f_code.co_name == "<module>"
             sites.append(
-                Site(os.path.abspath(frame.f_code.co_filename), frame.f_lineno, is_top_level)
+                ReadSite(os.path.abspath(frame.f_code.co_filename), frame.f_lineno, is_top_level)
             )
             frame = None if is_top_level else frame.f_back
         is_a_resolver = frame and "/omegaconf/" in frame.f_code.co_filename

@@ -13,7 +13,7 @@ from dora_like.registry.attempts import Attempt, read_attempts
 from dora_like.registry.store import Registry
 from dora_like.registry.working import CWD, FOLDER, PROJECT, Borrowed
 from dora_like.versions.startup.authored import CONFIGS, SCRIPTS
-from dora_like.versions.working.working_plan import Origin, WorkingPlan, named_by, plan_of
+from dora_like.versions.working.working_plan import MirroredProject, WorkingPlan, named_by, plan_of
 
 _GIT = f"{PROJECT}/.git"
 _JSON_CONFIG = re.compile(r"(?i).*(?:conf|cfg|param|setting).*\.json")
@@ -21,7 +21,7 @@ _LARGEST_COPY = 64 << 20  # Bytes, of a file that a job has left in an old snaps
 
 
 @dataclass(frozen=True)
-class Wish:
+class FolderRequest:
     """What an attempt asks of its working folder."""
 
     root: str  # The project's, in the checkout.
@@ -32,7 +32,9 @@ class Wish:
     spare: str = ""  # Where the last XP of a pack's slot may have left its borrowed files.
 
 
-def fill(folder: str, registry: Registry, attempt: Attempt, origin: Origin, wish: Wish) -> Borrowed:
+def fill(
+    folder: str, registry: Registry, attempt: Attempt, origin: MirroredProject, wish: FolderRequest
+) -> Borrowed:
     """Put the project's files among the XP's own. `folder` is the XP's. Raises OSError."""
     top = f"{folder}/{FOLDER}"
     _keep_what_an_old_snapshot_holds(top, registry, attempt)
@@ -81,7 +83,9 @@ def _keep_what_an_old_snapshot_holds(top: str, registry: Registry, attempt: Atte
                     os.utime(copy, ns=(os.stat(path).st_mtime_ns,) * 2)
 
 
-def _take_spare(folder: str, spare: str, attempt: Attempt, origin: Origin) -> Borrowed | None:
+def _take_spare(
+    folder: str, spare: str, attempt: Attempt, origin: MirroredProject
+) -> Borrowed | None:
     borrowed = working.read(spare)
     if not (borrowed and borrowed.source == origin.source and disk.exists(f"{spare}/{FOLDER}")):
         return None
@@ -99,7 +103,7 @@ def _take_spare(folder: str, spare: str, attempt: Attempt, origin: Origin) -> Bo
 
 
 def _set_aside_outdated_code(
-    top: str, plan: WorkingPlan, registry: Registry, attempt: Attempt, origin: Origin
+    top: str, plan: WorkingPlan, registry: Registry, attempt: Attempt, origin: MirroredProject
 ) -> None:
     """A wrapper may edit a source, as with `sed -i`. That copy must not hide a later fix."""
     earlier = [one for one in read_attempts(registry, attempt.sig) if one.number < attempt.number]
@@ -123,7 +127,9 @@ def _set_aside_outdated_code(
                 )
 
 
-def _has_changed_since_the_copy(own: str, inside: str, earlier: list[Attempt], at: Origin) -> bool:
+def _has_changed_since_the_copy(
+    own: str, inside: str, earlier: list[Attempt], at: MirroredProject
+) -> bool:
     """Compare the snapshot that the copy was made from, or else the checkout's time, with now."""
     written = os.lstat(own).st_mtime
     makers = [one for one in earlier if one.start.started <= written] or earlier
@@ -135,7 +141,9 @@ def _has_changed_since_the_copy(own: str, inside: str, earlier: list[Attempt], a
     return is_newer and codes.hash_file(own) != codes.hash_file(f"{at.source}/{inside}")
 
 
-def _give_way_to_own_files(top: str, plan: WorkingPlan, registry: Registry, origin: Origin) -> None:
+def _give_way_to_own_files(
+    top: str, plan: WorkingPlan, registry: Registry, origin: MirroredProject
+) -> None:
     """Drop from the plan whatever the XP has made for itself in an earlier attempt."""
     caches, left = {origin.name_of(path): path for path in registry.dora.caches}, [""]
     for prefix in left:
@@ -154,7 +162,7 @@ def _give_way_to_own_files(top: str, plan: WorkingPlan, registry: Registry, orig
                     )
 
 
-def _borrow(folder: str, plan: WorkingPlan, attempt: Attempt, origin: Origin) -> Borrowed:
+def _borrow(folder: str, plan: WorkingPlan, attempt: Attempt, origin: MirroredProject) -> Borrowed:
     top, has_git = f"{folder}/{FOLDER}", os.path.exists(f"{origin.checkout}/.git")
     borrowed = Borrowed(
         [attempt.number], origin.source, False, list(plan.folders), plan.symlinks,
@@ -197,7 +205,7 @@ def _copy(top: str, borrowed: Borrowed, pair: tuple[str, str]) -> None:
     borrowed.copies[name] = status.st_size, status.st_mtime_ns
 
 
-def _stand_in_for_git(top: str, origin: Origin, commit: str | None) -> bool:
+def _stand_in_for_git(top: str, origin: MirroredProject, commit: str | None) -> bool:
     """Let `git rev-parse HEAD` give the commit that was submitted, as a linked worktree does."""
     real = f"{origin.checkout}/.git"
     if os.path.isfile(real):

@@ -19,7 +19,7 @@ from dora_like.registry.codes import read_place
 from dora_like.registry.jobs import Ticket
 from dora_like.registry.store import Registry
 from dora_like.versions.startup.working import copy_on_write
-from dora_like.versions.working.borrowing import Wish
+from dora_like.versions.working.borrowing import FolderRequest
 from dora_like.versions.working.working_folder import current, provide
 
 _NFS_MEMORY = 120  # Seconds, after which no cache is left from before the submission.
@@ -60,7 +60,7 @@ def _refresh_sources(folder: str) -> None:
                 _refresh_sources(entry.path)
 
 
-def enter_working_folder(registry: Registry, attempt: Attempt, wish: Wish) -> None:
+def enter_working_folder(registry: Registry, attempt: Attempt, wish: FolderRequest) -> None:
     """Go from the code to the XP's working folder. A snapshot is then imported through that folder,
     so that what a program writes beside its `__file__` is its XP's too."""
     root = provide(registry, attempt, wish)

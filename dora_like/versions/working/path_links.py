@@ -12,14 +12,16 @@ from contextlib import suppress
 from dora_like.registry.working import PROJECT, Borrowed
 from dora_like.versions.recording.shell import ShellScripts
 from dora_like.versions.startup import python_path
-from dora_like.versions.working.working_plan import Origin
+from dora_like.versions.working.working_plan import MirroredProject
 
 _REPLACES = re.compile(r"(?m)\bPYTHONPATH *:?=(?!\S*\$[{(]?PYTHONPATH\b)")
 # A line that may say which folder PYTHONPATH gets.
 _CHOOSES = re.compile(r"(?m)^.*(?:PYTHONPATH|\bcd\b|\bpushd\b).*|^\s*(?:export )?\w+ *:?=.*")
 
 
-def links_for(words: Sequence[str], cwd: str, origin: Origin, borrowed: Borrowed) -> dict[str, str]:
+def links_for(
+    words: Sequence[str], cwd: str, origin: MirroredProject, borrowed: Borrowed
+) -> dict[str, str]:
     """Return the links that this command needs. Most need none."""
     root = os.path.normpath(f"{origin.source}/{origin.place}")
     scripts = ShellScripts(words, f"{root}/{cwd}", root)

@@ -22,8 +22,8 @@ from dora_like.registry.store import Registry
 from dora_like.registry.working import FOLDER, PROJECT, Borrowed
 from dora_like.versions.snapshots import git
 from dora_like.versions.startup.working import copy_on_write
-from dora_like.versions.working.borrowing import Wish, fill
-from dora_like.versions.working.working_plan import Origin, metrics_patterns
+from dora_like.versions.working.borrowing import FolderRequest, fill
+from dora_like.versions.working.working_plan import MirroredProject, metrics_patterns
 
 _LONGEST_PAUSE = 1  # Seconds between two looks of a rank that waits for the folder.
 
@@ -43,7 +43,7 @@ def _first(registry: Registry, attempt: Attempt) -> Attempt:
     return read_attempts(registry, attempt.sig)[0] if attempt.number > 1 else attempt
 
 
-def provide(registry: Registry, attempt: Attempt, wish: Wish) -> str:
+def provide(registry: Registry, attempt: Attempt, wish: FolderRequest) -> str:
     """Make the working folder or wait for it, and return the project's root in it."""
     folder, origin = os.path.realpath(registry.folder(attempt.sig)), _origin_of(wish)
     origin = replace(origin, commit=attempt.start.git.get("commit") or "")
@@ -81,7 +81,7 @@ def among_own_files(registry: Registry, sig: str, root: str) -> Iterator[None]:
     if not (attempt and is_wanted(registry, attempt)):
         yield
         return
-    inside, work = provide(registry, attempt, Wish(root)), current()
+    inside, work = provide(registry, attempt, FolderRequest(root)), current()
     twin = work["top"] + before.removeprefix(work["checkout"])
     was_inside = f"{before}/".startswith(f"{work['checkout']}/") and os.path.isdir(twin)
     typed_in = os.environ.get(env.ORIGINAL_DIR.name)
@@ -105,16 +105,16 @@ def current() -> dict[str, Any]:
     return found if found.get("attempt") == env.ATTEMPT.get() else {}
 
 
-def _origin_of(wish: Wish) -> Origin:
+def _origin_of(wish: FolderRequest) -> MirroredProject:
     root = os.path.realpath(wish.root)
     if wish.code:
         place = codes.read_place(wish.code)
         top = root.removesuffix(f"/{place}" if place else "")
-        return Origin(lasting_path(top), place, os.path.realpath(wish.code))
+        return MirroredProject(lasting_path(top), place, os.path.realpath(wish.code))
     top = git.top_of(root, git.run_lightly)
     place = os.path.relpath(root, top) if root != top else ""
     # Code that a laptop has sent is a snapshot already.
-    return Origin(lasting_path(top), place, top if lasting_path(top) != top else "")
+    return MirroredProject(lasting_path(top), place, top if lasting_path(top) != top else "")
 
 
 def _await(folder: str, attempt: Attempt) -> Borrowed:
@@ -132,7 +132,9 @@ def _await(folder: str, attempt: Attempt) -> Borrowed:
     return borrowed
 
 
-def _join(folder: str, registry: Registry, attempt: Attempt, origin: Origin) -> Borrowed | None:
+def _join(
+    folder: str, registry: Registry, attempt: Attempt, origin: MirroredProject
+) -> Borrowed | None:
     """Share the folder with an attempt that may still work there, or clear what a dead one left."""
     if (borrowed := working.read(folder)) is None:
         return None

@@ -37,7 +37,7 @@ _ABOVE = re.compile(
 
 
 @dataclass(frozen=True)
-class Origin:
+class MirroredProject:
     """The project that a working folder stands for."""
 
     checkout: str  # Its top.
@@ -93,7 +93,7 @@ class WorkingPlan:
             self.symlinks.update({f"{name}/{one}": f"{target}/{one}" for one in os.listdir(target)})
 
 
-def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool, cwd: str) -> WorkingPlan:
+def plan_of(origin: MirroredProject, dora: DoraConfig, is_guarded: bool, cwd: str) -> WorkingPlan:
     """Return what all XPs of one program borrow. `is_guarded` if that program is Python's."""
     plan, saved = WorkingPlan(), _saved_in_the_checkout(origin, dora)
     found = _add_tree(plan, origin, saved)
@@ -110,7 +110,7 @@ def plan_of(origin: Origin, dora: DoraConfig, is_guarded: bool, cwd: str) -> Wor
     return plan
 
 
-def metrics_patterns(origin: Origin, dora: DoraConfig, cwd: str) -> list[str]:
+def metrics_patterns(origin: MirroredProject, dora: DoraConfig, cwd: str) -> list[str]:
     """Return the names in the working folder that readers/sources.py takes metrics from."""
     if not dora.metrics:
         return [
@@ -120,7 +120,9 @@ def metrics_patterns(origin: Origin, dora: DoraConfig, cwd: str) -> list[str]:
     return [] if is_elsewhere else [origin.name_of(f"{cwd}/{dora.metrics}")]
 
 
-def _leave_out_old_metrics(plan: WorkingPlan, origin: Origin, dora: DoraConfig, cwd: str) -> None:
+def _leave_out_old_metrics(
+    plan: WorkingPlan, origin: MirroredProject, dora: DoraConfig, cwd: str
+) -> None:
     """A shell or native code would append to the rows of a run by hand. A file that only a wildcard
     names may be data, and stays."""
     usual = [origin.name_of(f"{cwd}/metrics.csv")]
@@ -134,7 +136,7 @@ def _leave_out_old_metrics(plan: WorkingPlan, origin: Origin, dora: DoraConfig, 
                 plan.remove(name)
 
 
-def _saved_in_the_checkout(origin: Origin, dora: DoraConfig) -> set[str] | None:
+def _saved_in_the_checkout(origin: MirroredProject, dora: DoraConfig) -> set[str] | None:
     """Return the files and folders that a snapshot would copy, or None if there is a snapshot."""
     if origin.code:
         return None
@@ -146,7 +148,7 @@ def _saved_in_the_checkout(origin: Origin, dora: DoraConfig) -> set[str] | None:
     return {*found.files, *found.folders(), *folders_of([f"{origin.place}/", *found.large])}
 
 
-def _add_tree(plan: WorkingPlan, origin: Origin, saved: set[str] | None) -> dict[str, int]:
+def _add_tree(plan: WorkingPlan, origin: MirroredProject, saved: set[str] | None) -> dict[str, int]:
     """Link everything. Return the size of each of the code's files."""
     sizes, left = {}, [""]
     for prefix in left:
@@ -179,7 +181,7 @@ def _target(link: str, inside: str) -> str:
     return os.path.realpath(link) if leaves else target
 
 
-def _open_registry(plan: WorkingPlan, origin: Origin, name: str, dora: DoraConfig) -> None:
+def _open_registry(plan: WorkingPlan, origin: MirroredProject, name: str, dora: DoraConfig) -> None:
     """A program may write in `outputs/` too. A link to the XPs would be a cycle, in which
     TensorBoard and `glob` never end."""
     plan.open(os.path.dirname(name), origin.checkout)
@@ -217,7 +219,7 @@ def _choose_copies(plan: WorkingPlan, sizes: dict[str, int], is_guarded: bool) -
             count, room = count - 1, room - every[name]
 
 
-def _names_above(origin: Origin, sizes: dict[str, int]) -> set[str]:
+def _names_above(origin: MirroredProject, sizes: dict[str, int]) -> set[str]:
     """Return the names that the project's text looks for in a folder above."""
     cache = f"{origin.code}/{codes.NAMES_ABOVE}"
     if origin.code and (known := files.read_bytes(cache)) is not None:
@@ -237,7 +239,7 @@ def _names_above(origin: Origin, sizes: dict[str, int]) -> set[str]:
     return names
 
 
-def _siblings(origin: Origin, dora: DoraConfig, names: Iterable[str]) -> dict[str, str]:
+def _siblings(origin: MirroredProject, dora: DoraConfig, names: Iterable[str]) -> dict[str, str]:
     """Only those that are named are linked, or `tensorboard --logdir outputs` would walk through
     all of the user's other projects."""
     above, registry = os.path.dirname(origin.checkout), os.path.realpath(dora.dir)
@@ -248,7 +250,9 @@ def _siblings(origin: Origin, dora: DoraConfig, names: Iterable[str]) -> dict[st
     return links
 
 
-def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig, saved: Collection[str]) -> None:
+def _declare(
+    plan: WorkingPlan, origin: MirroredProject, dora: DoraConfig, saved: Collection[str]
+) -> None:
     """Apply `outputs` and `caches`. Where one is inside another, the inner one wins."""
     whole = WorkingPlan(*map(dict, vars(plan).values()))
     declared = {origin.name_of(path): False for path in dora.outputs}
@@ -276,7 +280,9 @@ def _declare(plan: WorkingPlan, origin: Origin, dora: DoraConfig, saved: Collect
                 plan.mirrors[folder] = real + folder.removeprefix(name)
 
 
-def _code_in(folder: str, is_a_cache: bool, origin: Origin, saved: Collection[str]) -> list[str]:
+def _code_in(
+    folder: str, is_a_cache: bool, origin: MirroredProject, saved: Collection[str]
+) -> list[str]:
     kinds = (*authored.SCRIPTS, *authored.CONFIGS)
     names = [name for name in saved if name.startswith(f"{folder}/") and name.endswith(kinds)]
     if not names:
@@ -291,7 +297,7 @@ def _code_in(folder: str, is_a_cache: bool, origin: Origin, saved: Collection[st
     return [name for name in names if authored.is_code_in(folder, is_a_cache, name, known)]
 
 
-def _put_back(name: str, plan: WorkingPlan, whole: WorkingPlan, origin: Origin) -> None:
+def _put_back(name: str, plan: WorkingPlan, whole: WorkingPlan, origin: MirroredProject) -> None:
     """Borrow this file as `whole` does, in a folder that was emptied or linked."""
     plan.open(folder := os.path.dirname(name), origin.checkout)
     for one in (name, f"{folder}/__pycache__"):
@@ -309,7 +315,7 @@ def _make_cache(path: str) -> None:
         raise XPError(f"cannot make {path}, which `caches` names: {error.strerror}.") from None
 
 
-def named_by(text: str, origin: Origin, registry: Registry, sig: str) -> dict[str, str]:
+def named_by(text: str, origin: MirroredProject, registry: Registry, sig: str) -> dict[str, str]:
     """Return the links that one XP needs, whose arguments, config and environment are this text:
     to what it names beside the checkout, and to the other XPs that it names."""
     dora = registry.dora
