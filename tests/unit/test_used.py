@@ -1,9 +1,11 @@
 """Fingerprints, named paths, installed packages, and how a journal becomes a record."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -206,3 +208,16 @@ def test_only_keys_that_plainly_name_an_output_are_passed_over():
 )
 def test_a_text_that_holds_a_secret_is_recognised(text, is_python, holds):
     assert contents.holds_a_secret(text, is_python) == holds
+
+
+def test_the_code_for_users_pythons_needs_nothing_that_came_after_3_8():
+    """An error there is kept from the program, so its inputs would silently go unrecorded."""
+    newer = {"removeprefix", "removesuffix", "is_relative_to", "pairwise", "cache", "graphlib"}
+    paths = list(Path(fingerprints.__file__).parent.rglob("*.py"))
+    assert paths
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
+            if isinstance(node, ast.Call):
+                assert getattr(node.func, "attr", "") not in newer, f"{path}:{node.lineno}"
+            elif isinstance(node, ast.alias):
+                assert node.name not in newer, f"{path}:{node.lineno}"

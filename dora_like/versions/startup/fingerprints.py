@@ -81,7 +81,7 @@ def of(root: str, name: str, cache: str = "", keeps_listing: bool = False) -> st
         except (FileNotFoundError, NotADirectoryError):
             if not is_pattern(name):
                 return MISSING
-            parts = name.removesuffix(NAMES).split("/")
+            parts = (name[: -len(NAMES)] if name.endswith(NAMES) else name).split("/")
             first = next(index for index, part in enumerate(parts) if is_pattern(part))
             folder = os.path.join(root, "/".join([*parts[:first], ""]))
             if not os.path.isdir(folder):
