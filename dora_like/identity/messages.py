@@ -25,10 +25,10 @@ _WAYS_TO_RESTART = (
 )
 
 
-def some(words: Iterable[str]) -> str:
+def some(words: Iterable[str], most: int = _SHOWN) -> str:
     words = list(words)
-    more = f" and {len(words) - _SHOWN:,} more" if len(words) > _SHOWN else ""
-    return ", ".join(words[:_SHOWN]) + more
+    more = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
 
 
 def _text(value: Any) -> str:

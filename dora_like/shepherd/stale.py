@@ -5,6 +5,7 @@ from typing import Any
 
 from dora_like.console import cut, plural, printable
 from dora_like.graphs import all_parents
+from dora_like.identity.messages import some
 from dora_like.registry.runs import number_of
 from dora_like.shepherd.sheep import Freshness, Sheep
 from dora_like.versions.comparing.staleness import MADE, Edit
@@ -46,8 +47,8 @@ def causes(marks: Sequence[Freshness], listed: Collection[str] = ()) -> str:
     rerun = [sig for sig in all_parents(one.rerun for one in marks) if sig not in trained_on]
     unlisted = [sig for sig in all_parents(one.stale_parents for one in marks) if sig not in listed]
     parts = [
-        named and f"{_some(named, _MOST_NAMES)} changed",
-        older and f"older {_makers(marks)} made {_some(older, _MOST_NAMES)}",
+        named and f"{some(named, _MOST_NAMES)} changed",
+        older and f"older {_makers(marks)} made {some(older, _MOST_NAMES)}",
         rerun and f"{_parents(rerun)} {'were' if rerun[1:] else 'was'} run again",
         trained_on and f"{_parents(list(trained_on))} {_TRAINED_ON}",
         unlisted and f"{_parents(unlisted)} {'are' if unlisted[1:] else 'is'} stale",
@@ -87,7 +88,7 @@ def way_out(flock: Iterable[Sheep], grid: str = "") -> str:
     target = stale[0].xp.sig if len(stale) == 1 else grid or "SIG..."
     advice = f"{see}`xp accept {target}` keeps {it}, and {rerun} redoes {it}."
     if made := _outdated_files(one.freshness for one in stale):
-        advice += printable(f" Delete {_some(made, _MOST_NAMES)} first, or a new run reads it too.")
+        advice += printable(f" Delete {some(made, _MOST_NAMES)} first, or a new run reads it too.")
     return advice
 
 
@@ -125,13 +126,8 @@ def _by_name(marks: Iterable[Freshness]) -> dict[str, tuple[int, list[str]]]:
 def _with_details(name: str, details: Sequence[str]) -> str:
     name = name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
     short = [cut(detail, _LONGEST_NAME) for detail in details]
-    return f"{name} ({_some(short, _MOST_DETAILS)})" if details else name
+    return f"{name} ({some(short, _MOST_DETAILS)})" if details else name
 
 
 def _parents(sigs: Sequence[str]) -> str:
-    return f"parent{'s' * bool(sigs[1:])} {_some(sigs, _MOST_DETAILS)}"
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return f"parent{'s' * bool(sigs[1:])} {some(sigs, _MOST_DETAILS)}"

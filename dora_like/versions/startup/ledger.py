@@ -24,7 +24,10 @@ _MOST_BROWSED = 200
 _MOST_READ = 200
 _MOST_VERSIONS = 5  # Of one file in one attempt.
 _NO_ATTEMPT = Writer("", 0, "")
-_SAID_ONCE = ("entered", "listed", "native", "snapshot")
+_SAID_ONCE = (
+    "entered", "listed", "native", "snapshot", "package", "script", "shell", "checkout", "variable",
+    "leads",
+)  # fmt: skip
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -132,11 +135,7 @@ class Ledger:
             self._copies[rest[0]] = rest[1]
         if kind == "writable":
             return _add(self._writable, rest[0])
-        if kind in _SAID_ONCE:
-            return _add(self._others, tuple(line))
-        return kind not in ("package", "script", "shell", "checkout", "variable", "leads") or _add(
-            self._others, tuple(line)
-        )
+        return kind not in _SAID_ONCE or _add(self._others, tuple(line))
 
     def has(self, line: list[Any]) -> bool:
         """Return True if the attempt has this line of a package, a script or a variable."""

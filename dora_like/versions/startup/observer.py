@@ -183,7 +183,7 @@ class UseObserver:
             place = (may_be_data and self.ledger.outside.of(path)) or place
         elif kind == "loaded":
             return  # It is noted as read too.
-        if (place is IGNORED or place is OUTSIDE) and kind not in ("wrote", "changed"):
+        if (place is IGNORED or place is OUTSIDE) and not is_a_write:
             self.ledger.source(reached[-1], is_named=kind == "given", must_exist=True)
         if place is IGNORED:
             return

@@ -29,9 +29,7 @@ class ReadSite(NamedTuple):
 class Read(NamedTuple):
     name: str
     value: str | None
-    sites: tuple[
-        ReadSite, ...
-    ]  # The line that read it, and then the project's lines that led there.
+    sites: tuple[ReadSite, ...]  # The line that read it, then the project's lines that led there.
     path: str = ""  # What exists where its value leads, or its default if it is not set.
 
 

@@ -77,9 +77,7 @@ def _before_write(write: writes.Write) -> None:
     path = f"{os.path.realpath(folder)}/{name}"
     if (real := os.path.realpath(path)).startswith(f"{work.top}/"):
         path = real
-    if not path.startswith(f"{work.top}/") or real in work.caches:
-        return
-    if work.is_cached(real):
+    if not path.startswith(f"{work.top}/") or real in work.caches or work.is_cached(real):
         return
     twin = work.source + path[len(work.top) :]
     if not (os.path.isfile(path) and os.path.samefile(path, twin)):
