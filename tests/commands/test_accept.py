@@ -1,6 +1,7 @@
 """What makes an XP stale, and `xp accept` and `harmless`, through the real command."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -116,6 +117,19 @@ def test_a_run_by_hand_that_starts_from_nothing_is_simply_todays(project):
     project.xp("run")
     [row] = project.json("ls")
     assert (row["metrics"], row["stale"], len(row["version"])) == ({"a": 2}, False, 6)
+
+
+def test_an_edit_within_the_second_of_the_last_run_is_what_runs(project):
+    project.xp("run")
+    source = project.root / "proj/model.py"
+    [bytecode] = source.parent.glob("__pycache__/model.*.pyc")
+    second = int(source.stat().st_mtime)
+    edit(project, "proj/model.py", "return 1", "return 2")
+    os.utime(bytecode, (second + 0.25,) * 2)
+    os.utime(source, (second + 0.75,) * 2)
+    project.xp("run", "--", "--seed=1")
+    rows = {row["metrics"]["score"]: row["stale"] for row in project.json("ls")}
+    assert rows == {1: True, 2: False}
 
 
 def test_doras_xp_is_accepted_and_stays_so_when_it_goes_on(project):

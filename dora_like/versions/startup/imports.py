@@ -42,6 +42,17 @@ def callers(frame: FrameType | None) -> Iterator[str]:
         frame = frame.f_back
 
 
+def drop_outdated_bytecode(path: str) -> None:
+    """Remove this .pyc if its source was edited within the second in which it was compiled.
+
+    Python compares whole seconds and sizes, so it may run the old code while we record the new.
+    """
+    cache, name = os.path.split(path)
+    source = f"{os.path.dirname(cache)}/{name.partition('.')[0]}.py"
+    if 0 < os.stat(source).st_mtime_ns - os.stat(path).st_mtime_ns < 10**9:
+        os.unlink(path)
+
+
 def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:

@@ -14,7 +14,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from . import hook, named_folders
-from .imports import Imports, callers, is_ours, is_standard, names_in
+from .imports import Imports, callers, drop_outdated_bytecode, is_ours, is_standard, names_in
 from .ledger import Ledger, OtherCode, stamp_of
 from .native import NativeUses
 from .outside import LOADERS
@@ -244,7 +244,11 @@ class UseObserver:
         if isinstance(arguments[0], int):
             return
         path, writes = absolute(arguments[0]).rstrip("/"), arguments[2] & _WRITING
-        if "-packages/" in path or "/__pycache__/" in path:
+        if "-packages/" in path:
+            return
+        if "/__pycache__/" in path:
+            if path.endswith(".pyc") and not (writes or is_standard(path)):
+                drop_outdated_bytecode(path)
             return
         if path == self._copying and frame and frame.f_code.co_name == "copyfile":
             self._copying = ""
